@@ -1,0 +1,27 @@
+"""Errors that reach the user as a message and an exit code, never as a traceback."""
+
+EXIT_FAILED = 1
+EXIT_DIVERGED = 4
+EXIT_INTERRUPTED = 130
+
+
+class FtjobsError(Exception):
+    """The request was valid but could not be carried out."""
+
+    exit_code = EXIT_FAILED
+
+
+class UsageError(FtjobsError):
+    """A flag, a job file or a run name is wrong."""
+
+    exit_code = 2
+
+
+class UnreachableError(FtjobsError):
+    """A scheduler, runner or lighthouse did not answer, so the outcome is unknown."""
+
+    exit_code = 3
+
+
+class RejectedError(UsageError):
+    """The scheduler refused a job, and would refuse it again."""

@@ -1,0 +1,1 @@
+"""Run directories and the append-only history in them."""
