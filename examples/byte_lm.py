@@ -1,0 +1,46 @@
+"""A small model that predicts the next byte of Python's own documentation, and its data."""
+
+import random
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor, nn
+
+BYTE_VALUES = 256
+CONTEXT = 8
+WIDTH = 64
+BATCH_SIZE = 128
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden + torch.relu(self.linear(self.norm(hidden)))
+
+
+def build_model(min_layers: int = 3) -> nn.Sequential:
+    """The same weights on every call, so groups need no initial broadcast."""
+    torch.manual_seed(0)
+    embedding = nn.Sequential(nn.Embedding(BYTE_VALUES, WIDTH // CONTEXT), nn.Flatten())
+    blocks = [Block() for _ in range(max(2, min_layers - 2))]
+    return nn.Sequential(embedding, *blocks, nn.Linear(WIDTH, BYTE_VALUES))
+
+
+class Batches:
+    """One rank's endless stream of batches. A position always yields the same batch."""
+
+    def __init__(self, group: int, rank: int) -> None:
+        text = "\n".join(topics[name] for name in sorted(topics))
+        text_bytes = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        self._windows = text_bytes.unfold(0, CONTEXT + 1, 1)
+        self._stream = f"{group}/{rank}"
+
+    def at(self, position: int) -> tuple[Tensor, Tensor]:
+        """Contexts, and the byte that follows each."""
+        sampler = random.Random(f"{self._stream}/{position}")
+        windows = self._windows[sampler.sample(range(len(self._windows)), BATCH_SIZE)].long()
+        return windows[:, :-1], windows[:, -1]

@@ -1,0 +1,194 @@
+"""What one rank does whatever the algorithm: join, draw batches, log, checkpoint and resume."""
+
+import argparse
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from byte_lm import Batches
+from checkpoints import Checkpoints, from_all_ranks
+from torch import Tensor, nn
+from torchft import Manager, process_group
+
+PROCESS_GROUPS: dict[str, Callable[..., process_group.ProcessGroup]] = {
+    "gloo": process_group.ProcessGroupGloo,
+    "nccl": process_group.ProcessGroupNCCL,
+    "baby-gloo": process_group.ProcessGroupBabyGloo,
+    "baby-nccl": process_group.ProcessGroupBabyNCCL,
+}
+# Below the minimum number of groups, a quorum has to wait out a scheduler's queue.
+QUORUM_TIMEOUT = timedelta(days=1)
+
+
+class Progress:
+    """The last committed step and the data position there, which all groups agree on."""
+
+    def __init__(self, batches_per_step: int) -> None:
+        self.batches_per_step = batches_per_step
+        self.step = 0
+        self.data_position = 0
+
+    def advance(self) -> None:
+        self.step += 1
+        self.data_position += self.batches_per_step
+
+    def state_dict(self) -> dict[str, int]:
+        return {"step": self.step, "data_position": self.data_position}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.step, self.data_position = state["step"], state["data_position"]
+
+
+class CheckpointableManager(Manager):
+    """Remembers what is registered, so a checkpoint holds exactly what healing transfers."""
+
+    def __init__(self, **options: Any) -> None:
+        self.loaders: dict[str, Callable[[Any], object]] = {}
+        self.savers: dict[str, Callable[[], Any]] = {}
+        super().__init__(load_state_dict=None, state_dict=None, **options)
+
+    def register_state_dict_fn(
+        self, key: str, load_state_dict: Callable[[Any], Any], state_dict: Callable[[], Any]
+    ) -> None:
+        super().register_state_dict_fn(key, load_state_dict, state_dict)
+        self.loaders[key], self.savers[key] = load_state_dict, state_dict
+
+    def checkpoint(self) -> dict[str, Any]:
+        return {"manager": self.state_dict()} | {key: save() for key, save in self.savers.items()}
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.keys() != {"manager", *self.loaders}:
+            raise ValueError(f"the checkpoint is from another algorithm: it has {list(checkpoint)}")
+        self.load_state_dict(checkpoint["manager"])
+        for key, load in self.loaders.items():
+            load(checkpoint[key])
+
+
+class Replica:
+    """One rank of one replica group. A step is one commit of the manager."""
+
+    def __init__(
+        self, flags: argparse.Namespace, *, async_quorum: bool, batches_per_step: int = 1
+    ) -> None:
+        group = int(os.environ.get("REPLICA_GROUP_ID", 0))
+        self.rank = int(os.environ["RANK"])
+        self.world_size = int(os.environ["WORLD_SIZE"])
+        self.device = _claim_device()
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        if self.world_size > 1:
+            dist.init_process_group(backend)
+
+        timeout = timedelta(seconds=flags.timeout_secs)
+        self._between_groups = PROCESS_GROUPS[os.environ.get("FTJOBS_PROCESS_GROUP") or backend](
+            timeout=timeout
+        )
+        self.manager = CheckpointableManager(
+            pg=self._between_groups,
+            replica_id=f"group_{group}",
+            min_replica_size=int(os.environ.get("FTJOBS_MIN_REPLICAS", 1)),
+            use_async_quorum=async_quorum,
+            init_sync=False,  # the model is seeded
+            timeout=timeout,
+            connect_timeout=timeout,
+            quorum_timeout=QUORUM_TIMEOUT,
+        )
+        self._flags = flags
+        self._batches = Batches(group, self.rank)
+        self._loss = torch.zeros(())
+        self._progress = Progress(batches_per_step)
+        self.register("progress", self._progress)
+        self._checkpoints = (
+            Checkpoints(flags.checkpoint_dir, self.rank, self.world_size)
+            if flags.checkpoint_dir
+            else None
+        )
+
+    def register(self, key: str, owner: Any) -> None:
+        """Heal and checkpoint anything that has `state_dict` and `load_state_dict`."""
+        self.manager.register_state_dict_fn(key, owner.load_state_dict, owner.state_dict)
+
+    def batches(self, on_commit: Callable[[], None] | None = None) -> Iterator[list[Tensor]]:
+        """Resumes, then yields until the last step. A step that fails gets its batches again."""
+        self._resume()
+        progress = self._progress
+        while self._flags.steps is None or progress.step < self._flags.steps:
+            for offset in range(progress.batches_per_step):
+                batch = self._batches.at(progress.data_position + offset)
+                yield [tensor.to(self.device) for tensor in batch]
+            self._check_ranks_agree()
+            # Healing moves both counters, a commit only the manager's.
+            if self.manager.current_step() > progress.step:
+                progress.advance()
+                if on_commit:
+                    on_commit()
+                self._log_and_checkpoint(progress.step)
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        """The forward pass, padded to --step-secs."""
+        deadline = time.monotonic() + self._flags.step_secs
+        contexts, next_bytes = batch
+        loss = nn.functional.cross_entropy(model(contexts), next_bytes)
+        self._loss = loss.detach()
+        time.sleep(max(0, deadline - time.monotonic()))
+        return loss
+
+    def average_gradients_in_group(self, model: nn.Module) -> None:
+        """Keeps the ranks of a group equal when each holds the whole model."""
+        if self.world_size == 1:
+            return
+        gradients = [p.grad for p in model.parameters() if p.grad is not None]
+        flat = torch.cat([gradient.flatten() for gradient in gradients]) / self.world_size
+        dist.all_reduce(flat)
+        for gradient, mean in zip(
+            gradients, flat.split([g.numel() for g in gradients]), strict=True
+        ):
+            gradient.copy_(mean.view_as(gradient))
+
+    def finish(self, shared_weights: Iterable[Tensor]) -> None:
+        digest = hashlib.sha256()
+        for tensor in shared_weights:
+            digest.update(tensor.detach().cpu().numpy().tobytes())
+        _say(f"done step {self._progress.step} weights {digest.hexdigest()[:16]}")
+        self.manager.shutdown(wait=False)
+        self._between_groups.shutdown()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _resume(self) -> None:
+        if self._checkpoints and (checkpoint := self._checkpoints.load()):
+            self.manager.restore(checkpoint)
+            _say(f"resumed step {self._progress.step} data position {self._progress.data_position}")
+
+    def _check_ranks_agree(self) -> None:
+        # Ranks heal one by one, but the group reports a single step. If a source dies midway,
+        # the rank left behind could pass for up to date.
+        steps = from_all_ranks(self.manager.current_step())
+        if len(set(steps)) > 1:
+            raise RuntimeError(f"only some ranks healed (steps {steps}): restart this group")
+
+    def _log_and_checkpoint(self, step: int) -> None:
+        if step % self._flags.log_every == 0 and self.rank == 0:
+            participants = self.manager.num_participants()
+            _say(f"step {step} loss {self._loss.item():.3f} participants {participants}")
+        due = step % self._flags.checkpoint_every == 0 or step == self._flags.steps
+        # The writer is whichever group comes first in the quorum, so it is always a live one.
+        if self._checkpoints and due and self.manager.participating_rank() == 0:
+            self._checkpoints.save(step, self.manager.checkpoint())
+
+
+def _claim_device() -> torch.device:
+    if not torch.cuda.is_available():
+        torch.set_num_threads(1)  # on a model this small, more threads only fight other groups
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _say(line: str) -> None:
+    print(line + "\n", end="", flush=True)  # one write, as ranks may share a pipe
