@@ -1,0 +1,133 @@
+"""One pass over a history, live or ended, that makes its report."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from ftjobs import events as ev
+from ftjobs.errors import UsageError
+from ftjobs.report.commits import Commits
+from ftjobs.report.comparisons import Comparisons
+from ftjobs.report.incidents import describe, figures_by_fault, undelivered
+from ftjobs.report.ledger import Ledger
+from ftjobs.report.model import Report, Span, Timeline
+from ftjobs.report.outages import Outage, find_outages
+from ftjobs.report.progress import Progress
+from ftjobs.report.verdict import judge
+
+
+def build_report(header: ev.RunCreated, events: Iterable[ev.Event]) -> Report:
+    run = _Run(header)
+    try:
+        run.read(events)
+        return run.report()
+    except OverflowError:
+        raise UsageError("the history is damaged: it holds a number that is too large") from None
+
+
+class _Run:
+    def __init__(self, header: ev.RunCreated) -> None:
+        self._header = header
+        self._commits = Commits()
+        self._ledger = Ledger()
+        self._comparisons = Comparisons()
+        self._requested = [(header.at, header.replica_count)]
+        self._versions: defaultdict[str, set[str]] = defaultdict(set)
+        self._hooks: set[str] = set()
+        self._last_at = header.at
+
+    def read(self, events: Iterable[ev.Event]) -> None:
+        add_commit = self._commits.add
+        for event in events:
+            # Nearly every record is a commit, and isinstance is slow on pydantic's classes.
+            if event.type == "step":
+                add_commit(event)
+            else:
+                self._add(event)
+        self._last_at = max([self._last_at, *self._commits.times[-1:]])
+        self._ledger.close()
+
+    def _add(self, event: ev.Event) -> None:
+        self._last_at = max(self._last_at, event.at)
+        if event.type == "state_compared":
+            self._comparisons.add(event)
+        elif event.type == "step_failed":
+            self._commits.add_failure(event)
+        elif event.type == "rollback_ended":
+            self._ledger.blame_rollback(self._commits.roll_back(event.step))
+            self._comparisons.roll_back()
+        elif event.type == "hooks_installed":
+            self._hooks.update(event.hooks)
+            for package, version in event.versions.items():
+                self._versions[package].add(version)
+        else:
+            if event.type == "scaled":
+                self._requested.append((event.at, event.replica_count))
+            self._ledger.add(event)
+
+    def report(self) -> Report:
+        header, commits, ledger = self._header, self._commits, self._ledger
+        origin = header.at
+        outages = find_outages(ledger, commits, self._last_at)
+        progress = Progress(commits, self._requested, (outage.window for outage in outages))
+        incidents = [
+            describe(outage, number, origin, self._stall(outage, progress))
+            for number, outage in enumerate(outages, 1)
+        ]
+        return Report(
+            run_id=header.run_id,
+            name=header.name,
+            scheduler=header.scheduler,
+            replica_count=self._requested[-1][1],
+            outcome=ledger.ending.outcome if ledger.ending else None,
+            outcome_message=ledger.ending.message if ledger.ending else "",
+            verdict=judge(header.verify, ledger, commits, self._comparisons, outages),
+            goodput=_rounded(progress.goodput(), 6),
+            step_efficiency=_rounded(progress.step_efficiency(), 6),
+            steps=commits.latest_step,
+            steps_lost=commits.steps_lost,
+            step_secs=_rounded(progress.step_secs, 6),
+            startup_secs=round(commits.times[0] - origin, 3) if commits.times else None,
+            duration_secs=round(self._last_at - origin, 3),
+            stall_secs=_rounded(progress.total_stall(), 3),
+            incidents=incidents,
+            faults=figures_by_fault(ledger.faults.values(), incidents),
+            undelivered_faults=undelivered(ledger.faults.values(), outages, origin),
+            versions={name: ", ".join(sorted(seen)) for name, seen in self._versions.items()},
+            hooks=sorted(self._hooks),
+            timeline=Timeline(
+                spans=[
+                    Span(group, activity, start - origin, end - origin)
+                    for group, activity, start, end in self._spans(outages)
+                    if end > start
+                ],
+                commits=[(at - origin, step, count) for at, step, count in progress.sample()],
+                requested_groups=[(at - origin, count) for at, count in self._requested],
+            ),
+        )
+
+    def _stall(self, outage: Outage, progress: Progress) -> float | None:
+        # Without a later commit the last gap is still open, and any figure would be too low.
+        over = outage.result == "recovered" or any(t > outage.end for t in self._commits.times[-1:])
+        return progress.stall(outage.window) if over else None
+
+    def _spans(self, outages: list[Outage]) -> Iterator[Span]:
+        if any(outage.group is None for outage in outages):
+            yield Span(None, "up", self._header.at, self._last_at)
+        for group, lives in self._ledger.lives.items():
+            for life in lives:
+                if life.started_at is not None:
+                    end = life.stop.at if life.stop else self._last_at
+                    up_at = life.ready_at if group == ev.LIGHTHOUSE else life.held_at
+                    up_at = end if up_at is None else up_at
+                    yield Span(group, "starting", life.started_at, up_at)
+                    yield Span(group, "up", up_at, end)
+        for outage in outages:
+            restarted = outage.hits[0].cause != "fault"
+            for phase, start, end in outage.spans:
+                yield Span(outage.group, phase if restarted else "disturbed", start, end)
+
+
+def _rounded(value: float | None, digits: int) -> float | None:
+    return None if value is None else round(value, digits)

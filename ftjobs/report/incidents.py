@@ -1,0 +1,107 @@
+"""Turns outages into the report's incidents and its figures per kind of fault."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from ftjobs.events import FaultKind
+from ftjobs.report.ledger import Fault
+from ftjobs.report.model import (
+    PHASES,
+    FaultFigures,
+    Incident,
+    Percentiles,
+    Phases,
+    Setback,
+    UndeliveredFault,
+)
+from ftjobs.report.outages import Hit, Outage
+
+
+def describe(outage: Outage, number: int, origin: float, stall: float | None) -> Incident:
+    secs = dict.fromkeys(PHASES, 0.0)
+    for phase, start, end in outage.spans:
+        # Rounding the edges, not the lengths, keeps the sum equal to the total.
+        secs[phase] += round(end - origin, 3) - round(start - origin, 3)
+    recovered = outage.result == "recovered"
+    finished = PHASES if recovered else PHASES[: PHASES.index(outage.phase)]
+    first, *later = (_setback(hit, origin) for hit in outage.hits)
+    return Incident(
+        number=number,
+        at_secs=round(outage.start - origin, 3),
+        group=outage.group,
+        cause=first.cause,
+        detail=first.detail,
+        fault=first.fault,
+        planned=first.cause == "time-limit",
+        recovered=recovered,
+        unfinished=outage.result == "unfinished",
+        stall_secs=None if stall is None else round(stall, 3),
+        total_secs=round(sum(secs.values()), 3) if recovered else None,
+        phases=Phases(**{phase: round(secs[phase], 3) for phase in finished}),
+        steps_lost=outage.steps_lost,
+        log_tail=first.log_tail,
+        setbacks=later,
+    )
+
+
+def undelivered(
+    faults: Iterable[Fault], outages: list[Outage], origin: float
+) -> list[UndeliveredFault]:
+    delivered = {hit.fault.injected.fault for o in outages for hit in o.hits if hit.fault}
+    return [
+        UndeliveredFault(
+            at_secs=round(fault.injected.at - origin, 3),
+            group=fault.injected.group,
+            fault=fault.injected.kind,
+            reason=fault.missed or "its delivery was not confirmed",
+        )
+        for fault in faults
+        if fault.injected.fault not in delivered
+    ]
+
+
+def figures_by_fault(
+    faults: Iterable[Fault], incidents: list[Incident]
+) -> dict[FaultKind, FaultFigures]:
+    injected = Counter(fault.injected.kind for fault in faults)
+    delivered: Counter[FaultKind | None] = Counter()
+    recovered: Counter[FaultKind | None] = Counter()
+    opened: defaultdict[FaultKind | None, list[Incident]] = defaultdict(list)
+    for incident in incidents:
+        kinds = [incident.fault, *(setback.fault for setback in incident.setbacks)]
+        delivered.update(kinds)
+        if incident.recovered:
+            recovered.update(kinds)
+        opened[incident.fault].append(incident)
+    return {
+        kind: FaultFigures(
+            injected=injected[kind],
+            delivered=delivered[kind],
+            recovered=recovered[kind],
+            stall_secs=percentiles(incident.stall_secs for incident in opened[kind]),
+            total_secs=percentiles(incident.total_secs for incident in opened[kind]),
+        )
+        for kind in sorted(injected)
+    }
+
+
+def percentiles(values: Iterable[float | None]) -> Percentiles | None:
+    """By nearest rank, so that each one is a value that was measured."""
+    known = sorted(value for value in values if value is not None)
+    if not known:
+        return None
+    p50, p90, p99 = (known[math.ceil(len(known) * percent / 100) - 1] for percent in (50, 90, 99))
+    return Percentiles(p50=p50, p90=p90, p99=p99, max=known[-1])
+
+
+def _setback(hit: Hit, origin: float) -> Setback:
+    return Setback(
+        at_secs=round(hit.at - origin, 3),
+        cause=hit.cause,
+        detail=hit.detail,
+        fault=hit.fault.injected.kind if hit.fault else None,
+        log_tail=hit.log_tail,
+    )

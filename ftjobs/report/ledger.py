@@ -1,0 +1,196 @@
+"""Sorts events by the attempt, launch and fault that they are about.
+
+Nothing is judged here, because what explains a failure can arrive long after it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ftjobs import events as ev
+
+# An attempt that stops for one of these is not meant to come back.
+FINAL_CAUSES: frozenset[ev.Cause] = frozenset(
+    {"completed", "run-ended", "scaled-down", "abandoned"}
+)
+_LOG_LINES = 60
+_LOG_CHARACTERS = 6000
+
+
+@dataclass
+class Fault:
+    injected: ev.FaultInjected
+    delivered: bool = False
+    missed: str | None = None
+    # When it was over without a restart or, for the runner, when the next one started.
+    survived_at: float | None = None
+
+
+@dataclass
+class Launch:
+    retired_for: ev.Cause | None = None
+    ended: ev.JobEnded | None = None
+    last_life: Life | None = None
+
+
+@dataclass
+class Stop:
+    at: float
+    cause: ev.Cause
+    detail: str = ""
+
+
+@dataclass
+class Life:
+    """An attempt or, without `started_at`, a wait for one that came to nothing."""
+
+    launch: Launch = field(default_factory=Launch)
+    started_at: float | None = None
+    ready_at: float | None = None
+    offered_at: float | None = None
+    joined_at: float | None = None
+    held_at: float | None = None
+    observed_at: float | None = None
+    stop: Stop | None = None
+    ended_at: float | None = None
+    failure_log: str = ""
+    exit_log: str = ""
+    steps_lost: int = 0
+    faults: list[Fault] = field(default_factory=list)
+    heals: list[ev.HealStarted | ev.StateHeld] = field(default_factory=list)
+
+    def observe(self, at: float) -> None:
+        self.observed_at = at if self.observed_at is None else min(self.observed_at, at)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.lives: defaultdict[int, list[Life]] = defaultdict(list)
+        self.faults: dict[int, Fault] = {}
+        self.ending: ev.RunEnding | None = None
+        self._attempts: dict[tuple[int, int], Life] = {}
+        self._launches: defaultdict[tuple[int, int], Launch] = defaultdict(Launch)
+        self._running: dict[int, Life] = {}
+        self._faults_between_attempts: dict[int, list[Fault]] = {}
+        self._runner_faults: list[Fault] = []
+        self._last_holder_stopped: Life | None = None
+
+    def add(self, event: ev.Event) -> None:
+        match event:
+            case ev.AttemptStarted():
+                self._start(event)
+            case ev.AttemptEvent():
+                if life := self._attempts.get((event.group, event.attempt)):
+                    self._add_to_attempt(life, event)
+            case ev.LaunchEvent():
+                self._add_to_launch(self._launches[event.group, event.launch], event)
+            case ev.FaultInjected():
+                self._inject(event)
+            case ev.FaultDelivered() if event.fault in self.faults:
+                self.faults[event.fault].delivered = True
+            case ev.FaultMissed() if event.fault in self.faults:
+                self.faults[event.fault].missed = event.reason
+            case ev.FaultSurvived() if event.fault in self.faults:
+                self.faults[event.fault].survived_at = event.at
+            case ev.RunnerStarted():
+                while self._runner_faults:
+                    self._runner_faults.pop().survived_at = event.at
+            case ev.GroupAbandoned():
+                self._end_wait(event.group, Stop(event.at, "abandoned", event.reason))
+            case ev.Scaled():
+                # A group between two launches has nothing to stop, so no other event says this.
+                for group, lives in self.lives.items():
+                    stop = lives[-1].stop
+                    if group >= event.replica_count and stop and stop.cause not in FINAL_CAUSES:
+                        self._end_wait(group, Stop(event.at, "scaled-down"))
+            case ev.RunEnding():
+                self.ending = self.ending or event
+
+    def blame_rollback(self, steps_lost: int) -> None:
+        if self._last_holder_stopped:
+            self._last_holder_stopped.steps_lost += steps_lost
+
+    def close(self) -> None:
+        for group in list(self._faults_between_attempts):
+            self._end_wait(group, None)
+
+    def _start(self, event: ev.AttemptStarted) -> None:
+        launch = self._launches[event.group, event.launch]
+        life = launch.last_life = Life(launch, started_at=event.at)
+        lives = self.lives[event.group]
+        hit = lives[-1] if lives else life
+        hit.faults += self._faults_between_attempts.pop(event.group, [])
+        lives.append(life)
+        self._attempts[event.group, event.attempt] = self._running[event.group] = life
+
+    def _add_to_attempt(self, life: Life, event: ev.AttemptEvent) -> None:
+        match event:
+            case ev.ServiceReady() if life.ready_at is None:
+                life.ready_at = event.at
+            case ev.StepOffered() if life.offered_at is None:
+                life.offered_at = event.at
+            case ev.QuorumJoined() if life.joined_at is None:
+                life.joined_at = event.at
+            case ev.HealStarted():
+                life.heals.append(event)
+            case ev.StateHeld():
+                life.heals.append(event)
+                if life.held_at is None:
+                    life.held_at = event.at
+            case ev.HangDetected():
+                life.observe(event.at)
+            case ev.WorkerFailed():
+                life.observe(event.at)
+                life.failure_log = life.failure_log or _last_lines(event.log_tail)
+            case ev.WorkersExited():
+                life.exit_log = life.exit_log or _last_lines(event.log_tail)
+            case ev.AttemptStopping() if life.stop is None:
+                life.stop = Stop(event.at, event.cause, event.detail)
+                if self._running.get(event.group) is life:
+                    del self._running[event.group]
+                if life.held_at is not None and event.cause not in {*FINAL_CAUSES, "rollback"}:
+                    self._last_holder_stopped = life
+            case ev.AttemptEnded():
+                life.ended_at = event.at
+
+    def _add_to_launch(self, launch: Launch, event: ev.LaunchEvent) -> None:
+        if isinstance(event, ev.JobEnded):
+            launch.ended = launch.ended or event
+        if isinstance(event, ev.JobEnded | ev.AgentLeaving | ev.AgentLost):
+            if launch.last_life and launch.last_life.stop is None:
+                launch.last_life.observe(event.at)
+        elif isinstance(event, ev.LaunchRetired) and launch.retired_for is None:
+            launch.retired_for = event.cause
+            # Giving up a launch in which an attempt just failed is part of that same failure.
+            is_news = (
+                launch.last_life is None
+                or event.cause in FINAL_CAUSES
+                or event.group in self._faults_between_attempts
+            )
+            if is_news and event.group not in self._running:
+                life = self._end_wait(event.group, Stop(event.at, event.cause, event.detail))
+                life.launch, launch.last_life = launch, life
+
+    def _inject(self, event: ev.FaultInjected) -> None:
+        fault = self.faults[event.fault] = Fault(event)
+        if event.group is None:
+            self._runner_faults.append(fault)
+            return
+        life = self._running.get(event.group)
+        if event.attempt is not None:
+            life = self._attempts.get((event.group, event.attempt), life)
+        if life:
+            life.faults.append(fault)
+        else:
+            self._faults_between_attempts.setdefault(event.group, []).append(fault)
+
+    def _end_wait(self, group: int, stop: Stop | None) -> Life:
+        faults = self._faults_between_attempts.pop(group, [])
+        life = Life(stop=stop, ended_at=stop.at if stop else None, faults=faults)
+        self.lives[group].append(life)
+        return life
+
+
+def _last_lines(log: str) -> str:
+    return "\n".join(log[-_LOG_CHARACTERS:].rstrip().split("\n")[-_LOG_LINES:])

@@ -1,0 +1,129 @@
+"""The report. Its JSON is public: add keys freely, but never rename or remove one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+from pydantic import BaseModel, Field, InstanceOf
+
+from ftjobs.events import Cause, FaultKind, Outcome
+
+Phase = Literal["detect", "teardown", "schedule", "start", "join", "heal"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+Activity = Phase | Literal["starting", "up", "disturbed"]
+
+# "fault" is the cause of an injected fault that stopped no attempt.
+IncidentCause = Cause | Literal["fault"]
+
+
+class Phases(BaseModel):
+    """Seconds in each phase, or None for one that did not finish."""
+
+    detect: float | None = None
+    teardown: float | None = None
+    schedule: float | None = None
+    start: float | None = None
+    join: float | None = None
+    heal: float | None = None
+
+
+class Setback(BaseModel):
+    """A further failure or fault that shares an incident's recovery."""
+
+    at_secs: float
+    cause: IncidentCause
+    detail: str
+    fault: FaultKind | None
+    log_tail: str
+
+
+class Incident(BaseModel):
+    """One group's trouble, from its first sign until the group trains again."""
+
+    number: int
+    at_secs: float
+    group: int | None
+    cause: IncidentCause
+    detail: str
+    fault: FaultKind | None
+    planned: bool
+    recovered: bool
+    unfinished: bool
+    stall_secs: float | None
+    total_secs: float | None
+    phases: Phases
+    steps_lost: int
+    log_tail: str
+    setbacks: list[Setback]
+
+
+class Percentiles(BaseModel):
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class FaultFigures(BaseModel):
+    injected: int
+    delivered: int
+    recovered: int
+    stall_secs: Percentiles | None
+    total_secs: Percentiles | None
+
+
+class UndeliveredFault(BaseModel):
+    at_secs: float
+    group: int | None
+    fault: FaultKind
+    reason: str
+
+
+class Verdict(BaseModel):
+    result: Literal["pass", "fail", "unknown"]
+    reason: str
+    step: int | None = None
+    group: int | None = None
+    entry: str | None = None
+
+
+class Span(NamedTuple):
+    group: int | None
+    activity: Activity
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """What the page draws, in seconds since the run was created. Later spans cover earlier ones."""
+
+    spans: list[Span] = field(default_factory=list)
+    # A bounded sample of (time, step, contributing groups).
+    commits: list[tuple[float, int, int]] = field(default_factory=list)
+    requested_groups: list[tuple[float, int]] = field(default_factory=list)
+
+
+class Report(BaseModel):
+    run_id: str
+    name: str
+    scheduler: str
+    replica_count: int
+    outcome: Outcome | None
+    outcome_message: str
+    verdict: Verdict
+    goodput: float | None
+    step_efficiency: float | None
+    steps: int
+    steps_lost: int
+    step_secs: float | None
+    startup_secs: float | None
+    duration_secs: float
+    stall_secs: float | None
+    incidents: list[Incident]
+    faults: dict[FaultKind, FaultFigures]
+    undelivered_faults: list[UndeliveredFault]
+    versions: dict[str, str]
+    hooks: list[str]
+    timeline: InstanceOf[Timeline] = Field(default_factory=Timeline, exclude=True, repr=False)

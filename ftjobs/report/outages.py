@@ -1,0 +1,202 @@
+"""Joins a group's failures, faults and restarts into outages, and splits each into phases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ftjobs.events import LIGHTHOUSE, Cause, FaultKind
+from ftjobs.report.commits import Commits
+from ftjobs.report.ledger import FINAL_CAUSES, Fault, Ledger, Life, Stop
+from ftjobs.report.model import IncidentCause, Phase
+
+Result = Literal["recovered", "unfinished", "not-recovered"]
+
+_SURVIVABLE: frozenset[FaultKind] = frozenset(
+    {"pause", "slow", "partition", "collective-error", "abort-comms", "kill-comms-process"}
+)
+# The runner sees only the symptom of these, and the scheduler may later give the reason.
+_VAGUE: frozenset[Cause] = frozenset({"terminated", "agent-died", "node-lost"})
+# These are noticed by a silence, so they began before they were observed.
+_SILENT: frozenset[Cause] = frozenset({"hung", "node-lost"})
+_DELIBERATE: frozenset[Cause] = frozenset({"time-limit", "rollback"})
+
+
+@dataclass
+class Hit:
+    """A failure, a fault, or a fault and the failure that it led to."""
+
+    at: float
+    until: float
+    cause: IncidentCause
+    fault: Fault | None = None
+    detail: str = ""
+    log_tail: str = ""
+
+
+@dataclass
+class Outage:
+    group: int | None
+    start: float
+    end: float
+    phase: Phase = "detect"
+    result: Result = "unfinished"
+    steps_lost: int = 0
+    hits: list[Hit] = field(default_factory=list)
+    spans: list[tuple[Phase, float, float]] = field(default_factory=list)
+
+    @property
+    def window(self) -> tuple[float, float]:
+        return min(self.start, *(hit.at for hit in self.hits)), self.end
+
+    def enter(self, phase: Phase, at: float | None) -> None:
+        """Time only moves on, so that clock jitter makes no phase negative."""
+        if at is not None:
+            at = max(at, self.end)
+            self.spans.append((self.phase, self.end, at))
+            self.phase, self.end = phase, at
+
+    def close(self, result: Result, at: float) -> Outage:
+        self.enter(self.phase, at)
+        self.result = result
+        return self
+
+
+def find_outages(ledger: Ledger, commits: Commits, last_at: float) -> list[Outage]:
+    """Every fault that was delivered is in exactly one hit of one outage."""
+    finder = _Finder(ledger, commits, last_at)
+    outages = [*finder.of_runner()]
+    for group, lives in ledger.lives.items():
+        outages += finder.of_group(group, lives)
+    return sorted(outages, key=lambda outage: (outage.start, outage.group or 0))
+
+
+class _Finder:
+    def __init__(self, ledger: Ledger, commits: Commits, last_at: float) -> None:
+        self._ledger = ledger
+        self._commits = commits
+        self._ending = ledger.ending
+        self._end = ledger.ending.at if ledger.ending else last_at
+
+    def of_runner(self) -> Iterator[Outage]:
+        for fault in self._ledger.faults.values():
+            if fault.injected.group is not None or fault.missed is not None:
+                continue
+            if fault.survived_at is not None:
+                yield _without_restart(fault, "start", "recovered", fault.survived_at)
+            # A runner that is killed confirms nothing, but neither does it record the run's end.
+            elif fault.delivered or not self._ending:
+                yield _without_restart(fault, "start", *self._cut_short(None))
+
+    def of_group(self, group: int, lives: list[Life]) -> Iterator[Outage]:
+        outage: Outage | None = None
+        healthy_since = float("-inf")
+        for life in lives:
+            if outage and self._follow_restart(outage, life):
+                yield outage
+                healthy_since, outage = outage.end, None
+
+            faults = [fault for fault in life.faults if fault.missed is None]
+            for fault in faults:
+                if fault.survived_at is not None:
+                    yield _without_restart(fault, "heal", "recovered", fault.survived_at)
+            faults = [fault for fault in faults if fault.survived_at is None]
+
+            stop = life.stop
+            if stop is None or self._is_final(life, stop):
+                result, at = self._cut_short(stop)
+                faults = [fault for fault in faults if fault.delivered]
+                if outage:
+                    outage.hits += [_fault_hit(fault, at) for fault in faults]
+                    if stop:
+                        yield outage.close(result, at)
+                        outage = None
+                else:
+                    yield from (_without_restart(fault, "detect", result, at) for fault in faults)
+                continue
+
+            hits = self._hits(group, life, stop, faults)
+            if stop.cause == "rollback" and (outage or not faults):
+                del hits[0]  # the failure that lost the state answers for it
+            elif outage:
+                outage.enter("detect", hits[0].at)
+            else:
+                start = max(hits[0].at, healthy_since)
+                outage = Outage(group, start, start)
+            if outage:
+                outage.hits += hits
+                outage.steps_lost += life.steps_lost
+                outage.enter("teardown", stop.at)
+                outage.enter("schedule", life.ended_at)
+        if outage:
+            yield outage.close(*self._cut_short(None))
+
+    def _follow_restart(self, outage: Outage, life: Life) -> bool:
+        """Return whether this life ended the outage."""
+        outage.enter("start", life.started_at)
+        if outage.group == LIGHTHOUSE:
+            outage.enter("join", life.ready_at)
+            back_at = None if life.ready_at is None else self._commits.first_after(life.ready_at)
+            if life.stop and back_at is not None and back_at > life.stop.at:
+                back_at = None
+        else:
+            outage.enter("join", life.offered_at)
+            outage.enter("heal", life.joined_at)
+            back_at = life.held_at
+        if back_at is not None:
+            outage.close("recovered", back_at)
+        return back_at is not None
+
+    def _is_final(self, life: Life, stop: Stop) -> bool:
+        after_the_end = self._ending is not None and _noticed_at(life, stop) > self._end
+        return stop.cause in FINAL_CAUSES or after_the_end
+
+    def _cut_short(self, stop: Stop | None) -> tuple[Result, float]:
+        if stop and stop.cause == "abandoned":
+            return "not-recovered", stop.at
+        if stop and stop.cause == "scaled-down":
+            return "unfinished", stop.at
+        failed = self._ending is not None and self._ending.outcome == "failed"
+        return "not-recovered" if failed else "unfinished", self._end
+
+    def _hits(self, group: int, life: Life, stop: Stop, faults: list[Fault]) -> list[Hit]:
+        """The failure, with the fault that is to blame if any, and then the other faults."""
+        suspects = [fault for fault in faults if fault.injected.at <= stop.at]
+        blamed = None
+        at = _noticed_at(life, stop)
+        if suspects and stop.cause not in _DELIBERATE:
+            blamed = min(suspects, key=lambda fault: fault.injected.kind in _SURVIVABLE)
+            at = blamed.injected.at
+        elif stop.cause in _SILENT and life.held_at is not None:
+            at = min(at, self._commits.last_with(group, life.held_at, at))
+        until = stop.at if life.ended_at is None else life.ended_at
+        cause, detail = _explain(life, stop)
+        failure = Hit(at, until, cause, blamed, detail, life.failure_log or life.exit_log)
+        return [failure, *(_fault_hit(fault, until) for fault in faults if fault is not blamed)]
+
+
+def _noticed_at(life: Life, stop: Stop) -> float:
+    return stop.at if life.observed_at is None else min(life.observed_at, stop.at)
+
+
+def _explain(life: Life, stop: Stop) -> tuple[Cause, str]:
+    job = life.launch.ended
+    if (
+        job is None
+        or stop.cause not in _VAGUE
+        or life is not life.launch.last_life
+        or job.cause in {*FINAL_CAUSES, life.launch.retired_for}
+    ):
+        return stop.cause, stop.detail
+    return job.cause, job.detail or stop.detail
+
+
+def _fault_hit(fault: Fault, until: float) -> Hit:
+    return Hit(fault.injected.at, until, "fault", fault)
+
+
+def _without_restart(fault: Fault, phase: Phase, result: Result, end: float) -> Outage:
+    start = fault.injected.at
+    outage = Outage(fault.injected.group, start, start, phase, hits=[_fault_hit(fault, end)])
+    return outage.close(result, end)

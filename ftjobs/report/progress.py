@@ -1,0 +1,126 @@
+"""The figures that come from the commits: step time, goodput, step efficiency and stalls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftjobs.report.commits import Commits
+
+MIN_STEP_SAMPLES = 10
+_SAMPLE_BUCKETS = 800
+
+Window = tuple[float, float]
+
+
+class Progress:
+    """Gap `i` lies between commits `i` and `i + 1`."""
+
+    def __init__(
+        self, commits: Commits, requested: Sequence[tuple[float, int]], incidents: Iterable[Window]
+    ) -> None:
+        self._commits = commits
+        self._times = np.asarray(commits.times)
+        self._steps = np.asarray(commits.steps)
+        self._contributors = np.asarray(commits.contributors)
+        self._scaled_at = np.maximum.accumulate([at for at, _ in requested])
+        self._requested = np.array([count for _, count in requested])
+        self._gaps = np.diff(self._times)
+
+        self._step_before = np.concatenate((self._steps[:1] - 1, self._steps[:-1]))
+        for next_commit, step in commits.rewinds:
+            self._step_before[next_commit : next_commit + 1] = step
+        # More than 1 where the history lacks steps.
+        self._advance = (self._steps - self._step_before)[1:]
+
+        self._troubled = np.zeros(len(self._gaps), dtype=bool)
+        for first, stop in _merged(map(self._gaps_overlapping, incidents)):
+            self._troubled[first:stop] = True
+        self.step_secs = self._median_healthy_gap()
+        self._excess = np.maximum(0, self._gaps - self._advance * (self.step_secs or 0))
+        self._excess_before = np.concatenate(([0], np.cumsum(self._excess)))
+
+    def goodput(self) -> float | None:
+        if self.step_secs is None:
+            return None
+        changes = np.clip(self._scaled_at[1:], self._times[0], self._times[-1])
+        edges = np.concatenate((self._times[:1], changes, self._times[-1:]))
+        group_secs = float(np.dot(np.diff(edges), self._requested))
+        return self.step_secs * self._kept_contributions() / group_secs if group_secs else None
+
+    def step_efficiency(self) -> float | None:
+        failed = self._commits.failed_rounds
+        suspects = np.flatnonzero(np.isin(self._steps, [step for step, _ in failed]))
+        committed = {(self._commits.steps[i], self._commits.quorum_ids[i]) for i in suspects}
+        attempted = len(self._steps) + len(failed - committed)
+        return len(self._steps) / attempted if attempted else None
+
+    def stall(self, window: Window) -> float | None:
+        if self.step_secs is None:
+            return None
+        first, stop = self._gaps_overlapping(window)
+        return float(self._excess_before[stop] - self._excess_before[first])
+
+    def total_stall(self) -> float | None:
+        """Each gap counts once, however many incidents overlap it."""
+        return None if self.step_secs is None else float(self._excess[self._troubled].sum())
+
+    def sample(self) -> list[tuple[float, int, int]]:
+        """Few enough commits to draw, without losing a pause or a dip in the contributors."""
+        count = len(self._times)
+        chosen: Iterable[int] = range(count)
+        if count > 3 * _SAMPLE_BUCKETS:
+            edges = np.linspace(self._times[0], self._times[-1], _SAMPLE_BUCKETS, endpoint=False)
+            starts = np.unique(np.searchsorted(self._times, edges)).tolist()
+            chosen = sorted(
+                index
+                for first, stop in zip(starts, [*starts[1:], count], strict=True)
+                for index in {first, first + int(self._contributors[first:stop].argmin()), stop - 1}
+            )
+        commits = self._commits
+        return [(commits.times[i], commits.steps[i], commits.contributors[i]) for i in chosen]
+
+    def _gaps_overlapping(self, window: Window) -> tuple[int, int]:
+        start, end = window
+        first = max(0, int(self._times.searchsorted(start, "right")) - 1)
+        stop = min(len(self._gaps), int(self._times.searchsorted(end, "left")))
+        return first, max(first, stop)
+
+    def _median_healthy_gap(self) -> float | None:
+        requested = self._requested[self._scaled_at[1:].searchsorted(self._times, "right")]
+        full = self._member_counts() >= requested
+        consecutive = (self._advance == 1) & (np.diff(self._steps) == 1)
+        healthy = self._gaps[full[:-1] & full[1:] & consecutive & ~self._troubled]
+        return float(np.median(healthy)) if len(healthy) >= MIN_STEP_SAMPLES else None
+
+    def _member_counts(self) -> NDArray[np.int64]:
+        counts: NDArray[np.int64] = self._contributors.copy()
+        stop = len(counts)
+        for first, members in reversed(self._commits.memberships):
+            counts[first:stop] = sum(high - low + 1 for low, high in members)
+            stop = first
+        return counts
+
+    def _kept_contributions(self) -> int:
+        # A step is kept unless some later rewind goes below it.
+        ceiling = np.full(len(self._steps), np.iinfo(np.int64).max)
+        for next_commit, step in self._commits.rewinds:
+            if next_commit:
+                ceiling[next_commit - 1] = min(ceiling[next_commit - 1], step)
+        ceiling = np.minimum.accumulate(ceiling[::-1])[::-1]
+        recorded = self._contributors[self._steps <= ceiling][1:]
+        # Steps that the history lacks get the smaller of their neighbours' contributors.
+        missing = (np.minimum(self._steps - 1, ceiling) - self._step_before)[1:].clip(0)
+        guess = np.minimum(self._contributors[:-1], self._contributors[1:])
+        return int(recorded.sum() + np.dot(missing, guess))
+
+
+def _merged(ranges: Iterable[tuple[int, int]]) -> Iterable[tuple[int, int]]:
+    """Trim overlaps, so that a thousand long outages cost no more than one."""
+    reached = 0
+    for first, stop in sorted(ranges):
+        if stop > reached:
+            yield max(first, reached), stop
+            reached = stop

@@ -1,0 +1,84 @@
+"""Is the model still right? Any failed check decides; otherwise the comparisons do."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable
+from itertools import accumulate
+
+from ftjobs.events import HealStarted, StateHeld, group_label
+from ftjobs.report.commits import Commits
+from ftjobs.report.comparisons import Comparisons
+from ftjobs.report.ledger import Ledger, Life
+from ftjobs.report.model import Verdict
+from ftjobs.report.outages import Outage
+from ftjobs.report.wording import target
+
+_MAX_UNEXPLAINED_HEALS = 2
+# An attempt that keeps up for this many steps has healed, whatever happens to it later.
+_STEPS_TO_SETTLE = 10
+
+
+def judge(
+    verify: bool, ledger: Ledger, commits: Commits, comparisons: Comparisons, outages: list[Outage]
+) -> Verdict:
+    if verify:
+        trouble_at = min((outage.window[0] for outage in outages), default=float("inf"))
+        back_at = max((o.end for o in outages if o.result == "recovered"), default=None)
+        recovery = None if back_at is None else (back_at, commits.step_at(back_at))
+        state = comparisons.judge(trouble_at, recovery)
+    else:
+        state = Verdict(result="unknown", reason="the state was not compared: run with --verify")
+    if state.result == "fail":
+        return state
+    return commits.disorder or _heal_loop(ledger, outages) or _fatal_fault(outages) or state
+
+
+def _fatal_fault(outages: list[Outage]) -> Verdict | None:
+    for outage in outages:
+        for hit in outage.hits:
+            if hit.fault and outage.result == "not-recovered":
+                kind = hit.fault.injected.kind
+                reason = f"{target(outage.group)} did not recover from the {kind} fault"
+                return Verdict(result="fail", reason=reason, group=outage.group)
+    return None
+
+
+def _heal_loop(ledger: Ledger, outages: list[Outage]) -> Verdict | None:
+    # Not whole outages: one stays open for as long as its own group keeps healing in vain.
+    windows = [(hit.at, hit.until) for outage in outages for hit in outage.hits]
+    windows += [(outage.end, outage.end) for outage in outages if outage.result == "recovered"]
+    windows.sort()
+    starts = [start for start, _ in windows]
+    reach = list(accumulate((end for _, end in windows), max))
+
+    def disturbed(since: float, until: float) -> bool:
+        begun = bisect_right(starts, until)
+        return begun > 0 and reach[begun - 1] > since
+
+    for group, lives in ledger.lives.items():
+        for life in lives:
+            if heal := _one_heal_too_many(life, disturbed):
+                reason = (
+                    f"{group_label(group)} healed again and again, up to step {heal.step}, "
+                    "with no fault or incident to explain it"
+                )
+                return Verdict(result="fail", reason=reason, step=heal.step, group=group)
+    return None
+
+
+def _one_heal_too_many(life: Life, disturbed: Callable[[float, float], bool]) -> HealStarted | None:
+    unexplained = 0
+    previous: HealStarted | StateHeld | None = None
+    for event in life.heals:
+        if previous and disturbed(previous.at, event.at):
+            unexplained = 0
+        elif previous and isinstance(event, HealStarted):
+            settled = (
+                isinstance(previous, StateHeld) and event.step - previous.step >= _STEPS_TO_SETTLE
+            )
+            unexplained = 0 if settled else unexplained + 1
+            if unexplained > _MAX_UNEXPLAINED_HEALS:
+                return event
+        previous = event
+    return None

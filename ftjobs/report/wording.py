@@ -1,0 +1,83 @@
+"""Words and number formats that the text, the page and the verdict have in common."""
+
+from __future__ import annotations
+
+import re
+
+from ftjobs.events import group_label
+from ftjobs.report.model import Incident, Report
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def harmless(text: str, keep: str = "") -> str:
+    """Spell out whatever could move a terminal's cursor, hide text or reorder it."""
+    return "".join(
+        char if char.isprintable() or char in keep else ascii(char)[1:-1]
+        for char in _COLOUR.sub("", text)
+    )
+
+
+def log_lines(log_tail: str) -> list[str]:
+    lines = re.split(r"\r*\n", log_tail) if log_tail else []
+    return [harmless(line.expandtabs()) for line in lines]
+
+
+def target(group: int | None) -> str:
+    return "runner" if group is None else group_label(group)
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"
+
+
+def duration(secs: float | None) -> str:
+    if secs is None:
+        return "n/a"
+    if 0 < secs < 0.1:
+        return f"{secs * 1000:.0f} ms"
+    if secs < 600:
+        return f"{secs:.2f} s" if secs < 10 else f"{secs:.1f} s"
+    return f"{secs / 60:.1f} min" if secs < 7200 else f"{secs / 3600:.1f} h"
+
+
+def recovery(incident: Incident) -> str:
+    if incident.recovered:
+        return duration(incident.total_secs)
+    return "unfinished" if incident.unfinished else "not recovered"
+
+
+def cause(incident: Incident) -> str:
+    if incident.cause != "fault":
+        return f"{incident.cause} (planned)" if incident.planned else incident.cause
+    if incident.group is None:
+        return "killed"
+    return "survived" if incident.recovered else "no restart"
+
+
+def incident_tally(report: Report) -> str:
+    recovered = sum(incident.recovered for incident in report.incidents)
+    unfinished = sum(incident.unfinished for incident in report.incidents)
+    counts = {
+        "recovered": recovered,
+        "unfinished": unfinished,
+        "not recovered": len(report.incidents) - recovered - unfinished,
+    }
+    return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count) or "none"
+
+
+def software(report: Report) -> str:
+    parts = [f"{package} {version}" for package, version in report.versions.items()]
+    hooks = f"hooks: {', '.join(report.hooks) or 'none'}"
+    return f"{', '.join(parts)}; {hooks}" if parts else hooks
+
+
+def worst(incidents: list[Incident], limit: int) -> list[Incident]:
+    """Those never recovered from, then the unfinished, then the longest; in order of time."""
+    ranked = sorted(incidents, key=lambda i: (i.recovered, i.unfinished, -(i.total_secs or 0)))
+    return sorted(ranked[:limit], key=lambda incident: incident.number)
