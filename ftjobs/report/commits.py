@@ -69,19 +69,22 @@ class Commits:
         return self.steps[index - 1] if index else 0
 
     def last_with(self, group: int, since: float, until: float) -> float:
-        """When `group` last took part in a commit, clamped to `since`.
+        """When `group` last took part in a commit, given that it did not rejoin after `since`.
 
         The others can train on long before a lost or hung group is noticed, so the run's last
         commit would hide most of the time to detect it.
         """
-        index = bisect_right(self.times, until) - 1
-        position = bisect_right(self.memberships, index, key=lambda m: m.first_commit) - 1
-        while position >= 0 and index >= 0 and self.times[index] > since:
-            first_commit, members = self.memberships[position]
-            if any(low <= group <= high for low, high in members):
-                break
-            index, position = first_commit - 1, position - 1
-        return max(since, self.times[index]) if index >= 0 else since
+
+        def is_too_late(membership: Membership) -> bool:
+            at = self.times[membership.first_commit]
+            present = any(low <= group <= high for low, high in membership.members)
+            return at > until or (at > since and not present)
+
+        stop = bisect_right(self.times, until)
+        position = bisect_left(self.memberships, True, key=is_too_late)
+        if position < len(self.memberships):
+            stop = min(stop, self.memberships[position].first_commit)
+        return max(since, self.times[stop - 1]) if stop else since
 
     def _accept_old_step(self, event: StepCommitted) -> bool:
         step = event.step

@@ -169,7 +169,8 @@ class _Finder:
             blamed = min(suspects, key=lambda fault: fault.injected.kind in _SURVIVABLE)
             at = blamed.injected.at
         elif stop.cause in _SILENT and life.held_at is not None:
-            at = min(at, self._commits.last_with(group, life.held_at, at))
+            rejoined_at = max(event.at for event in life.heals if event.type == "state_held")
+            at = min(at, self._commits.last_with(group, rejoined_at, at))
         until = stop.at if life.ended_at is None else life.ended_at
         cause, detail = _explain(life, stop)
         failure = Hit(at, until, cause, blamed, detail, life.failure_log or life.exit_log)
