@@ -1,0 +1,123 @@
+"""The report as plain text, short enough to close a run with."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ftjobs.report import wording
+from ftjobs.report.model import Incident, Percentiles, Report
+from ftjobs.report.wording import counted, duration, harmless, percent
+
+_MAX_INCIDENTS = 12
+_MAX_MISSED_REASONS = 5
+_LOG_LINES = 3
+_LINE_WIDTH = 160
+
+
+def render_text(report: Report) -> str:
+    verdict = f"Verdict: {report.verdict.result.upper()}: {report.verdict.reason}"
+    sections = [_summary(report), _incidents(report), _faults(report), [verdict]]
+    return "\n\n".join("\n".join(map(harmless, lines)) for lines in sections if lines)
+
+
+def _summary(report: Report) -> list[str]:
+    message = f": {report.outcome_message}" if report.outcome_message else ""
+    steps = f"{report.steps:,}"
+    if report.step_secs is not None:
+        steps += f", {duration(report.step_secs)} each"
+    if report.steps_lost:
+        steps += f", {report.steps_lost:,} lost to rollbacks"
+    incidents = wording.incident_tally(report)
+    if report.incidents and report.stall_secs is not None:
+        incidents += f"; training stalled for {duration(report.stall_secs)}"
+    rows = [
+        ["goodput", percent(report.goodput)],
+        ["step efficiency", percent(report.step_efficiency)],
+        ["steps", steps],
+        ["start-up", duration(report.startup_secs)],
+        ["incidents", incidents],
+        ["software", wording.software(report)],
+    ]
+    title = (
+        f"Run {report.run_id} ({counted(report.replica_count, 'group')}, {report.scheduler}, "
+        f"{duration(report.duration_secs)}) {report.outcome or 'has not ended'}{message}"
+    )
+    return [title, *("  " + line for line in _table(rows))]
+
+
+def _incidents(report: Report) -> list[str]:
+    shown = wording.worst(report.incidents, _MAX_INCIDENTS)
+    if not shown:
+        return []
+    header, *rows = _table(
+        [["#", "at", "target", "fault", "cause", "stall", "recovery"]]
+        + [
+            [
+                str(incident.number),
+                duration(incident.at_secs),
+                wording.target(incident.group),
+                incident.fault or "-",
+                wording.cause(incident),
+                duration(incident.stall_secs),
+                wording.recovery(incident),
+            ]
+            for incident in shown
+        ]
+    )
+    lines = [header]
+    for incident, row in zip(shown, rows, strict=True):
+        lines += [row, *(f"    {note}"[:_LINE_WIDTH] for note in _notes(incident))]
+    if hidden := len(report.incidents) - len(shown):
+        lines.append(f"These are the worst; --json has the other {hidden:,}.")
+    return lines
+
+
+def _notes(incident: Incident) -> list[str]:
+    notes = []
+    if incident.cause != "fault":
+        phases = [f"{phase} {secs:.2f}" for phase, secs in incident.phases if secs is not None]
+        notes += [", ".join(phases) + " s"] if phases else []
+    if incident.steps_lost:
+        notes.append(f"the rollback lost {counted(incident.steps_lost, 'step')}")
+    if incident.setbacks:
+        counts = Counter(setback.fault or setback.cause for setback in incident.setbacks)
+        notes.append("setbacks: " + ", ".join(f"{n} {name}" for name, n in counts.items()))
+    # An injected fault that was recovered from needs no explaining.
+    if not (incident.fault and incident.recovered):
+        notes += [incident.detail] if incident.detail else []
+        notes += [f"| {line}" for line in wording.log_lines(incident.log_tail)[-_LOG_LINES:]]
+    return notes
+
+
+def _faults(report: Report) -> list[str]:
+    lines = []
+    # With one fault of each kind, the percentiles would only repeat the incidents.
+    repeated = any(figures.injected > 1 for figures in report.faults.values())
+    if repeated or (report.faults and len(report.incidents) > _MAX_INCIDENTS):
+        lines = _table(
+            [["fault", "recovered", "stall p50 / p90 / max", "recovery p50 / p90 / max"]]
+            + [
+                [
+                    kind,
+                    f"{figures.recovered} of {figures.delivered}",
+                    _spread(figures.stall_secs),
+                    _spread(figures.total_secs),
+                ]
+                for kind, figures in report.faults.items()
+            ]
+        )
+    missed = Counter((fault.fault, fault.reason) for fault in report.undelivered_faults)
+    for (kind, reason), count in missed.most_common(_MAX_MISSED_REASONS):
+        lines.append(f"Not delivered: {count} {kind}: {reason}"[:_LINE_WIDTH])
+    if len(missed) > _MAX_MISSED_REASONS:
+        lines.append(f"--json has all {len(report.undelivered_faults):,} undelivered faults.")
+    return lines
+
+
+def _spread(secs: Percentiles | None) -> str:
+    return f"{secs.p50:.2f} / {secs.p90:.2f} / {secs.max:.2f} s" if secs else "n/a"
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
