@@ -1,0 +1,54 @@
+"""The report as one HTML page that needs no network and runs no script."""
+
+from __future__ import annotations
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from ftjobs.report import charts, wording
+from ftjobs.report.incidents import percentiles
+from ftjobs.report.model import PHASES, Report
+
+_MAX_INCIDENTS = 30
+_MAX_SETBACKS = 5
+_MAX_UNDELIVERED = 20
+
+
+def render_page(report: Report) -> str:
+    environment = Environment(
+        loader=PackageLoader("ftjobs.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_harmless,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        cause=wording.cause,
+        counted=wording.counted,
+        duration=wording.duration,
+        log_lines=wording.log_lines,
+        percent=wording.percent,
+        recovery=wording.recovery,
+        target=wording.target,
+    )
+    shown = wording.worst(report.incidents, _MAX_INCIDENTS)
+    return environment.get_template("page.html.j2").render(
+        report=report,
+        incidents=shown,
+        tally=wording.incident_tally(report),
+        software=wording.software(report),
+        recovery_secs=percentiles(incident.total_secs for incident in report.incidents),
+        timeline_chart=Markup(charts.timeline(report)),
+        recoveries_chart=Markup(charts.recoveries(shown)) if shown else None,
+        colours=charts.COLOURS,
+        phases=PHASES,
+        max_setbacks=_MAX_SETBACKS,
+        max_undelivered=_MAX_UNDELIVERED,
+    )
+
+
+def _harmless(value: object) -> object:
+    """Escaping handles markup, but not control characters or those that reorder text."""
+    is_plain_text = isinstance(value, str) and not isinstance(value, Markup)
+    return wording.harmless(str(value), keep="\n") if is_plain_text else value
