@@ -181,6 +181,7 @@ class AgentConnected(LaunchEvent):
     type: Literal["agent_connected"] = "agent_connected"
     node: int
     host: str
+    workers: int = 1
 
 
 class AgentLeaving(LaunchEvent):

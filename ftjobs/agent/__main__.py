@@ -1,0 +1,104 @@
+"""The command of every group's job, and of the lighthouse's."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from ftjobs.agent.environment import Placement
+from ftjobs.agent.node import Agent
+from ftjobs.agent.runner_link import RunnerLink
+from ftjobs.agent.standalone import StandaloneLink
+from ftjobs.errors import FtjobsError
+from ftjobs.events import LIGHTHOUSE
+from ftjobs.history.rundir import RunDir, home
+from ftjobs.jobs import handoff
+from ftjobs.wire.addresses import join_host_port
+from ftjobs.wire.agents import Hello
+from ftjobs.worker import processes
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="ftjobs.agent")
+    parser.add_argument("--run-dir", type=Path)
+    parser.add_argument("--group", type=int, required=True)
+    parser.add_argument("--launch", type=int, default=0)
+    parser.add_argument("--node", type=int, required=True)
+    # Without a runner:
+    parser.add_argument("--name")
+    parser.add_argument("--store-host-variable")
+    parser.add_argument("--store-port", type=int)
+    return parser.parse_args()
+
+
+async def serve_run(args: argparse.Namespace) -> int:
+    run = RunDir(args.run_dir)
+    config = run.config()
+    place = Placement(run, config, args.group, args.launch, args.node)
+    workers = 1 if args.group == LIGHTHOUSE else place.workers
+    hello = Hello(
+        group=args.group, launch=args.launch, node=args.node, host=_node_name(), workers=workers
+    )
+    link = RunnerLink(run, hello, pulse_secs=config.recovery.node_timeout_secs / 4)
+    await Agent(place, link).run()
+    return 0
+
+
+async def serve_alone(args: argparse.Namespace) -> int:
+    config = handoff.unpack()
+    assert config is not None
+    run = RunDir(home() / args.name)
+    place = Placement(run, config, args.group, 0, args.node, True, args.store_port)
+    store_address = None
+    if args.node > 0:
+        store_address = join_host_port(os.environ[args.store_host_variable], args.store_port)
+    link = StandaloneLink(place, store_address)
+    await Agent(place, link).run()
+    return int(link.failed)
+
+
+def _node_name() -> str:
+    """The name by which the scheduler can be told to avoid this node."""
+    named = os.environ.get("SLURMD_NODENAME") or os.environ.get("FTJOBS_NODE_NAME")
+    return named or socket.gethostname()
+
+
+def main() -> None:
+    args = parse_arguments()
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s agent {args.node}: %(message)s")
+    processes.adopt_orphans()
+    code = 1
+    try:
+        serve = serve_run if args.run_dir else serve_alone
+        code = asyncio.new_event_loop().run_until_complete(serve(args))
+    except FtjobsError as error:
+        logging.error("%s", error)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        _kill_descendants()
+        sys.stdout.flush()
+        os._exit(code)  # gRPC's threads can hold up a normal exit
+
+
+def _kill_descendants() -> None:
+    deadline = time.monotonic() + 10
+    while processes.signal_descendants(signal.SIGKILL) and time.monotonic() < deadline:
+        time.sleep(0.005)
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+
+
+if __name__ == "__main__":
+    main()

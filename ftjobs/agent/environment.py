@@ -1,0 +1,189 @@
+"""Where this agent stands in the run, and the variables that its workers get."""
+
+from __future__ import annotations
+
+import os
+import socket
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ftjobs.config.model import RunConfig
+from ftjobs.events import LIGHTHOUSE
+from ftjobs.history.rundir import RunDir
+from ftjobs.jobs import gpus
+from ftjobs.jobs.workload import Command, worker_command, workspace_of
+from ftjobs.wire import addresses
+
+# The optimizer's first step imports torch._dynamo, which takes as long as torch itself.
+_PRELOADED = ["torch", "torchft", "torch._dynamo", "torch.distributed.fsdp"]
+# Shorter values, such as "1", would blank out half of a traceback and are no secret.
+_MIN_SECRET_LENGTH = 8
+
+
+@dataclass
+class Placement:
+    run: RunDir
+    config: RunConfig
+    group: int
+    launch: int
+    node: int
+    # With no runner, logs go to the scheduler, and other nodes expect the store on a known port.
+    standalone: bool = False
+    store_port: int | None = None
+
+    @cached_property
+    def host(self) -> str:
+        return addresses.advertised_host(self.config)
+
+    @cached_property
+    def visible_gpus(self) -> list[str]:
+        return gpus.visible_gpus(self.config)
+
+    @cached_property
+    def workers(self) -> int:
+        return gpus.workers_per_node(self.config, self.visible_gpus)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.node * self.workers, (self.node + 1) * self.workers)
+
+    @property
+    def world_size(self) -> int:
+        return self.config.nodes * self.workers
+
+    @property
+    def starts_warm(self) -> bool:
+        return self.config.recovery.warm_start and not self.config.no_python
+
+    @property
+    def cwd(self) -> Path:
+        return Path("/") if self.group == LIGHTHOUSE else workspace_of(self.config)
+
+    def command(self, replica_count: int) -> Command:
+        return worker_command(
+            self.config, self.group, replica_count, self.world_size, self.run.checkpoints
+        )
+
+    @cached_property
+    def first_path(self) -> str:
+        """What Python would put first on sys.path."""
+        command = None if self.group == LIGHTHOUSE else self.command(self.config.replica_count)
+        if command and command.kind == "script":
+            return str((self.cwd / command.target).resolve().parent)
+        return str(self.cwd)
+
+    def fork_server_settings(self) -> dict[str, Any]:
+        if self.group == LIGHTHOUSE:
+            preload = []
+        elif self.starts_warm:
+            preload = _PRELOADED + self.config.recovery.preload
+        else:
+            preload = ["torch"] if self.node == 0 else []  # for the store
+        return {
+            "preload": preload,
+            "first_path": self.first_path,
+            "log_limit_bytes": None if self.standalone else self.config.log_limit_mb << 20,
+        }
+
+    def node_env(self) -> dict[str, str]:
+        """Set before torch is imported. The user's own settings win over every default."""
+        if self.group == LIGHTHOUSE:
+            return {**os.environ, **self.config.env}
+        env = {**self._defaults(), **os.environ, **self.config.env}
+        if self.config.scheduler == "local" and self.visible_gpus:
+            own = gpus.gpus_for(self.config, self.visible_gpus, self.group, self.node)
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+        return env
+
+    def rank_env(
+        self, rank: int, attempt: int, replica_count: int, store_address: str, relay_url: str | None
+    ) -> dict[str, str]:
+        store_host, store_port = addresses.split_host_port(store_address)
+        logs = self.run.attempt_logs(self.group, attempt)
+        max_restarts = self.config.recovery.max_restarts
+        env = {
+            "RANK": rank,
+            "LOCAL_RANK": rank % self.workers,
+            "GROUP_RANK": self.node,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": "default",
+            "WORLD_SIZE": self.world_size,
+            "LOCAL_WORLD_SIZE": self.workers,
+            "GROUP_WORLD_SIZE": self.config.nodes,
+            "ROLE_WORLD_SIZE": self.world_size,
+            "MASTER_ADDR": store_host,
+            "MASTER_PORT": store_port,
+            "TORCHELASTIC_RUN_ID": self.run.run_id,
+            "TORCHELASTIC_RESTART_COUNT": attempt,
+            "TORCHELASTIC_MAX_RESTARTS": 2**31 - 1 if max_restarts is None else max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_ERROR_FILE": logs / f"rank-{rank}.error.json",
+            "REPLICA_GROUP_ID": self.group,
+            "NUM_REPLICA_GROUPS": replica_count,
+            # Only rank 0's manager dials it, so nodes without a relay get a dead end.
+            "TORCHFT_LIGHTHOUSE": relay_url or f"http://{addresses.LOOPBACK}:0",
+        }
+        defaults: dict[str, object] = {}
+        if self.visible_gpus:
+            defaults["TORCH_FR_DUMP_TEMP_FILE"] = logs / "flight-recorder" / "rank_"
+        if rank == 0 and self.config.network.ports:
+            defaults["TORCHFT_MANAGER_PORT"] = _free_port(self.config.network.ports)
+        chosen = {**os.environ, **self.config.env}
+        env |= {name: value for name, value in defaults.items() if name not in chosen}
+        return {name: str(value) for name, value in env.items()}
+
+    def redact(self, text: str) -> str:
+        """For a worker's words that go into the history, and from there into reports."""
+        for name, value in sorted(self.config.env.items(), key=lambda item: -len(item[1])):
+            if len(value) >= _MIN_SECRET_LENGTH:
+                text = text.replace(value, f"${name}")
+        return text
+
+    def _defaults(self) -> dict[str, str]:
+        config = self.config
+        env = {
+            "FTJOBS_CHECKPOINT_DIR": str(self.run.checkpoints),
+            "FTJOBS_MIN_REPLICAS": str(config.min_replicas),
+            "RUST_LOG": "warn",  # at `info` a manager logs six lines a step, and every member
+            # NCCL's watchdog would end a survivor for a dead peer's error. torchft aborts the
+            # communicator itself, and hangs are the runner's to find.
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+            "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+            "TORCH_FR_BUFFER_SIZE": "2000",
+        }
+        if config.process_group:
+            env["FTJOBS_PROCESS_GROUP"] = config.process_group
+        if config.semi_sync:
+            env["FTJOBS_SEMI_SYNC_METHOD"] = config.semi_sync
+            env["FTJOBS_NUM_FRAGMENTS"] = str(config.num_fragments)
+        if self.workers > 1 or config.scheduler == "local":
+            env["OMP_NUM_THREADS"] = "1"
+        if config.scheduler == "local" and self.visible_gpus:
+            # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+            env["NCCL_HOSTID"] = f"{self.run.run_id}-{self.group}-{self.node}"
+        if interface := self._collective_interface():
+            env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = interface
+        return env
+
+    def _collective_interface(self) -> str | None:
+        """Gloo offers whatever the host's name resolves to, which on Debian is loopback."""
+        if self.config.network.interface:
+            return self.config.network.interface
+        if addresses.is_loopback(self.host) or not addresses.is_loopback(socket.gethostname()):
+            return None
+        return next(name for name, own in addresses.interfaces().items() if self.host in own)
+
+
+def _free_port(ports: str) -> int:
+    candidates = addresses.candidate_ports(ports)
+    for port in candidates:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("", port))
+                return port
+            except OSError:
+                continue
+    return candidates[0]  # the manager then fails, and names the port

@@ -1,0 +1,185 @@
+"""Converges on the runner's assignment. It makes no restart decision of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from ftjobs import events
+from ftjobs.agent import faults
+from ftjobs.agent.attempt import Attempt
+from ftjobs.agent.environment import Placement
+from ftjobs.agent.fork_client import ForkClient
+from ftjobs.agent.lighthouse_attempt import LighthouseAttempt
+from ftjobs.agent.training_attempt import TrainingAttempt
+from ftjobs.errors import FtjobsError
+from ftjobs.wire.agents import Assignment, Facts, Fault, Interrupt, Order, Report, Stop, Vitals
+
+log = logging.getLogger(__name__)
+
+ORPHAN_SECS = 600.0
+_FLUSH_SECS = 2
+
+
+class Link(Protocol):
+    connected: bool
+
+    def report(self, report: Report) -> None: ...
+    async def flush(self, timeout_secs: float) -> None: ...
+    async def serve(
+        self, obey: Callable[[Order], None], vitals: Callable[[], Vitals | None]
+    ) -> None: ...
+
+
+class Agent:
+    def __init__(self, place: Placement, link: Link, orphan_secs: float = ORPHAN_SECS) -> None:
+        self._place = place
+        self._link = link
+        self._orphan_secs = orphan_secs
+        self._forks = ForkClient(place.fork_server_settings(), place.node_env(), place.cwd)
+        self._facts = Facts()
+        self._attempt: Attempt | None = None
+        self._attempt_task: asyncio.Task[None] | None = None
+        self._latest_attempt = -1
+        self._leaving = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._finished: asyncio.Future[None] = asyncio.Future()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, self._on_signal, signal.SIGTERM)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # from sbatch --signal
+            loop.add_signal_handler(number, self._on_signal, number)
+        self._start(self._link.serve(self._obey, self._vitals))
+        self._start(self._serve_forks())
+        self._start(self._leave_when_orphaned())
+        await self._finished
+
+    def _obey(self, order: Order) -> None:
+        attempt = self._attempt
+        if isinstance(order, Assignment):
+            self._converge(order)
+        elif isinstance(order, Facts):
+            self._facts = order.model_copy(update={"dead": self._facts.dead | order.dead})
+            if attempt:
+                attempt.learn(self._facts)
+        elif isinstance(order, Fault):
+            if reason := faults.obstacle(order, attempt):
+                self._link.report(events.FaultMissed(fault=order.fault, reason=reason))
+            elif attempt:
+                self._start(faults.deliver(order, attempt, self._flush, self._preempt))
+        elif isinstance(attempt, TrainingAttempt):
+            if not isinstance(order, Interrupt):
+                self._start(attempt.dump_stacks())
+            elif order.attempt == attempt.number:
+                attempt.interrupt(order)
+
+    def _converge(self, assignment: Assignment) -> None:
+        number = assignment.attempt
+        if self._attempt and self._attempt.number != number:
+            # The runner has written this attempt off, so it must not train another step.
+            self._attempt.stop(Stop(signal="SIGKILL", grace_secs=0, failed=True))
+        if number is not None and number > self._latest_attempt:
+            self._latest_attempt = number
+            if assignment.stop or self._leaving:
+                group, node = self._place.group, self._place.node
+                self._link.report(events.WorkersExited(group=group, attempt=number, node=node))
+            else:
+                self._begin(number, assignment)
+        if self._attempt and self._attempt.number == number:
+            self._attempt.assign(assignment)
+        if assignment.leave:
+            self._leave()
+
+    def _begin(self, number: int, assignment: Assignment) -> None:
+        attempt: Attempt
+        if self._place.group == events.LIGHTHOUSE:
+            attempt = LighthouseAttempt(self._place, self._forks, self._link.report, number)
+        else:
+            attempt = TrainingAttempt(self._place, self._forks, self._link.report, assignment)
+        attempt.learn(self._facts)
+        previous = self._attempt_task
+
+        async def run_in_turn() -> None:
+            if previous:
+                await previous
+            log.info("starting attempt %d", number)
+            await attempt.run()
+
+        self._attempt = attempt
+        self._attempt_task = self._start(run_in_turn())
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        recovery = self._place.config.recovery
+        warned = number != signal.SIGTERM
+        self._preempt(recovery.warning_secs if warned else recovery.stop_grace_secs, number)
+
+    def _preempt(self, grace_secs: float, number: signal.Signals = signal.SIGTERM) -> None:
+        if not self._leaving:
+            log.info("told to leave by %s", number.name)
+            place = self._place
+            self._link.report(
+                events.AgentLeaving(group=place.group, launch=place.launch, node=place.node)
+            )
+        if self._attempt:
+            self._attempt.stop(Stop(signal=number.name, grace_secs=grace_secs))
+        self._leave()
+
+    def _leave(self) -> None:
+        async def after_the_workers() -> None:
+            if self._attempt_task:
+                await self._attempt_task
+            await self._flush()
+            self._finish()
+
+        if not self._leaving:
+            self._leaving = True
+            self._start(after_the_workers())
+
+    async def _leave_when_orphaned(self) -> None:
+        """With neither a runner nor work, it would only hold on to the allocation."""
+        needed_at = time.monotonic()
+        while time.monotonic() - needed_at < self._orphan_secs:
+            await asyncio.sleep(self._orphan_secs / 20)
+            if self._link.connected or (self._attempt and self._attempt.in_use()):
+                needed_at = time.monotonic()
+        log.info("no runner and nothing to do for %g s", self._orphan_secs)
+        self._preempt(0)
+
+    async def _serve_forks(self) -> None:
+        await self._forks.serve(lambda text: self._link.report(events.Notice(message=text)))
+        raise FtjobsError("the fork server died")
+
+    async def _flush(self) -> None:
+        if self._link.connected:
+            await self._link.flush(_FLUSH_SECS)
+
+    def _vitals(self) -> Vitals | None:
+        attempt = self._attempt
+        return attempt.vitals() if attempt and not attempt.stopping else None
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """An error in any task ends the agent, which the runner then replaces."""
+
+        def check(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception():
+                self._finish(task.exception())
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(check)
+        return task
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        if self._finished.done():
+            return
+        if error:
+            self._finished.set_exception(error)
+        else:
+            self._finished.set_result(None)

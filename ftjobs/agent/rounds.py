@@ -1,0 +1,72 @@
+"""Turns what the relay and the hooks see of one attempt's training into reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ftjobs import events
+from ftjobs.agent.quorums import Quorum
+from ftjobs.wire.agents import Report, Round, to_ranges
+
+
+class RoundWatcher:
+    """The relay's Observer."""
+
+    def __init__(
+        self,
+        group: int,
+        attempt: int,
+        report: Callable[[Report], None],
+        interrupt: Callable[[int, list[str]], None],
+    ) -> None:
+        self._whose: dict[str, Any] = {"group": group, "attempt": attempt}
+        self._report = report
+        self._interrupt = interrupt
+        self._last: Quorum | None = None
+        # A rank's report can arrive after the next quorum has.
+        self._members: dict[int, list[int]] = {}
+        self.hooks_report_rounds = False
+        self.healing = False
+
+    def asked(self, step: int) -> None:
+        self.healing = False
+        if self._last and not self.hooks_report_rounds:
+            best = self._last.best_step
+            ahead = sum(member_step == best for member_step in self._last.steps.values())
+            self.round_ended(best + 1, step > best, self._last.quorum_id, ahead)
+
+    def offered(self, step: int) -> None:
+        self._report(events.StepOffered(**self._whose, step=step))
+
+    def granted(self, quorum: Quorum, replica_id: str) -> None:
+        if self._last is None:
+            self._report(events.QuorumJoined(**self._whose))
+        self._last = quorum
+        self._members[quorum.quorum_id] = [tag.group for tag in quorum.tags]
+        if len(self._members) > 4:
+            del self._members[next(iter(self._members))]
+        self.healing = quorum.steps[replica_id] < quorum.best_step
+        if self.healing:
+            source = quorum.source_for(replica_id)
+            self._report(events.HealStarted(**self._whose, step=quorum.best_step, source=source))
+
+    def doomed(self, quorum: Quorum) -> None:
+        peers = {address for tag in quorum.tags for address in tag.addresses}
+        self._interrupt(quorum.quorum_id, sorted(peers))
+
+    def round_ended(self, step: int, committed: bool, quorum_id: int, contributors: int) -> None:
+        if quorum_id not in self._members:
+            message = "the script ignores TORCHFT_LIGHTHOUSE, so ftjobs cannot see its steps"
+            self._report(events.Notice(message=message))
+            return
+        self._report(
+            Round(
+                **self._whose,
+                step=step,
+                committed=committed,
+                quorum_id=quorum_id,
+                contributors=contributors,
+                members=to_ranges(self._members[quorum_id]),
+            )
+        )

@@ -1,0 +1,143 @@
+"""The agent's stream to whichever runner holds the run. Reports wait while there is none."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+import grpc
+from pydantic import TypeAdapter
+
+from ftjobs.history.rundir import RunDir
+from ftjobs.wire import rpc
+from ftjobs.wire.agents import Ack, Fingerprint, Hello, Order, Report, Round, Update, Vitals
+
+log = logging.getLogger(__name__)
+
+MAX_BUFFERED_ROUNDS = 10_000
+MAX_BUFFERED_FINGERPRINTS = 64
+MAX_BUFFERED_OTHERS = 1000
+_REDIAL_SECS = 0.3
+_ORDER: TypeAdapter[Order] = TypeAdapter(Order)
+
+
+class Outbox:
+    """Unacknowledged reports. Each kind has its own bound, so steps cannot push out a failure."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[int, dict[int, Report]] = {}
+        self.last_number = 0
+
+    def add(self, report: Report) -> None:
+        limits = {Round: MAX_BUFFERED_ROUNDS, Fingerprint: MAX_BUFFERED_FINGERPRINTS}
+        limit = limits.get(type(report), MAX_BUFFERED_OTHERS)
+        reports = self._kinds.setdefault(limit, {})
+        self.last_number += 1
+        reports[self.last_number] = report
+        if len(reports) > limit:
+            del reports[next(iter(reports))]
+
+    def after(self, number: int) -> list[tuple[int, Report]]:
+        waiting = [
+            item for kind in self._kinds.values() for item in kind.items() if item[0] > number
+        ]
+        return sorted(waiting, key=lambda item: item[0])
+
+    def acknowledge(self, through: int) -> None:
+        for limit, reports in self._kinds.items():
+            self._kinds[limit] = {n: report for n, report in reports.items() if n > through}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._kinds.values()))
+
+
+class RunnerLink:
+    def __init__(self, run: RunDir, hello: Hello, pulse_secs: float) -> None:
+        self._run = run
+        self._token = run.token()
+        self._hello = hello
+        self._pulse_secs = pulse_secs
+        self._outbox = Outbox()
+        self._news = asyncio.Event()
+        self._drained = asyncio.Event()
+        self.connected = False
+
+    def report(self, report: Report) -> None:
+        report.at = time.monotonic()
+        self._outbox.add(report)
+        self._news.set()
+        if not isinstance(report, Round | Fingerprint):  # those are acknowledged in batches
+            self._drained.clear()
+
+    async def flush(self, timeout_secs: float) -> None:
+        if self._outbox:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._drained.wait(), timeout_secs)
+
+    async def serve(
+        self, obey: Callable[[Order], None], vitals: Callable[[], Vitals | None]
+    ) -> None:
+        last_complaint = ""
+        while True:
+            try:
+                # Always the highest generation: a superseded runner is never dialled again.
+                record = await asyncio.to_thread(self._run.runner_record)
+                if record and not record.released:
+                    await self._attach(record.address, obey, vitals)
+            except (grpc.aio.AioRpcError, OSError) as error:
+                complaint = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+                if str(complaint) != last_complaint:
+                    last_complaint = str(complaint)
+                    log.warning("no connection to the runner: %s", complaint)
+            self.connected = False
+            await asyncio.sleep(_REDIAL_SECS)
+
+    async def _attach(
+        self, address: str, obey: Callable[[Order], None], vitals: Callable[[], Vitals | None]
+    ) -> None:
+        options = [
+            *rpc.CHANNEL_OPTIONS,
+            *rpc.KEEPALIVE_OPTIONS,
+            ("grpc.min_reconnect_backoff_ms", 3000),  # in effect, the connect timeout
+        ]
+        async with grpc.aio.insecure_channel(address, options=options) as channel:
+            call = channel.stream_stream(rpc.ATTACH)(metadata=[(rpc.TOKEN_KEY, self._token)])
+            sender = asyncio.create_task(self._send_updates(call, vitals))
+            try:
+                async for body in call:
+                    self.connected = True
+                    order = _ORDER.validate_json(body)
+                    if isinstance(order, Ack):
+                        self._outbox.acknowledge(order.through)
+                        if not self._outbox:
+                            self._drained.set()
+                    else:
+                        obey(order)
+            finally:
+                sender.cancel()
+
+    async def _send_updates(
+        self, call: grpc.aio.StreamStreamCall[bytes, bytes], vitals: Callable[[], Vitals | None]
+    ) -> None:
+        hello: Hello | None = self._hello
+        sent_through = 0
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                self._news.clear()
+                reports = self._outbox.after(sent_through)
+                sent_through = self._outbox.last_number
+                update = Update(
+                    sent=time.monotonic(), hello=hello, reports=reports, vitals=vitals()
+                )
+                body = update.model_dump_json(exclude_none=True).encode()
+                if len(body) > rpc.MAX_MESSAGE_BYTES:  # it would be refused at every reconnect
+                    update.reports = [r for r in reports if not isinstance(r[1], Fingerprint)]
+                    body = update.model_dump_json(exclude_none=True).encode()
+                await call.write(body)
+                hello = None
+                timer = asyncio.get_running_loop().call_later(self._pulse_secs, self._news.set)
+                await self._news.wait()
+                timer.cancel()

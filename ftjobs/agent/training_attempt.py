@@ -1,0 +1,200 @@
+"""One start of a group's workers on this node, with its store and relay on the first node."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+from ftjobs import events
+from ftjobs.agent import vitals
+from ftjobs.agent.attempt import Attempt
+from ftjobs.agent.environment import Placement
+from ftjobs.agent.fork_client import ForkClient
+from ftjobs.agent.quorums import Tag
+from ftjobs.agent.relay import Relay
+from ftjobs.agent.rounds import RoundWatcher
+from ftjobs.agent.worker_links import Message
+from ftjobs.jobs import apps, gpus
+from ftjobs.wire import addresses
+from ftjobs.wire.agents import Assignment, Facts, Fingerprint, Interrupt, Report, Stop, Vitals
+from ftjobs.worker.processes import DUMP_STACKS
+
+_DUMP_SECS = 0.5
+_GPU_RELEASE_SECS = 30
+_TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
+
+
+class TrainingAttempt(Attempt):
+    def __init__(
+        self,
+        place: Placement,
+        forks: ForkClient,
+        report: Callable[[Report], None],
+        assignment: Assignment,
+    ) -> None:
+        assert assignment.attempt is not None
+        super().__init__(place, forks, report, assignment.attempt)
+        self._replica_count = assignment.replica_count
+        self._store_address: asyncio.Future[str] = asyncio.Future()
+        self._rounds = RoundWatcher(place.group, self.number, report, self._give_up_quorum)
+        self._vitals: dict[int, vitals.RankVitals] = {}
+        self._last_vitals: Vitals | None = None
+        self._timer_file: str | None = None
+        self.relay = self._make_relay() if place.node == 0 else None
+
+    def assign(self, assignment: Assignment) -> None:
+        super().assign(assignment)
+        if assignment.store_address and not self._store_address.done():
+            self._store_address.set_result(assignment.store_address)
+
+    def learn(self, facts: Facts) -> None:
+        if self.relay and not self.exited:
+            self.relay.learn(facts)
+
+    def interrupt(self, order: Interrupt) -> None:
+        self.links.broadcast({"interrupt": {"quorum_id": order.quorum_id, "peers": order.peers}})
+
+    def in_use(self) -> bool:
+        return bool(self.workers) and not self.exited
+
+    def vitals(self) -> Vitals | None:
+        if not self.stopping:  # after that, keep naming the rank that was blamed
+            live = {r: v for r, v in self._vitals.items() if not self.workers[r].exit.done()}
+            for rank in live.values():
+                if self.relay and rank.pulse_at is None:  # without hooks, quorums are all we see
+                    rank.active_at = max(rank.active_at, self.relay.granted_at)
+            queueing = self.relay is None or self.relay.asking or self._rounds.healing
+            self._last_vitals = vitals.summarise(self.number, live, queueing)
+        return self._last_vitals
+
+    async def start(self) -> None:
+        config = self.place.config
+        with contextlib.suppress(OSError):  # a full disk must not stop a restart
+            self.logs.mkdir(parents=True, exist_ok=True)
+        relay_url = None
+        if self.relay:
+            relay_url = await self.relay.start()
+            fixed = self.place.store_port
+            ports = [fixed] if fixed else addresses.candidate_ports(config.network.ports)
+            store_address = self.announce(await self.start_service("store", ports=ports))
+        else:
+            store_address = await self._store_address
+        timer_env = await self._start_timers()
+        for rank in self.place.ranks:
+            env = self.place.rank_env(
+                rank, self.number, self._replica_count, store_address, relay_url
+            )
+            task = {
+                "run": "worker",
+                **asdict(self.place.command(self._replica_count)),
+                "rank": rank,
+                "env": env | timer_env,
+                "socket": self.links.address,
+                "first_path": self.place.first_path,
+                "warm": self.place.starts_warm,
+                "assist": config.recovery.assist,
+                "verify_every": config.verify_every if config.verify else None,
+            }
+            self.workers[rank] = await self.forks.spawn(task, self.logs / f"rank-{rank}.log")
+            self._vitals[rank] = vitals.RankVitals(self.workers[rank].pid)
+
+    async def end_workers(self, stop: Stop) -> None:
+        if self.relay and stop.failed:
+            await self.relay.close()
+        if stop.dump_stacks:
+            await self.dump_stacks()
+        for worker in self.workers.values():
+            worker.send(signal.Signals[stop.signal], to_group=stop.signal == "SIGTERM")
+            worker.send(signal.SIGCONT, to_group=True)
+        if exits := [worker.exit for worker in self.workers.values()]:
+            await asyncio.wait(exits, timeout=stop.grace_secs)
+
+    async def dump_stacks(self) -> None:
+        """Into each rank's log. A stopped process takes the signal as soon as it is continued."""
+        if not self.place.config.no_python:
+            for worker in self.workers.values():
+                worker.send(DUMP_STACKS)
+                worker.send(signal.SIGCONT)
+            await asyncio.sleep(_DUMP_SECS)
+
+    async def sweep(self, spare: list[int]) -> list[int]:
+        if self.relay:
+            await self.relay.close()
+        killed = await super().sweep(spare)
+        if self._timer_file:
+            with contextlib.suppress(OSError):
+                os.unlink(self._timer_file)
+        if self.place.visible_gpus:
+            await _wait_until_off_the_gpus({*killed, *(w.pid for w in self.workers.values())})
+        return killed
+
+    def handle_message(self, message: Message) -> None:
+        super().handle_message(message)
+        rank = message["rank"]
+        if "idle_secs" in message and rank in self._vitals:
+            self._vitals[rank].note_pulse(message["idle_secs"], message["waiting"])
+        elif "round" in message:
+            self._rounds.round_ended(**message["round"])
+        elif "fingerprint" in message:
+            self.report(Fingerprint(**self.whose, **message["fingerprint"]))
+        elif "hooks" in message and rank == 0:
+            self._rounds.hooks_report_rounds = "rounds" in message["hooks"]
+            hooks, versions = message["hooks"], message["versions"]
+            self.report(events.HooksInstalled(**self.whose, hooks=hooks, versions=versions))
+        elif "failing" in message and rank in self.workers and not self.stopping:
+            # Python waits for its threads at exit, and torchft's can be waiting for a quorum.
+            grace = Stop.after_failure(self.place.config.recovery).grace_secs
+            asyncio.get_running_loop().call_later(grace, self.workers[rank].send, signal.SIGKILL)
+        elif "warning" in message:
+            self.report(events.Notice(message=self.place.redact(message["warning"])))
+        elif "delivered" in message:
+            self.report(events.FaultDelivered(fault=message["delivered"]))
+        elif "missed" in message:
+            self.report(events.FaultMissed(fault=message["missed"], reason=message["reason"]))
+
+    def _make_relay(self) -> Relay:
+        place = self.place
+        own_addresses = [each for entries in addresses.interfaces().values() for each in entries]
+        on_one_machine = addresses.is_loopback(place.host)
+        tag = Tag(
+            run_id=place.run.run_id,
+            group=place.group,
+            attempt=self.number,
+            floor=0,
+            replica_id="",
+            addresses=[a for a in own_addresses if on_one_machine or not addresses.is_loopback(a)],
+        )
+        # Someone else's lighthouse may serve managers with no relay to undo an alias.
+        aliased = place.config.recovery.assist and not place.config.lighthouse.address
+        alias = apps.job_name(place.run.run_id, place.group, place.launch) if aliased else None
+        return Relay(tag, alias, self._rounds)
+
+    async def _start_timers(self) -> dict[str, str]:
+        env = {**os.environ, **self.place.config.env}
+        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") != "1":
+            return {}
+        # Groups can share a node, so a named file gets a suffix too.
+        base = env.get(_TIMER_FILE) or os.path.join(tempfile.gettempdir(), "timers")
+        self._timer_file = f"{base}-{self.links.address[-12:]}"
+        run_id = self.place.run.run_id
+        await self.start_service("timers", ports=[0], file=self._timer_file, run_id=run_id)
+        return {_TIMER_FILE: self._timer_file}
+
+    def _give_up_quorum(self, quorum_id: int, peers: list[str]) -> None:
+        order = Interrupt(**self.whose, quorum_id=quorum_id, peers=peers)
+        self.interrupt(order)
+        if self.place.config.nodes > 1:
+            self.report(order)
+
+
+async def _wait_until_off_the_gpus(pids: set[int]) -> None:
+    """The driver can hold a dead process's memory for a while, and its successor would not fit."""
+    deadline = time.monotonic() + _GPU_RELEASE_SECS
+    while time.monotonic() < deadline and pids & await asyncio.to_thread(gpus.pids_on_gpus):
+        await asyncio.sleep(0.1)

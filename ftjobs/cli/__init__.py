@@ -1,0 +1,45 @@
+"""The `ftjobs` command. Commands import what they need when they run, so `--help` is quick."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from ftjobs.cli import managing, punishing, reporting, running
+from ftjobs.errors import EXIT_INTERRUPTED, FtjobsError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="ftjobs")
+def ftjobs() -> None:
+    """Keep torchft training alive, break it on purpose, and see what each failure cost."""
+
+
+for _command in (
+    running.run,
+    running.demo,
+    running.resume,
+    managing.list_runs,
+    managing.status,
+    managing.logs,
+    managing.scale,
+    managing.stop,
+    punishing.punish,
+    reporting.report,
+):
+    ftjobs.add_command(_command)
+
+
+def main(command: click.Command = ftjobs, args: Sequence[str] | None = None) -> None:
+    try:
+        sys.exit(command.main(args, standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except FtjobsError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(EXIT_INTERRUPTED)

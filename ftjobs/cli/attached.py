@@ -1,0 +1,86 @@
+"""Starting a run from a terminal, and staying with it."""
+
+from __future__ import annotations
+
+import click
+
+from ftjobs.api._run import Run, start_detached
+from ftjobs.cli.display import Display
+from ftjobs.config.model import RunConfig
+from ftjobs.errors import EXIT_DIVERGED, EXIT_FAILED, EXIT_INTERRUPTED, UsageError
+from ftjobs.history.rundir import RunDir, find_run
+from ftjobs.runner.core import Runner
+from ftjobs.runner.creation import create_run, plan_run, preview_run
+from ftjobs.runner.hosting import host_runner, tell_story
+from ftjobs.runner.narration import printable
+from ftjobs.runner.status import describe
+from ftjobs.schedulers.base import Backend
+from ftjobs.schedulers.choice import open_backend
+
+
+def run(config: RunConfig, detach: bool, dry_run: bool) -> int:
+    backend = plan(config)
+    if dry_run:
+        click.echo(preview_run(backend, detach))
+        return 0
+    if detach:
+        announce(start_detached(backend)._dir)
+        return 0
+    create_run(backend, detached=False)
+    announce(backend.run)
+    return attend(backend) or exit_code_of_verdict(backend)
+
+
+def resume(reference: str | None, detach: bool) -> int:
+    run_dir = find_run(reference)
+    handle = Run(run_dir)
+    status = handle.status()
+    if status.ended:
+        raise UsageError(f"{handle.id} is over: it has {status.state}")
+    if status.runner_alive:
+        raise UsageError(f"{handle.id} already has a live runner")
+    if detach:
+        handle._access.start_runner()
+        return 0
+    backend = open_backend(run_dir, run_dir.config())
+    return attend(backend) or exit_code_of_verdict(backend)
+
+
+def plan(config: RunConfig) -> Backend:
+    backend = plan_run(config)
+    if config.scheduler == "auto":
+        chosen = backend.config.scheduler
+        why = "its controller answers" if chosen == "slurm" else "no Slurm controller answers"
+        click.echo(f"scheduler: {chosen}, because {why}", err=True)
+    return backend
+
+
+def announce(run_dir: RunDir) -> None:
+    click.echo(f"run {run_dir.run_id}, in {run_dir.path}")
+
+
+def attend(backend: Backend) -> int:
+    """Is the run's runner until it ends. Returns the exit code."""
+    with Display(backend.run) as display:
+
+        def prepare(runner: Runner) -> None:
+            tell_story(runner, backend, display.say, progress=not display.is_live)
+            runner.on_tick.append(lambda: display.show(lambda: describe(runner.state, True)))
+
+        result = host_runner(backend, prepare)
+    ending = result.state.ending
+    if ending is None or not result.state.ended:
+        return EXIT_INTERRUPTED  # by SIGHUP, so there is nobody to tell
+    if ending.outcome == "failed":
+        click.echo(printable(f"{ending.log_tail}\nError: {ending.message}".lstrip()), err=True)
+        return EXIT_FAILED
+    click.echo(printable(f"{backend.run.run_id}: {ending.message}"))
+    return EXIT_INTERRUPTED if result.interrupted and ending.outcome == "stopped" else 0
+
+
+def exit_code_of_verdict(backend: Backend) -> int:
+    if not backend.config.verify:
+        return 0
+    verdict = Run(backend.run).report().verdict
+    click.echo(printable(f"verdict: {verdict.result}: {verdict.reason}"))
+    return EXIT_DIVERGED if verdict.result == "fail" else 0

@@ -1,0 +1,1 @@
+"""From a configuration to what is run: TorchX AppDefs, and the workers' command."""

@@ -1,0 +1,54 @@
+"""A node's GPUs, found without torch so that no process of ours touches CUDA."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Mapping
+
+from ftjobs.config.model import RunConfig
+from ftjobs.errors import UsageError
+
+
+def visible_gpus(config: RunConfig) -> list[str]:
+    """As CUDA_VISIBLE_DEVICES would name them."""
+    env: Mapping[str, str] = {**os.environ, **config.env}
+    if "CUDA_VISIBLE_DEVICES" in env:
+        names = [name.strip() for name in env["CUDA_VISIBLE_DEVICES"].split(",")]
+        return [name for name in names if name not in ("", "-1", "NoDevFiles")]
+    return _ask_nvidia_smi("--query-gpu=index")
+
+
+def pids_on_gpus() -> set[int]:
+    return {int(pid) for pid in _ask_nvidia_smi("--query-compute-apps=pid") if pid.isdecimal()}
+
+
+def workers_per_node(config: RunConfig, gpus: list[str]) -> int:
+    if isinstance(config.nproc_per_node, int):
+        return config.nproc_per_node
+    if config.nproc_per_node == "gpu" and not gpus:
+        raise UsageError("nproc_per_node: gpu was asked for, but no GPU is visible")
+    if config.nproc_per_node == "cpu" or not gpus:
+        return config.resources.cpu or len(os.sched_getaffinity(0))
+    if config.scheduler != "local":
+        return len(gpus)
+    return config.resources.gpu or max(1, len(gpus) // (config.replica_count * config.nodes))
+
+
+def gpus_for(config: RunConfig, gpus: list[str], group: int, node: int) -> list[str]:
+    """A cluster's scheduler has chosen. Local groups take turns, and share once they run out."""
+    if config.scheduler != "local" or not gpus:
+        return gpus
+    each = config.resources.gpu
+    if each is None:
+        each = workers_per_node(config, gpus)
+    first = (group * config.nodes + node) * each
+    return [gpus[(first + offset) % len(gpus)] for offset in range(min(each, len(gpus)))]
+
+
+def _ask_nvidia_smi(query: str) -> list[str]:
+    try:
+        command = ["nvidia-smi", query, "--format=csv,noheader"]
+        return subprocess.check_output(command, text=True, timeout=30).split()
+    except (OSError, subprocess.SubprocessError):
+        return []

@@ -1,0 +1,71 @@
+"""Refuse what cannot work before anything is started."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from ftjobs.config.model import RunConfig
+from ftjobs.errors import UnreachableError, UsageError
+from ftjobs.jobs import gpus
+from ftjobs.jobs.workload import sample_command, workspace_of
+from ftjobs.wire.lighthouse import lighthouse_answers
+
+
+def check_config(config: RunConfig) -> None:
+    _check_gpus(config)
+    # A container has its own files, which cannot be seen from here.
+    if config.scheduler != "kubernetes" and not any("container" in o for o in config.slurm.srun):
+        check_program(config)
+
+
+def check_lighthouse(config: RunConfig) -> None:
+    address = config.lighthouse.address
+    if address and not lighthouse_answers(address):
+        raise UnreachableError(
+            f"no lighthouse answers at {address}; start it, or drop --lighthouse and "
+            "TORCHFT_LIGHTHOUSE to have one started for you"
+        )
+
+
+def _check_gpus(config: RunConfig) -> None:
+    if config.scheduler == "local":
+        visible = gpus.visible_gpus(config)
+        workers = gpus.workers_per_node(config, visible)
+        available = len(gpus.gpus_for(config, visible, group=0, node=0))
+    else:
+        workers = config.nproc_per_node if isinstance(config.nproc_per_node, int) else 1
+        available = config.resources.gpu or 0
+    if config.uses_nccl and available < workers:
+        raise UsageError(
+            f"process_group: {config.process_group} needs a GPU for each of a node's {workers} "
+            f"worker(s), and a node gets {available}; use gloo, or see resources.gpu"
+        )
+
+
+def check_program(config: RunConfig) -> None:
+    workspace = workspace_of(config)
+    if not workspace.is_dir():
+        raise UsageError(f"workspace_dir: {workspace} is not a directory")
+    if config.python and not shutil.which(config.python):
+        raise UsageError(f"python: {config.python} is not a program")
+    command = sample_command(config, Path("checkpoints"))
+    if command.kind == "program" and not shutil.which(command.target, path=config.env.get("PATH")):
+        raise UsageError(f"script: {command.target} is not an executable program")
+    if command.kind == "script" and not os.path.isfile(workspace / command.target):
+        raise UsageError(f"script: there is no file {command.target} in {workspace}")
+    if config.module and not config.python and not _module_exists(config.module, config):
+        raise UsageError(f"module: there is no module {config.module} in {workspace} or installed")
+
+
+def _module_exists(module: str, config: RunConfig) -> bool:
+    """Looks for the top-level package only, since going deeper would import it."""
+    package = module.partition(".")[0]
+    workspace = workspace_of(config)
+    places = [str(workspace / entry) for entry in config.env.get("PYTHONPATH", "").split(":")]
+    if importlib.machinery.PathFinder.find_spec(package, [str(workspace), *places]):
+        return True
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)

@@ -1,0 +1,64 @@
+"""What the workers run: the user's program, torchtitan, or the bundled trainer."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ftjobs.config.model import RunConfig
+from ftjobs.jobs import torchtitan
+
+EXAMPLES = (Path(__file__).parent.parent / "examples").resolve()
+
+
+@dataclass(frozen=True)
+class Command:
+    kind: Literal["script", "module", "program"]
+    target: str
+    args: list[str]
+
+    def argv(self) -> list[str]:
+        interpreter = {"script": ["python"], "module": ["python", "-m"], "program": []}
+        return [*interpreter[self.kind], self.target, *self.args]
+
+
+def workspace_of(config: RunConfig) -> Path:
+    return Path(config.workspace_dir or ".").absolute()
+
+
+def worker_command(
+    config: RunConfig, group: int, replica_count: int, world_size: int, checkpoint_dir: Path
+) -> Command:
+    args = [
+        arg.replace("{replica_id}", str(group)).replace("{replica_count}", str(replica_count))
+        for arg in config.args
+    ]
+    if config.module:
+        return Command("module", config.module, args)
+    if config.script:
+        return Command("program" if config.no_python else "script", config.script, args)
+    workspace = workspace_of(config)
+    if torchtitan.detect(workspace):
+        workers = max(1, world_size // config.nodes)
+        filled = config.model_copy(update={"args": args, "nproc_per_node": workers})
+        return Command(
+            "module", *torchtitan.command(filled, workspace, group, replica_count, checkpoint_dir)
+        )
+    method = config.semi_sync or ("hsdp" if world_size > 1 else "ddp")
+    return Command("script", str(EXAMPLES / f"train_{method}.py"), args)
+
+
+def sample_command(config: RunConfig, checkpoint_dir: Path) -> Command:
+    """Group 0's, before any node has counted its devices."""
+    workers = config.nproc_per_node
+    if not isinstance(workers, int):
+        workers = config.resources.gpu or os.cpu_count() or 1
+    return worker_command(config, 0, config.replica_count, config.nodes * workers, checkpoint_dir)
+
+
+def default_name(config: RunConfig) -> str:
+    if config.script or config.module:
+        return config.module or Path(config.script or "").stem
+    return "torchtitan" if torchtitan.detect(workspace_of(config)) else "example"

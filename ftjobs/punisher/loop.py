@@ -1,0 +1,103 @@
+"""Carries out strikes through the runner, and waits when one cannot be made yet."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable
+
+from ftjobs.errors import UnreachableError
+from ftjobs.punisher.schedule import Strike
+from ftjobs.punisher.targets import Aim, aim_strike
+from ftjobs.wire.control import Hit, Reply, Request, RunStatus
+
+_RETRY_SECS = 0.2
+_IDLE_CHECK_SECS = 2
+
+
+class Punisher:
+    """`status` must answer with or without a runner. `done` can end the punishment early."""
+
+    def __init__(
+        self,
+        call: Callable[[Request], Reply],
+        status: Callable[[], RunStatus],
+        say: Callable[[str], object],
+        done: Callable[[RunStatus], bool] = lambda status: False,
+    ) -> None:
+        self._call = call
+        self._status = status
+        self._say = say
+        self._done = done
+        self._deadline = math.inf
+
+    def punish(
+        self,
+        strikes: Iterable[Strike],
+        aim: Aim,
+        num_failures: int | None = None,
+        duration_secs: float | None = None,
+    ) -> list[Hit]:
+        """Returns when the strikes, the time or the run is over. It outlasts a runner."""
+        self._deadline = time.monotonic() + (duration_secs or math.inf)
+        hits: list[Hit] = []
+        last_at = time.monotonic()
+        for strike in itertools.islice(strikes, num_failures):
+            if not self._sleep_until(last_at + strike.after_secs):
+                break
+            last_at, struck = self._strike(strike, aim)
+            if not struck:
+                break
+            hits += struck
+            for hit in struck:
+                self._say(_describe(hit))
+        return hits
+
+    def wait_until(self, condition: Callable[[RunStatus], bool]) -> None:
+        while (status := self._live_status()) and not condition(status):
+            time.sleep(_RETRY_SECS)
+
+    def _strike(self, strike: Strike, aim: Aim) -> tuple[float, list[Hit]]:
+        said = None
+        while status := self._live_status():
+            sent_at = time.monotonic()
+            reason = (
+                aim_strike(strike, aim, status) if status.runner_alive else "the runner is down"
+            )
+            if not isinstance(reason, str):
+                try:
+                    reply = self._call(reason)
+                except UnreachableError:
+                    reply = Reply(wait="the runner is down")
+                if reply.wait is None:
+                    return sent_at, reply.hits
+                reason = reply.wait
+            if reason != said:
+                self._say(f"waiting: {reason}")
+                said = reason
+            if not (
+                aim.during and status.runner_alive and time.monotonic() - sent_at > _RETRY_SECS
+            ):
+                time.sleep(_RETRY_SECS if status.runner_alive else 1)
+        return time.monotonic(), []
+
+    def _sleep_until(self, when: float) -> bool:
+        while (remaining := min(when, self._deadline) - time.monotonic()) > _IDLE_CHECK_SECS:
+            if self._live_status() is None:
+                return False
+            time.sleep(_IDLE_CHECK_SECS / 2)
+        time.sleep(max(0, remaining))
+        return when < self._deadline
+
+    def _live_status(self) -> RunStatus | None:
+        status = self._status()
+        over = status.ended or status.state == "ending" or time.monotonic() >= self._deadline
+        return None if over or self._done(status) else status
+
+
+def _describe(hit: Hit) -> str:
+    parts = {"group": hit.group, "node": hit.node if hit.rank is None else None, "rank": hit.rank}
+    where = ", ".join(f"{name} {n}" for name, n in parts.items() if n is not None)
+    what = hit.kind if hit.kind in ("lighthouse", "runner") else f"{hit.kind}: {where}"
+    return f"{what} (not delivered: {hit.missed})" if hit.missed else what

@@ -1,0 +1,79 @@
+"""Who: the groups that a strike goes to."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ftjobs.config.faults import FAULTS
+from ftjobs.errors import UsageError
+from ftjobs.punisher.schedule import Strike
+from ftjobs.wire.control import Inject, RunStatus
+
+_RUNNING = ("starting", "joining", "healing", "training")
+
+
+@dataclass(frozen=True)
+class Aim:
+    groups: Sequence[int] = ()
+    protect: Sequence[int] = ()
+    node: int | None = None
+    rank: int | None = None
+    # How many groups one strike hits. None: every one that it can, queued ones included.
+    burst: int | None = 1
+    during: Literal["heal", "heal-source"] | None = None
+    secs: float | None = None
+    allow_last_holder: bool = False
+
+
+def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
+    """The request to send, or what to wait for."""
+    rng = random.Random(strike.seed)
+    request = Inject(
+        kind=strike.kind,
+        node=aim.node if strike.node is None else strike.node,
+        rank=aim.rank if strike.rank is None else strike.rank,
+        draw=rng.random(),
+        secs=strike.secs or aim.secs,
+        during=aim.during,
+        allow_last_holder=aim.allow_last_holder,
+    )
+    if FAULTS[strike.kind].hits == "control":
+        return request if status.step > 0 else "training has not begun"
+    allowed = _allowed_groups(strike.groups or aim.groups, aim.protect, status)
+    rng.shuffle(allowed)  # all of them, so that the choice does not depend on who is up
+    if strike.groups or aim.during:
+        request.groups = allowed
+        return request
+
+    by_number = {group.group: group for group in status.groups}
+    if aim.burst is None and strike.kind == "cancel":
+        ready = [number for number in allowed if by_number[number].job_id]
+    elif aim.burst is None or aim.groups:
+        ready = [number for number in allowed if by_number[number].state in _RUNNING]
+    else:
+        # Hitting groups that are still coming back would use up their no-progress budget.
+        ready = [number for number in allowed if by_number[number].state == "training"]
+    if aim.burst and aim.burst > len(allowed):
+        raise UsageError(f"--burst {aim.burst}: only {len(allowed)} group(s) can be hit")
+    if len(ready) < (aim.burst or 1):
+        return (
+            "too few of the groups that can be hit are training"
+            if ready
+            else "no group that can be hit is up"
+        )
+    request.groups = ready[: aim.burst]
+    return request
+
+
+def _allowed_groups(named: Sequence[int], protect: Sequence[int], status: RunStatus) -> list[int]:
+    for number in (*named, *protect):
+        if not 0 <= number < status.replica_count:
+            last = status.replica_count - 1
+            raise UsageError(f"there is no group {number}; the run has groups 0 to {last}")
+    allowed = sorted(set(named or range(status.replica_count)) - set(protect))
+    if not allowed:
+        raise UsageError("every group that could be hit is protected")
+    return allowed

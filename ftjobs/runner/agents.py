@@ -1,0 +1,214 @@
+"""The runner's side of the agents' streams: takes their reports, and keeps their orders current."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from ftjobs import events as ev
+from ftjobs.runner import orders
+from ftjobs.runner.comparing import Comparer
+from ftjobs.runner.journal import Journal
+from ftjobs.runner.rounds import RoundMerger
+from ftjobs.runner.watchdogs import AgentKey, Contact
+from ftjobs.wire.agents import (
+    Ack,
+    Assignment,
+    Fingerprint,
+    Hello,
+    Interrupt,
+    Report,
+    Round,
+    Update,
+    Vitals,
+)
+
+_ACK_EVERY_REPORTS = 20
+_MAX_QUEUED_ORDERS = 256
+# How fast two monotonic clocks are allowed to drift apart.
+_DRIFT = 1e-4
+# Agents find a new runner through the file system, whose caches take their time.
+_FIRST_CONTACT_SECS = 10
+_CHANGES_FACTS = (ev.AttemptStopping, ev.AttemptEnded, ev.RollbackStarted, ev.RollbackEnded)
+
+
+@dataclass
+class Session:
+    """One stream. None in the queue ends it."""
+
+    key: AgentKey
+    outgoing: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
+    assignment: Assignment | None = None
+    floor_sent: int = -1
+    step: int = 0
+    acknowledged: int = 0
+    clock_offset: float = math.inf
+    last_sent: float = 0.0
+
+    def send(self, order: BaseModel | bytes) -> None:
+        # An agent that reads nothing is cut off, and gets current orders if it dials again.
+        if self.outgoing.qsize() > _MAX_QUEUED_ORDERS:
+            return
+        if self.outgoing.qsize() == _MAX_QUEUED_ORDERS:
+            self.outgoing.put_nowait(None)
+        else:
+            self.outgoing.put_nowait(order if isinstance(order, bytes) else _encode(order))
+
+
+class AgentHub:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._state = journal.state
+        self._sessions: dict[int, dict[AgentKey, Session]] = {}
+        self._taken_through: dict[AgentKey, int] = {}
+        self._rounds = RoundMerger()
+        self._comparer = Comparer()
+        self._changed_groups: set[int] = set()
+        self._facts_changed = False
+        self._floor_at_last_tick = 0
+        self.round_listeners: list[Callable[[Round], None]] = []
+        self.contacts: dict[AgentKey, Contact] = {
+            (launch.group, launch.number, node): Contact(journal.now() + _FIRST_CONTACT_SECS)
+            for launch in self._state.launches()
+            for node in launch.hosts
+        }
+        journal.listeners.append(self._note_change)
+
+    def attach(self, hello: Hello, update: Update) -> Session:
+        key = (hello.group, hello.launch, hello.node)
+        session = Session(key)
+        group = self._state.groups.get(hello.group)
+        launch = group.find_launch(hello.launch) if group else None
+        if launch is None or not 0 <= hello.node < self._state.nodes_of(hello.group):
+            session.send(Assignment(leave=True))
+            return session
+        if previous := self._sessions.setdefault(hello.group, {}).get(key):
+            previous.outgoing.put_nowait(None)
+        self._sessions[hello.group][key] = session
+        self.contacts[key] = Contact(self._journal.now())
+        # Its backlog first, so that the policy never acts on an agent without its news.
+        self.receive(session, update)
+        if hello.node not in launch.connected and hello.node not in launch.lost:
+            self._journal.record(ev.AgentConnected(**hello.model_dump()))
+        session.send(orders.current_facts(self._state))
+        self._changed_groups.add(hello.group)
+        return session
+
+    def detach(self, session: Session) -> None:
+        if self._is_current(session):
+            del self._sessions[session.key[0]][session.key]
+            contact = self.contacts[session.key]
+            now = self._journal.now()
+            # A stream that a ping timeout closed belongs to a node that had gone quiet before.
+            if now - contact.heard_at < self._state.plan.recovery.node_timeout_secs:
+                self.contacts[session.key] = Contact(now, hung_up=True)
+
+    def receive(self, session: Session, update: Update) -> None:
+        now = self._journal.now()
+        if self._is_current(session):
+            contact = self.contacts[session.key]
+            contact.heard_at, contact.vitals = now, update.vitals
+            # The quickest message so far gives the best estimate of the agent's clock.
+            drift = _DRIFT * abs(update.sent - session.last_sent)
+            session.clock_offset = min(session.clock_offset + drift, now - update.sent)
+            session.last_sent = update.sent
+            for number, report in update.reports:
+                if number > self._taken_through.get(session.key, 0):
+                    self._taken_through[session.key] = number
+                    report.at = round(min(now, report.at + session.clock_offset), 4)
+                    self._take(session, report)
+        if update.reports:
+            last = update.reports[-1][0]
+            urgent = any(not isinstance(r, Round | Fingerprint) for _, r in update.reports)
+            if urgent or last - session.acknowledged >= _ACK_EVERY_REPORTS:
+                session.acknowledged = last
+                session.send(Ack(through=last))
+
+    def send_to(self, key: AgentKey, order: BaseModel) -> bool:
+        session = self._sessions.get(key[0], {}).get(key)
+        if session:
+            session.send(order)
+        return session is not None
+
+    def send_to_group(self, group: int, order: BaseModel) -> None:
+        for session in self._sessions.get(group, {}).values():
+            session.send(order)
+
+    def vitals(self) -> Iterator[tuple[int, Vitals]]:
+        return ((key[0], each.vitals) for key, each in self.contacts.items() if each.vitals)
+
+    def send_assignments(self) -> None:
+        groups, self._changed_groups = self._changed_groups, set()
+        for group in groups:
+            for session in self._sessions.get(group, {}).values():
+                assignment = orders.assignment_for(self._state, *session.key[:2])
+                if assignment != session.assignment:
+                    session.assignment = assignment
+                    # An attempt must never start with an old floor.
+                    session.send(orders.current_facts(self._state, self._journal.now()))
+                    session.send(assignment)
+
+    def send_facts(self, tick: bool) -> None:
+        """To every relay after a change. On a tick, the floor to those that are falling behind."""
+        to_all, self._facts_changed = self._facts_changed, False
+        if not (to_all or tick):
+            return
+        facts = orders.current_facts(self._state, self._journal.now())
+        body = _encode(facts)
+        for group, sessions in self._sessions.items():
+            for session in sessions.values():
+                lags = session.step < self._floor_at_last_tick and session.floor_sent != facts.floor
+                if session.key[2] == 0 and group != ev.LIGHTHOUSE and (to_all or lags):
+                    session.floor_sent = facts.floor
+                    session.send(body)
+        if tick:
+            self._floor_at_last_tick = self._state.step
+            for comparison in self._comparer.flush(self._state, self._journal.now()):
+                self._journal.record(comparison)
+
+    def _is_current(self, session: Session) -> bool:
+        return self._sessions.get(session.key[0], {}).get(session.key) is session
+
+    def _take(self, session: Session, report: Report) -> None:
+        if getattr(report, "group", session.key[0]) != session.key[0]:
+            return
+        if isinstance(report, Round):
+            session.step = report.step - (not report.committed)
+            for event in self._rounds.merge(self._state, report):
+                self._journal.record(event)
+            for listener in self.round_listeners:
+                listener(report)
+        elif isinstance(report, Fingerprint):
+            for comparison in self._comparer.add(self._state, report):
+                self._journal.record(comparison)
+        elif isinstance(report, Interrupt):
+            self.send_to_group(report.group, report)
+        else:
+            self._journal.record(report)
+
+    def _note_change(self, event: ev.Event) -> None:
+        if isinstance(event, ev.LaunchEvent | ev.AttemptEvent):
+            self._changed_groups.add(event.group)
+            if isinstance(event, ev.LaunchEvent):
+                self._forget_if_gone(event.group, event.launch)
+        if isinstance(event, _CHANGES_FACTS) or (
+            isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE
+        ):
+            self._facts_changed = True
+
+    def _forget_if_gone(self, group: int, launch: int) -> None:
+        if self._state.groups[group].find_launch(launch) is None:
+            for node in range(self._state.nodes_of(group)):
+                key = (group, launch, node)
+                self.contacts.pop(key, None)
+                self._taken_through.pop(key, None)
+                if session := self._sessions.get(group, {}).pop(key, None):
+                    session.send(Assignment(leave=True))
+
+
+def _encode(order: BaseModel) -> bytes:
+    return order.model_dump_json().encode()

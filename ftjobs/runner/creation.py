@@ -1,0 +1,51 @@
+"""From a configuration to a run directory, after every check that can be made beforehand."""
+
+from __future__ import annotations
+
+import shlex
+
+from ftjobs.config.model import RunConfig
+from ftjobs.events import LIGHTHOUSE
+from ftjobs.history.rundir import RunDir, home, new_run_id
+from ftjobs.jobs import apps, preflight, workload
+from ftjobs.runner.metrics import require_prometheus
+from ftjobs.schedulers.base import Backend
+from ftjobs.schedulers.choice import open_backend, with_scheduler
+from ftjobs.wire.addresses import advertised_host
+
+
+def plan_run(config: RunConfig, run_id: str | None = None) -> Backend:
+    """Creates nothing."""
+    config = with_scheduler(config)
+    preflight.check_config(config)
+    if config.metrics_port is not None and config.scheduler != "kubernetes":
+        require_prometheus()
+    config = config.model_copy(update={"name": config.name or workload.default_name(config)})
+    return open_backend(RunDir(home() / (run_id or new_run_id(config.name or ""))), config)
+
+
+def create_run(backend: Backend, detached: bool) -> None:
+    run, config = backend.run, backend.config
+    if not detached or config.scheduler == "local":
+        advertised_host(config)
+    preflight.check_lighthouse(config)
+    backend.check(apps.launch_app(run, config, 0, 0))
+    if not config.lighthouse.address:
+        backend.check(apps.launch_app(run, config, LIGHTHOUSE, 0))
+    run.create(config)
+
+
+def preview_run(backend: Backend, detached: bool) -> str:
+    run, config = backend.run, backend.config
+    first = 0 if config.lighthouse.address else LIGHTHOUSE
+    jobs = [apps.runner_app(run, config)] if detached else []
+    jobs += [apps.launch_app(run, config, group, 0) for group in range(first, config.replica_count)]
+    command = workload.sample_command(config, run.checkpoints)
+    notes = [
+        f"Scheduler: {config.scheduler}",
+        f"Group 0's workers run: {shlex.join(command.argv())}",
+        f"In: {config.workspace_dir or '.'}",
+        f"With these variables set: {', '.join(config.env) or 'none of yours'}",
+    ]
+    header = "\n".join(f"# {line}" for note in notes for line in note.splitlines())
+    return "\n\n".join([header, *(f"# {app.name}\n{backend.preview(app)}" for app in jobs)])

@@ -1,0 +1,79 @@
+"""Runs a runner in this process until its run ends, or until it is told to leave."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ftjobs import events as ev
+from ftjobs.runner.core import Runner
+from ftjobs.runner.metrics import serve_metrics
+from ftjobs.runner.narration import narrate
+from ftjobs.runner.state import RunState
+from ftjobs.schedulers.base import Backend
+
+_PROGRESS_SECS = 10
+
+
+@dataclass
+class Result:
+    state: RunState
+    interrupted: bool = False
+
+
+def host_runner(
+    backend: Backend, prepare: Callable[[Runner], None], supervised: bool = False
+) -> Result:
+    """SIGINT stops the run. SIGHUP, as from a dropped connection, leaves it training.
+
+    SIGTERM stops it too, unless this runner is in a cluster's job: there it means that the job's
+    time is up, and a successor takes over.
+    """
+
+    async def main() -> Result:
+        runner = Runner(backend, supervised)
+        result = Result(runner.state)
+
+        def interrupt() -> None:
+            result.interrupted = True
+            runner.stop("interrupted")
+
+        if threading.current_thread() is threading.main_thread():
+            loop = asyncio.get_running_loop()
+            hands_over = supervised and backend.config.scheduler != "local"
+            loop.add_signal_handler(signal.SIGINT, interrupt)
+            loop.add_signal_handler(signal.SIGTERM, runner.leave if hands_over else interrupt)
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+                loop.add_signal_handler(signal.SIGHUP, runner.leave)
+        prepare(runner)
+        await runner.serve()
+        return result
+
+    return asyncio.run(main())
+
+
+def tell_story(
+    runner: Runner, backend: Backend, say: Callable[[str], None], progress: bool
+) -> None:
+    """Has the runner's events said as they happen, and starts its metrics if they are wanted."""
+    said_at = 0.0
+
+    def on_event(event: ev.Event) -> None:
+        nonlocal said_at
+        line = narrate(event)
+        if progress and isinstance(event, ev.StepCommitted) and event.at - said_at > _PROGRESS_SECS:
+            said_at = event.at
+            line = f"step {event.step}, {event.contributors} of {runner.state.replica_count} groups"
+        if line:
+            say(f"{time.strftime('%H:%M:%S', time.localtime(event.at))} {line}")
+
+    runner.journal.listeners.append(on_event)
+    if backend.config.metrics_port is not None:
+        try:
+            say(f"metrics at {serve_metrics(runner, backend.config)}")
+        except OSError as error:
+            runner.journal.record(ev.Notice(message=f"metrics_port: {error.strerror}"))

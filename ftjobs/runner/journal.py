@@ -1,0 +1,52 @@
+"""The one place where the state changes: an event is applied, written and announced."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from ftjobs.events import Event, Notice
+from ftjobs.runner import fold, policy
+from ftjobs.runner.state import RunState
+
+Listener = Callable[[Event], None]
+
+_MAX_NOTICES = 200
+
+
+class Clock:
+    """Unix time that never jumps, whatever happens to the wall clock."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+
+    def __call__(self) -> float:
+        return round(time.monotonic() + self._offset, 4)
+
+
+class Journal:
+    def __init__(self, state: RunState, write: Listener, now: Callable[[], float]) -> None:
+        self.state = state
+        self.now = now
+        self.listeners: list[Listener] = []
+        self._write = write
+        self._notices: set[str] = set()
+
+    def record(self, event: Event) -> bool:
+        """Stamps the event, unless it says when it happened. False if it was stale."""
+        if isinstance(event, Notice):
+            if event.message in self._notices or len(self._notices) >= _MAX_NOTICES:
+                return False  # every rank of every attempt would say it again
+            self._notices.add(event.message)
+        event.at = event.at or self.now()
+        if not fold.apply(self.state, event):
+            return False
+        self._write(event)
+        for listener in self.listeners:
+            listener(event)
+        return True
+
+    def decide(self) -> None:
+        while decisions := policy.decide(self.state, self.now()):
+            for decision in decisions:
+                self.record(decision)

@@ -1,0 +1,111 @@
+"""One runner at a time. A generation is claimed by mkdir, which is atomic on NFS too."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from pathlib import Path
+
+import psutil
+
+from ftjobs.errors import FtjobsError, UnreachableError, UsageError
+from ftjobs.history.rundir import RunDir, RunnerRecord
+from ftjobs.wire.control import GetStatus
+from ftjobs.wire.rpc import call_runner
+
+_RENEW_SECS = 1
+_EXPIRY_SECS = 8
+
+
+class SupersededError(FtjobsError):
+    """Another runner has taken over, and this one must touch nothing more."""
+
+
+class RunnerAliveError(UsageError):
+    """The run already has a live runner."""
+
+
+class Lease:
+    def __init__(self, run: RunDir, address: str, job: tuple[str, str] | None) -> None:
+        self._run = run
+        self.generation = run.latest_generation() + 1
+        self.predecessor = run.runner_record(self.generation - 1) if self.generation > 1 else None
+        if self.generation > 1 and not _is_gone(run, self.generation - 1):
+            where = f" on {self.predecessor.host}" if self.predecessor else ""
+            raise RunnerAliveError(f"{run.run_id} already has a live runner{where}")
+        try:
+            run.generation_dir(self.generation).mkdir(parents=True)
+        except FileExistsError:
+            raise RunnerAliveError(f"another runner has just taken {run.run_id}") from None
+        self._record = RunnerRecord(
+            address=address,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            machine=_machine(),
+            process_started=_started(os.getpid()) or 0,
+            job_name=job and job[0],
+            job_id=job and job[1],
+        )
+        run.write_runner_record(self.generation, self._record)
+        self._renewed_at = 0.0
+
+    def renew(self) -> None:
+        """Cheap enough to call before every write, which a thawed runner must not make."""
+        if time.monotonic() - self._renewed_at < _RENEW_SECS:
+            return
+        if self._run.generation_dir(self.generation + 1).exists():
+            raise SupersededError(f"another runner has taken over {self._run.run_id}")
+        self._renewed_at = time.monotonic()
+        with contextlib.suppress(OSError):
+            _pulse_file(self._run, self.generation).write_text(str(self._renewed_at))
+
+    def release(self) -> None:
+        self._record.released = True
+        with contextlib.suppress(OSError):
+            self._run.write_runner_record(self.generation, self._record)
+
+
+def _is_gone(run: RunDir, generation: int) -> bool:
+    if record := run.runner_record(generation):
+        if record.released:
+            return True
+        if record.machine == _machine():
+            return _started(record.pid) != record.process_started
+        with contextlib.suppress(UnreachableError):
+            call_runner(record.address, run.token(), GetStatus(), timeout_secs=2)
+            return False
+    # Unreachable is not dead. A runner that is alive keeps writing, by our clock, not by its own.
+    pulse = _read_pulse(run, generation)
+    deadline = time.monotonic() + _EXPIRY_SECS
+    while time.monotonic() < deadline:
+        time.sleep(_RENEW_SECS / 2)
+        if _read_pulse(run, generation) != pulse:
+            return False
+    return True
+
+
+def _pulse_file(run: RunDir, generation: int) -> Path:
+    return run.generation_dir(generation) / "pulse"
+
+
+def _read_pulse(run: RunDir, generation: int) -> str | None:
+    try:
+        return _pulse_file(run, generation).read_text()
+    except FileNotFoundError:
+        return None
+
+
+def _machine() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+
+
+def _started(pid: int) -> float | None:
+    """Seconds after boot, which tells a process from a later one with the same pid."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return round(process.create_time() - psutil.boot_time(), 2)
+    return None

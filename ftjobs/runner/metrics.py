@@ -1,0 +1,55 @@
+"""The optional Prometheus endpoint."""
+
+from __future__ import annotations
+
+from ftjobs import events as ev
+from ftjobs.config.model import RunConfig
+from ftjobs.errors import UsageError
+from ftjobs.runner.core import Runner
+from ftjobs.wire import addresses
+
+
+def require_prometheus() -> None:
+    try:
+        import prometheus_client  # noqa: F401
+    except ImportError:
+        raise UsageError("metrics_port needs prometheus-client: install ftjobs[metrics]") from None
+
+
+def serve_metrics(runner: Runner, config: RunConfig) -> str:
+    """Returns its URL. Counters start from zero with each runner, as Prometheus expects."""
+    from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
+
+    state, registry = runner.state, CollectorRegistry()
+    gauges = {
+        "step": ("The latest committed step", lambda: state.step),
+        "last_commit_timestamp_seconds": ("When it was committed", lambda: state.step_at),
+        "groups_wanted": ("The requested number of groups", lambda: state.replica_count),
+        "groups_holding_state": ("Groups that hold the state", lambda: len(state.holders())),
+        "rollbacks": ("Times that no group held the state", lambda: state.rollbacks),
+    }
+    readers = [
+        (Gauge(f"ftjobs_{name}", text, registry=registry), read)
+        for name, (text, read) in gauges.items()
+    ]
+    stops = Counter("ftjobs_attempts_stopped", "By cause", ["cause"], registry=registry)
+    faults = Counter("ftjobs_faults_injected", "By kind", ["kind"], registry=registry)
+    failed = Counter("ftjobs_rounds_failed", "Rounds that some group lost", registry=registry)
+
+    def count(event: ev.Event) -> None:
+        if isinstance(event, ev.AttemptStopping):
+            stops.labels(event.cause).inc()
+        elif isinstance(event, ev.FaultInjected):
+            faults.labels(event.kind).inc()
+        elif isinstance(event, ev.StepFailed):
+            failed.inc()
+
+    def refresh() -> None:  # here, because the server's thread must not read the state
+        for gauge, read in readers:
+            gauge.set(read())
+
+    runner.journal.listeners.append(count)
+    runner.on_tick.append(refresh)
+    host = addresses.advertised_host(config)
+    server, _ = start_http_server(config.metrics_port or 0, host, registry)
+    return f"http://{addresses.join_host_port(host, server.server_port)}/metrics"

@@ -1,0 +1,73 @@
+"""One plain line for each event that a person watching a run wants to hear of."""
+
+from __future__ import annotations
+
+import re
+
+from ftjobs import events as ev
+
+_QUIET_CAUSES = ("run-ended", "abandoned")
+
+
+def printable(text: str) -> str:
+    """A script's or a scheduler's words must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", re.sub(r"\x1b\[[0-9;]*m", "", text))
+
+
+def narrate(event: ev.Event) -> str | None:
+    line = _narrate(event)
+    if line and isinstance(event, ev.LaunchEvent | ev.AttemptEvent | ev.GroupAbandoned):
+        line = f"{ev.group_label(event.group)}: {line}"
+    return line and printable(line)
+
+
+def _narrate(event: ev.Event) -> str | None:
+    match event:
+        case ev.RunnerStarted() if event.generation > 1:
+            return f"runner {event.generation} has taken over"
+        case ev.LaunchSubmitted():
+            return f"submitted as job {event.job_id}"
+        case ev.SubmitFailed():
+            return f"not submitted: {event.message}"
+        case ev.JobSeen() if event.reason and not event.running:
+            return f"queued: {event.reason}"
+        case ev.LaunchRetired() if event.cause not in _QUIET_CAUSES:
+            return f"giving up its job: {event.detail or event.cause}"
+        case ev.AttemptStarted() if event.attempt > 0:
+            return f"restart {event.attempt}"
+        case ev.ServiceReady() if event.group == ev.LIGHTHOUSE:
+            return f"listening at http://{event.address}"
+        case ev.StateHeld():
+            return f"training, at step {event.step}"
+        case ev.WorkerFailed():
+            return event.detail + _last_error(event.log_tail)
+        case ev.HangDetected():
+            return event.detail
+        case ev.AttemptStopping(cause="completed"):
+            return "finished"
+        case ev.GroupAbandoned():
+            return f"given up: {event.reason}"
+        case ev.RollbackStarted():
+            return f"no group holds step {event.step} any more"
+        case ev.RollbackEnded():
+            return f"going on from step {event.step}"
+        case ev.Scaled():
+            return f"scaling to {event.replica_count} group(s)"
+        case ev.FaultInjected():
+            where = "" if event.group in (None, ev.LIGHTHOUSE) else f" in group {event.group}"
+            return f"fault injected: {event.kind}{where}"
+        case ev.FaultMissed():
+            return f"fault not delivered: {event.reason}"
+        case ev.Notice():
+            return f"warning: {event.message}"
+        case ev.RunEnding() if event.outcome != "succeeded":
+            return "stopping"
+    return None
+
+
+def _last_error(log_tail: str) -> str:
+    """The last traceback in a log, if the log ends with one."""
+    lines = log_tail.splitlines()
+    heads = ("Traceback (most recent call last):", "Fatal Python error")
+    starts = [i for i, line in enumerate(lines) if any(head in line for head in heads)]
+    return "".join(f"\n    {line}" for line in lines[starts[-1] :]) if starts else ""

@@ -1,0 +1,41 @@
+"""What the state asks of each agent."""
+
+from __future__ import annotations
+
+from ftjobs.runner.policy.failures import stop_order
+from ftjobs.runner.state import RunState
+from ftjobs.wire.agents import HOLD, Assignment, Facts
+
+# Relays remember the dead, so after a first full list they need only the news.
+_RECENT_SECS = 10
+
+
+def assignment_for(state: RunState, group_number: int, launch_number: int) -> Assignment:
+    """The agents of a superseded launch get no attempt, which fences them off."""
+    group = state.groups.get(group_number)
+    launch = group.find_launch(launch_number) if group else None
+    if group is None or launch is None:
+        return Assignment(leave=True)
+    assignment = Assignment(replica_count=state.replica_count, leave=launch.retired is not None)
+    attempt = group.live_attempt
+    if attempt and attempt.launch is launch:
+        assignment.attempt = attempt.number
+        assignment.store_address = attempt.address
+        if attempt.stopping:
+            assignment.stop = stop_order(attempt.stopping.cause, state.plan.recovery)
+    return assignment
+
+
+def current_facts(state: RunState, now: float | None = None) -> Facts:
+    """With `now`, only the recently dead."""
+    address, generation = state.lighthouse()
+    return Facts(
+        lighthouse=address,
+        generation=generation,
+        floor=HOLD if state.rolling_back else state.step,
+        dead={
+            group: attempt
+            for group, (attempt, at) in state.dead.items()
+            if now is None or now - at < _RECENT_SECS
+        },
+    )

@@ -1,0 +1,108 @@
+"""The control port. Nothing is parsed before the token is checked."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from pydantic import TypeAdapter, ValidationError
+
+from ftjobs.config.model import RunConfig
+from ftjobs.errors import UsageError
+from ftjobs.runner.agents import AgentHub, Session
+from ftjobs.wire import addresses, rpc
+from ftjobs.wire.agents import Update
+from ftjobs.wire.control import Reply, Request
+
+_REQUEST: TypeAdapter[Request] = TypeAdapter(Request)
+
+
+class ControlPort:
+    """Bound first, so that the lease can name its address, and started once there is a state."""
+
+    def __init__(self, config: RunConfig, token: str) -> None:
+        self._token = token.encode()
+        self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
+        self.address = addresses.join_host_port(
+            addresses.advertised_host(config), self._bind(config)
+        )
+
+    async def start(
+        self,
+        hub: AgentHub,
+        handle: Callable[[Request], Awaitable[Reply]],
+        on_attach: Callable[[], None],
+    ) -> None:
+        self._hub, self._handle, self._on_attach = hub, handle, on_attach
+        handlers = {
+            "Attach": grpc.stream_stream_rpc_method_handler(self._attach),
+            "Call": grpc.unary_unary_rpc_method_handler(self._call),
+        }
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(rpc.SERVICE, handlers)]
+        )
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(0.1)
+
+    def _bind(self, config: RunConfig) -> int:
+        for port in addresses.candidate_ports(config.network.ports):
+            try:
+                address = addresses.join_host_port(addresses.bind_host(config), port)
+                return int(self._server.add_insecure_port(address))
+            except RuntimeError:
+                continue
+        raise UsageError(f"network.ports: no port in {config.network.ports} is free for the runner")
+
+    async def _authorise(self, context: Any) -> None:
+        offered = dict(context.invocation_metadata()).get(rpc.TOKEN_KEY, "")
+        if not hmac.compare_digest(offered.encode(), self._token):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this needs the run's token")
+
+    async def _call(self, body: bytes, context: Any) -> bytes:
+        await self._authorise(context)
+        try:
+            reply = await self._handle(_REQUEST.validate_json(body))
+        except ValidationError:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a request")
+        except UsageError as error:
+            reply = Reply(error=str(error))
+        return reply.model_dump_json().encode()
+
+    async def _attach(self, _updates: Any, context: Any) -> None:
+        await self._authorise(context)
+        first = await _read_update(context)
+        if first is None or first.hello is None:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream begins with a hello")
+            return
+        session = self._hub.attach(first.hello, first)
+        self._on_attach()
+        reading = asyncio.create_task(self._read_updates(session, context))
+        try:
+            while (order := await session.outgoing.get()) is not None:
+                await context.write(order)
+        except grpc.aio.BaseError:
+            pass  # the agent is gone, which the watchdog deals with
+        finally:
+            reading.cancel()
+            self._hub.detach(session)
+
+    async def _read_updates(self, session: Session, context: Any) -> None:
+        try:
+            while update := await _read_update(context):
+                self._hub.receive(session, update)
+        finally:
+            session.outgoing.put_nowait(None)
+
+
+async def _read_update(context: Any) -> Update | None:
+    """None ends the stream, for a malformed message too."""
+    try:
+        body = await context.read()
+        return None if body is grpc.aio.EOF else Update.model_validate_json(body)
+    except (ValidationError, grpc.aio.BaseError):
+        return None

@@ -1,0 +1,1 @@
+"""TorchX schedulers, and the little more that a runner needs from each."""

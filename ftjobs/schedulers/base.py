@@ -1,0 +1,95 @@
+"""What a back end adds to TorchX's Scheduler: one query for many jobs, and why a job ended."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchx import specs
+from torchx.runner import Runner
+from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler
+
+from ftjobs.config.model import RunConfig
+from ftjobs.events import Cause
+from ftjobs.history.rundir import RunDir
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    job_id: str
+    # UNKNOWN counts as alive.
+    state: specs.AppState
+    # In the scheduler's words: why it waits, or how it ended.
+    reason: str = ""
+    cause: Cause = "job-failed"
+    time_left_secs: float | None = None
+    time_limit_secs: float | None = None
+
+    @property
+    def ended(self) -> bool:
+        return specs.is_terminal(self.state)
+
+
+class Backend(Scheduler[Any]):
+    """Serves one run. A method raises UnreachableError when the outcome is unknown.
+
+    `schedule` raises RejectedError when the job was refused for good.
+    """
+
+    # Between polls while some job is not accounted for by its agents, and while all are.
+    busy_poll_secs: float
+    quiet_poll_secs: float
+    submit_gap_secs: float
+
+    run: RunDir
+    config: RunConfig
+
+    @abc.abstractmethod
+    def find(self, names: Collection[str]) -> list[Job]:
+        """The jobs with exactly these names, in one query. Those long gone are left out."""
+
+    @abc.abstractmethod
+    def cancel_all(self, job_ids: Collection[str]) -> None:
+        """Asks the jobs to end, and does not wait."""
+
+    def check(self, app: specs.AppDef) -> None:
+        """Raises RejectedError if the scheduler would refuse `app`. Submits nothing."""
+
+    def own_job(self) -> tuple[str, str] | None:
+        """The name and id of the job that this process is in, if it needs a successor."""
+        return None
+
+    def launch(self, app: specs.AppDef) -> str:
+        return specs.parse_app_handle(self._torchx().run(app, self.backend)).app_id
+
+    def preview(self, app: specs.AppDef) -> str:
+        return str(self._torchx().dryrun(app, self.backend))
+
+    def _torchx(self) -> Runner:
+        # A factory, because a registered plugin would become TorchX's default scheduler.
+        return Runner("ftjobs", {self.backend: lambda session_name, **_: self})
+
+
+class NamedJobsBackend(Backend):
+    """TorchX's per-job calls, for a back end that can list all of its run's jobs."""
+
+    @abc.abstractmethod
+    def run_jobs(self) -> list[Job]: ...
+
+    def describe(self, app_id: str) -> DescribeAppResponse | None:
+        for job in self.run_jobs():
+            if job.job_id == app_id:
+                return DescribeAppResponse(app_id=app_id, state=job.state, msg=job.reason)
+        return None
+
+    def _cancel_existing(self, app_id: str) -> None:
+        self.cancel_all([app_id])
+
+    def _validate(self, app: specs.AppDef, scheduler: str, cfg: Any) -> None:
+        """TorchX's default refuses a role with no resource request; ours may have none."""
+
+    def list(self, cfg: Mapping[str, specs.CfgVal] | None = None) -> list[ListAppResponse]:
+        return [ListAppResponse(job.job_id, job.state, name=job.name) for job in self.run_jobs()]

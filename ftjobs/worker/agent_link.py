@@ -1,0 +1,79 @@
+"""A worker's line to its agent: JSON lines on a Unix socket. Its errors never reach the script."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+Message = dict[str, Any]
+
+PULSE_SECS = 0.25
+
+
+class AgentLink:
+    """Connects on first use, and again in a forked child."""
+
+    def __init__(self, address: str, rank: int | None) -> None:
+        self._address = address
+        self._rank = rank
+        self._forget_connection()
+        os.register_at_fork(after_in_child=self._forget_connection)
+
+    def send(self, message: Message) -> None:
+        line = json.dumps({"rank": self._rank, **message}).encode() + b"\n"
+        with self._lock, contextlib.suppress(OSError):
+            self._connected().sendall(line)
+
+    def warn(self, text: str) -> None:
+        print(f"ftjobs: {text}", file=sys.stderr)
+        self.send({"warning": text})
+
+    def listen(self, handle: Callable[[Message], None], pulse: Callable[[], Message]) -> None:
+        """The pulse needs the GIL, so its absence shows a held GIL as well as a frozen process."""
+        thread = threading.Thread(target=self._serve, args=(handle, pulse), name="ftjobs")
+        thread.daemon = True
+        thread.start()
+
+    def _serve(self, handle: Callable[[Message], None], pulse: Callable[[], Message]) -> None:
+        with contextlib.suppress(OSError):
+            with self._lock:
+                connection = self._connected()
+            poller = select.poll()
+            poller.register(connection, select.POLLIN)
+            unread = b""
+            next_pulse = 0.0
+            while True:
+                if time.monotonic() >= next_pulse:
+                    self.send(pulse())
+                    next_pulse = time.monotonic() + PULSE_SECS
+                if not poller.poll(PULSE_SECS * 1000):
+                    continue
+                if not (data := connection.recv(1 << 16)):
+                    return
+                *lines, unread = (unread + data).split(b"\n")
+                for line in lines:
+                    try:
+                        handle(json.loads(line))
+                    except Exception:
+                        traceback.print_exc()
+
+    def _connected(self) -> socket.socket:
+        if self._socket is None:
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(None)  # whatever default the script has set
+            connection.connect(f"\0{self._address}")
+            self._socket = connection
+        return self._socket
+
+    def _forget_connection(self) -> None:
+        self._lock = threading.Lock()
+        self._socket: socket.socket | None = None

@@ -1,0 +1,34 @@
+"""Linux's means of making sure that no descendant is left behind."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import signal
+from collections.abc import Collection
+
+import psutil
+
+# Makes faulthandler print every thread's stack. Scripts often use USR1 and USR2 themselves.
+DUMP_STACKS = signal.SIGRTMIN + 7
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Even a descendant that daemonised itself then stays in this process's tree."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def signal_descendants(number: int, spare: Collection[int] = ()) -> list[int]:
+    """Returns the pids that it found, zombies included."""
+    found = [child for child in psutil.Process().children(recursive=True) if child.pid not in spare]
+    for child in found:
+        with contextlib.suppress(psutil.Error):
+            child.send_signal(number)
+    return [child.pid for child in found]

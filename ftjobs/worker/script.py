@@ -1,0 +1,84 @@
+"""Turns this process into the user's program, as `python script.py` or `python -m` would."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib.machinery
+import json
+import os
+import runpy
+import sys
+from types import TracebackType
+from typing import Any, NoReturn
+
+from ftjobs.worker import hooks, processes, warm_start
+from ftjobs.worker.agent_link import AgentLink
+
+_TASK_VARIABLE = "FTJOBS_WORKER_TASK"
+
+
+def interpreter_command(module: str, function: str) -> list[str]:
+    """Not `-m`, which would let files in the workspace shadow what ftjobs imports."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.{function}()"
+    return [sys.executable, "-u", "-c", code]
+
+
+def start(task: dict[str, Any]) -> NoReturn:
+    os.environ.update(task.pop("env"))
+    if task["kind"] == "program":
+        _exec([task["target"], *task["args"]])
+    if not (task["warm"] and warm_start.can_fork_workers()):
+        os.environ[_TASK_VARIABLE] = json.dumps(task)
+        _exec(interpreter_command(__name__, "start_cold"))
+    link = AgentLink(task["socket"], task["rank"])
+    warm_start.refresh_after_fork(link.warn)
+    _run(task, link)
+
+
+def start_cold() -> NoReturn:
+    task = json.loads(os.environ.pop(_TASK_VARIABLE))
+    sys.path.insert(0, task["first_path"])
+    _run(task, AgentLink(task["socket"], task["rank"]))
+
+
+def _exec(argv: list[str]) -> NoReturn:
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        sys.exit(f"cannot run {argv[0]}: {error.strerror}")
+
+
+def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
+    # faulthandler needs no GIL, so it shows a crash or a deadlock that Python cannot.
+    faulthandler.enable()
+    faulthandler.register(processes.DUMP_STACKS)
+    hooks.install_when_imported(link, task["assist"], task["verify_every"])
+    sys.argv = [task["target"], *task["args"]]
+    sys.excepthook = _show_only_the_scripts_frames
+    # The existing module, because multiprocessing has already aliased it as __mp_main__.
+    main = vars(sys.modules["__main__"])
+    for name in [name for name in main if not name.startswith("__")]:
+        del main[name]
+    try:
+        if task["kind"] == "module":
+            runpy._run_module_as_main(task["target"])  # type: ignore[attr-defined]
+        else:
+            path = os.path.abspath(task["target"])
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            main.update(__file__=path, __cached__=None, __loader__=loader)
+            exec(loader.source_to_code(loader.get_data(path), path), main)
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            link.send({"failing": True})
+        raise
+    sys.exit(0)
+
+
+def _show_only_the_scripts_frames(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    frames = traceback
+    while frames and frames.tb_frame.f_code is not _run.__code__:
+        frames = frames.tb_next
+    traceback = frames.tb_next if frames else traceback
+    sys.__excepthook__(kind, error.with_traceback(traceback), traceback)

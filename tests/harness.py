@@ -1,0 +1,270 @@
+"""Drives the real CLI at a site, and watches a run through its history and logs."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ftjobs import events as ev
+from ftjobs.history.log import HistoryReader
+from ftjobs.history.logs import LogReader
+from ftjobs.history.rundir import RunDir, has_ended
+from ftjobs.runner import fold
+from ftjobs.runner.state import RunState
+from ftjobs.runner.status import describe
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = ROOT / "tests" / "scripts"
+TRAINER = SCRIPTS / "trainer.py"
+PATIENCE_SECS = 120
+
+
+def wait_for(condition, what, timeout_secs=PATIENCE_SECS):
+    """Returns the condition's first true value. `what` may be a function, for a late diagnosis."""
+    deadline = time.monotonic() + timeout_secs
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out: {what() if callable(what) else what}"
+        time.sleep(0.05)
+    return value
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Commit(NamedTuple):
+    step: int
+    digest: str
+    at: float
+
+
+class Site:
+    """This machine. A cluster's site overrides what differs."""
+
+    scheduler = "local"
+    prefix = ()
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.home = directory / "home"
+        self.env = {**os.environ, "FTJOBS_HOME": str(self.home)}
+        self.env["PATH"] = f"{Path(sys.executable).parent}:{self.env['PATH']}"
+        self.env.pop("TORCHFT_LIGHTHOUSE", None)
+        self._processes = []
+
+    def run_flags(self):
+        return [f"--scheduler={self.scheduler}"]
+
+    def trainer(self):
+        """The test trainer's path, as the workers see it."""
+        return TRAINER
+
+    def refresh(self, run, logs=False):
+        """Makes the run's directory here current."""
+
+    def jobs_of(self, run):
+        """Whatever the scheduler still has of the run."""
+        return [p for p in self.own_processes() if f"--run-dir={run.dir.path}" in p.info["cmdline"]]
+
+    def kill_runner(self, run):
+        psutil.Process(run.dir.runner_record().pid).kill()
+
+    def spawn(self, *command, **options):
+        """In the background, with its output in the file `process.log`."""
+        log = self.directory / f"output-{len(self._processes)}.log"
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [*self.prefix, *map(str, command)],
+                **{"env": self.env, "cwd": self.directory, **options},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        process.log = log
+        self._processes.append(process)
+        return process
+
+    def execute(self, *command, code=0, **options):
+        result = subprocess.run(
+            [*self.prefix, *map(str, command)],
+            **{"env": self.env, "cwd": self.directory, "timeout": 2 * PATIENCE_SECS, **options},
+            capture_output=True,
+            text=True,
+        )
+        assert code is None or result.returncode == code, result.stdout + result.stderr
+        return result
+
+    def cli(self, *args, **options):
+        return self.execute("ftjobs", *args, **options)
+
+    def start(self, *args):
+        """`ftjobs run`, attached unless told otherwise."""
+        return self.watch(self.spawn("ftjobs", "run", *self.run_flags(), *args))
+
+    def train(self, *args):
+        """The test trainer. Its own arguments follow `--`."""
+        return self.start(self.trainer(), *args)
+
+    def watch(self, process):
+        def announced():
+            exited = process.poll() is not None
+            found = re.search(r"run (\S+?)(?: on \w+)?, in ", process.log.read_text())
+            assert found or not exited, process.log.read_text()
+            return found
+
+        return WatchedRun(self, wait_for(announced, "the run's id")[1], process)
+
+    def own_processes(self):
+        """Everything started from this site carries its home in its environment."""
+        return [
+            process
+            for process in psutil.process_iter(["environ", "cmdline"])
+            if (process.info["environ"] or {}).get("FTJOBS_HOME") == str(self.home)
+            and process.pid != os.getpid()
+            and is_alive(process)
+        ]
+
+    def close(self):
+        try:
+            for history in self.home.glob("*/history.jsonl"):
+                if not has_ended(RunDir(history.parent)):
+                    self.cli("stop", history.parent.name)
+            wait_for(
+                lambda: not self.own_processes(),
+                lambda: f"left running: {[p.info['cmdline'] for p in self.own_processes()]}",
+                timeout_secs=40,
+            )
+        finally:
+            for process in self.own_processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            for process in self._processes:
+                process.wait()
+
+
+class WatchedRun:
+    def __init__(self, site, run_id, process=None):
+        self.site = site
+        self.id = run_id
+        self.process = process
+        self.dir = RunDir(site.home / run_id)
+        self._reader = HistoryReader(self.dir.history)
+        self._events = []
+        self._state = None
+
+    def events(self, kind=ev.BaseEvent, **fields):
+        self._catch_up()
+        return [
+            event
+            for event in self._events
+            if isinstance(event, kind) and all(getattr(event, k) == v for k, v in fields.items())
+        ]
+
+    def status(self):
+        self._catch_up()
+        return describe(self._state, runner_alive=True)
+
+    def restarts(self):
+        return [group.restarts for group in self.status().groups]
+
+    def output(self):
+        return self.process.log.read_text()
+
+    def lines(self, group=None, attempt=None, rank=None):
+        self.site.refresh(self, logs=True)
+        return [line.text for line in LogReader(self.dir, group, attempt, rank).read()]
+
+    def commits(self, group, attempt=None, rank=0):
+        fields = [line.split() for line in self.lines(group, attempt, rank)]
+        return [Commit(int(f[1]), f[2], float(f[3])) for f in fields if f[:1] == ["commit"]]
+
+    def wait(self, condition, what, timeout_secs=PATIENCE_SECS):
+        def check():
+            ended = self.status().ended
+            value = condition()
+            assert value or not ended, f"the run ended before {what}\n{self.diagnosis()}"
+            return value
+
+        return wait_for(check, lambda: f"{what}\n{self.diagnosis()}", timeout_secs)
+
+    def wait_event(self, kind, **fields):
+        return self.wait(lambda: self.events(kind, **fields), f"{kind.__name__} {fields}")[0]
+
+    def wait_steps(self, count=5):
+        target = self.status().step + count
+        self.wait(lambda: self.status().step >= target, f"step {target}")
+
+    def wait_training(self, steps=5):
+        """Until every group has trained for `steps` steps on end."""
+
+        def settled():
+            status = self.status()
+            together = [e.contributors for e in self.events(ev.StepCommitted)[-steps:]]
+            all_up = all(group.state == "training" for group in status.groups)
+            return all_up and status.step >= target and together == [status.replica_count] * steps
+
+        target = self.status().step + steps
+        self.wait(settled, "every group training")
+
+    def wait_rejoined(self, group, attempt):
+        self.wait(
+            lambda: any(e.attempt >= attempt for e in self.events(ev.StateHeld, group=group)),
+            f"group {group} training again",
+        )
+        self.wait_training()
+
+    def wait_ended(self):
+        wait_for(lambda: self.status().ended, lambda: f"the end\n{self.diagnosis()}")
+        return self.status()
+
+    def exit_code(self):
+        wait_for(lambda: self.process.poll() is not None, lambda: f"an exit\n{self.diagnosis()}")
+        return self.process.returncode
+
+    def punish(self, command, *args, **options):
+        return self.site.cli("punish", command, "--run", self.id, *args, **options)
+
+    def stop(self):
+        self.site.cli("stop", self.id)
+
+    def report(self, code=0):
+        return json.loads(self.site.cli("report", self.id, "--json", code=code).stdout)
+
+    def assert_equal_weights(self, rank=0):
+        """At the latest step that all groups have logged, and at every other that two have."""
+        groups = [group.group for group in self.status().groups]
+        rollbacks = self.events(ev.RollbackEnded)
+        since = rollbacks[-1].at if rollbacks else 0
+        logs = [
+            {c.step: c.digest for c in self.commits(g, rank=rank) if c.at > since} for g in groups
+        ]
+        common = set.intersection(*map(set, logs))
+        assert common, "the groups have no step in common"
+        assert len({log[max(common)] for log in logs}) == 1
+        for step in set().union(*logs):
+            assert len({log[step] for log in logs if step in log}) == 1, f"step {step} differs"
+
+    def diagnosis(self):
+        story = [e for e in self._events if not isinstance(e, ev.StepCommitted | ev.StateCompared)]
+        logs = sorted((self.dir.logs / "jobs").glob("*.log"), key=lambda log: log.stat().st_mtime)
+        tails = [f"{log.name}: {log.read_text()[-600:]}" for log in logs[-4:]]
+        output = [self.output()[-1500:]] if self.process else []
+        return "\n".join([*(repr(event)[:400] for event in story[-25:]), *tails, *output])
+
+    def _catch_up(self):
+        self.site.refresh(self)
+        for event in self._reader.read():
+            self._events.append(event)
+            if self._state is None:
+                self._state = RunState.new(event)
+            else:
+                fold.apply(self._state, event)
