@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftjobs.worker.script import interpreter_command
+from ftjobs.worker.processes import interpreter_command
 
 _MAX_LINE_BYTES = 1 << 20
 

@@ -1,10 +1,11 @@
-"""Linux's means of making sure that no descendant is left behind."""
+"""Starting interpreters, and making sure that no descendant is left behind."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import signal
+import sys
 from collections.abc import Collection
 
 import psutil
@@ -14,6 +15,12 @@ DUMP_STACKS = signal.SIGRTMIN + 7
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+def interpreter_command(module: str, function: str) -> list[str]:
+    """Not `-m`, which would let files in the workspace shadow what ftjobs imports."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.{function}()"
+    return [sys.executable, "-u", "-c", code]
 
 
 def adopt_orphans() -> None:

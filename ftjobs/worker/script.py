@@ -17,19 +17,13 @@ from ftjobs.worker.agent_link import AgentLink
 _TASK_VARIABLE = "FTJOBS_WORKER_TASK"
 
 
-def interpreter_command(module: str, function: str) -> list[str]:
-    """Not `-m`, which would let files in the workspace shadow what ftjobs imports."""
-    code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.{function}()"
-    return [sys.executable, "-u", "-c", code]
-
-
 def start(task: dict[str, Any]) -> NoReturn:
     os.environ.update(task.pop("env"))
     if task["kind"] == "program":
         _exec([task["target"], *task["args"]])
     if not (task["warm"] and warm_start.can_fork_workers()):
         os.environ[_TASK_VARIABLE] = json.dumps(task)
-        _exec(interpreter_command(__name__, "start_cold"))
+        _exec(processes.interpreter_command(__name__, "start_cold"))
     link = AgentLink(task["socket"], task["rank"])
     warm_start.refresh_after_fork(link.warn)
     _run(task, link)

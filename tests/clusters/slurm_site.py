@@ -47,6 +47,7 @@ class SlurmCluster:
             "SL_MEM": "64000",
             "SL_EXTRA": _EXTRA,
         }
+        self.env.pop("FTJOBS_HOME", None)  # it marks a test's own processes
         self._off = set()
 
     def __enter__(self):

@@ -1,5 +1,6 @@
 """Scenarios that must hold on every back end."""
 
+import itertools
 import json
 
 from ftjobs import events as ev
@@ -136,7 +137,7 @@ def _hang_first(fault):
 def _assert_felt(run, kind, start, end):
     during = [event for event in run.events(ev.StepCommitted) if start <= event.at <= end]
     own = [commit.at for commit in run.commits(1) if start - 1 <= commit.at <= end + 1]
-    longest_gap = max(later - earlier for earlier, later in zip(own, own[1:], strict=False))
+    longest_gap = max(later - earlier for earlier, later in itertools.pairwise(own))
     if kind in ("collective-error", "abort-comms"):
         assert [event for event in run.events(ev.StepFailed) if start <= event.at <= end], kind
         assert all(event.members in (None, [(0, 1)]) for event in during), kind

@@ -1,0 +1,1 @@
+"""Measurements. docs/performance.md has the commands, the method and the figures."""
