@@ -302,6 +302,12 @@ class AttemptEnded(AttemptEvent):
 # Training. One record per round, however many groups took part.
 
 
+class GroupsGathered(BaseEvent):
+    """The groups that started together have all asked for a quorum, and the first may form."""
+
+    type: Literal["groups_gathered"] = "groups_gathered"
+
+
 class StepCommitted(BaseEvent):
     """`step` counts commits, so the first is 1. `members` is given when the quorum changed.
 
@@ -421,6 +427,7 @@ Event = Annotated[
     | AttemptStopping
     | WorkersExited
     | AttemptEnded
+    | GroupsGathered
     | StepCommitted
     | StepFailed
     | RollbackStarted

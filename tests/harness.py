@@ -23,7 +23,9 @@ from ftjobs.runner.status import describe
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
 TRAINER = SCRIPTS / "trainer.py"
-PATIENCE_SECS = 120
+PATIENCE_SECS = float(os.environ.get("FTJOBS_TEST_PATIENCE_SECS", 120))
+
+_ROUTINE = (ev.StepCommitted, ev.StateCompared, ev.HooksInstalled)
 
 
 def wait_for(condition, what, timeout_secs=PATIENCE_SECS):
@@ -254,7 +256,7 @@ class WatchedRun:
             assert len({log[step] for log in logs if step in log}) == 1, f"step {step} differs"
 
     def diagnosis(self):
-        story = [e for e in self._events if not isinstance(e, ev.StepCommitted | ev.StateCompared)]
+        story = [e for e in self._events if not isinstance(e, _ROUTINE)]
         logs = sorted((self.dir.logs / "jobs").glob("*.log"), key=lambda log: log.stat().st_mtime)
         tails = [f"{log.name}: {log.read_text()[-600:]}" for log in logs[-4:]]
         output = [self.output()[-1500:]] if self.process else []

@@ -74,7 +74,8 @@ class Attempt(abc.ABC):
     async def run(self) -> None:
         await self.links.start()
         watching = asyncio.create_task(self._start_and_watch())
-        await asyncio.wait([watching, self._stop], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [watching, self._stop]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if watching.done():
             watching.result()
         watching.cancel()
@@ -105,9 +106,14 @@ class Attempt(abc.ABC):
         self._ports[name] = asyncio.Future()
         task = {"run": name, "socket": self.links.address, **settings}
         self.services[name] = await self.forks.spawn(task, self.logs / f"{name}.log")
-        self.services[name].exit.add_done_callback(
-            lambda exit: self._fail(f"the {name} {exit.result().describe()}", exit.result())
-        )
+
+        def fail(exit: asyncio.Future[Exit]) -> None:
+            # The watchdog kills itself after its victim, whose exit says more.
+            delay = _SIGNAL_RACE_SECS if name == "watchdog" else 0
+            detail = f"the {name} {exit.result().describe()}"
+            asyncio.get_running_loop().call_later(delay, self._fail, detail, exit.result())
+
+        self.services[name].exit.add_done_callback(fail)
         return await self._ports[name]
 
     def announce(self, port: int) -> str:

@@ -12,7 +12,7 @@ from ftjobs.agent.quorums import Quorum, Tag
 from ftjobs.agent.upstream import Upstream
 from ftjobs.wire import lighthouse, rpc
 from ftjobs.wire.addresses import LOOPBACK
-from ftjobs.wire.agents import Facts
+from ftjobs.wire.agents import HOLD, Facts
 
 _RETRY_SECS = 0.05
 _WITHHELD_SECS = 0.1
@@ -41,6 +41,7 @@ class Relay:
         self._upstream = Upstream()
         self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
         self._dead: dict[int, int] = {}
+        self._released = asyncio.Event()
         self._has_asked = False
         self._asking_for: int | None = None
         self._offered: int | None = None
@@ -72,6 +73,10 @@ class Relay:
     def learn(self, facts: Facts) -> None:
         self._tag.floor = facts.floor
         self._dead = facts.dead
+        if facts.floor == HOLD:
+            self._released.clear()
+        else:
+            self._released.set()
         self._upstream.follow(facts.lighthouse, facts.generation, self._neighbours())
         self._offer_if_behind()
         if self._last and self._last.holds_one_of(self._dead):
@@ -95,7 +100,9 @@ class Relay:
         self._asking_for = member.step
         self._observer.asked(member.step)
         self._offer_if_behind()
-        self._has_asked = True
+        if not self._has_asked:
+            self._has_asked = True
+            self._upstream.heartbeat(member.replica_id)
         try:
             while (response := await self._try_quorum(request)) is None:
                 # Others may have got the answer that we did not, and wait for us in a collective.
@@ -106,6 +113,7 @@ class Relay:
             self._asking_for = None
 
     async def _try_quorum(self, request: Any) -> bytes | None:
+        await self._released.wait()
         await self._upstream.ready()
         generation = self._upstream.generation
         request.requester.data = self._tag.model_dump_json()

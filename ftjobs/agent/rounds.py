@@ -9,6 +9,9 @@ from ftjobs import events
 from ftjobs.agent.quorums import Quorum
 from ftjobs.wire.agents import Report, Round, to_ranges
 
+# The members that report each round at once.
+_SPOKESMEN = 4
+
 
 class RoundWatcher:
     """The relay's Observer."""
@@ -26,6 +29,7 @@ class RoundWatcher:
         self._last: Quorum | None = None
         # A rank's report can arrive after the next quorum has.
         self._members: dict[int, list[int]] = {}
+        self._in_step = False
         self.hooks_report_rounds = False
         self.healing = False
 
@@ -43,11 +47,12 @@ class RoundWatcher:
         if self._last is None:
             self._report(events.QuorumJoined(**self._whose))
         self._last = quorum
-        self._members[quorum.quorum_id] = [tag.group for tag in quorum.tags]
+        self._members[quorum.quorum_id] = sorted(tag.group for tag in quorum.tags)
         if len(self._members) > 4:
             del self._members[next(iter(self._members))]
         self.healing = quorum.steps[replica_id] < quorum.best_step
         if self.healing:
+            self._in_step = False
             source = quorum.source_for(replica_id)
             self._report(events.HealStarted(**self._whose, step=quorum.best_step, source=source))
 
@@ -60,6 +65,8 @@ class RoundWatcher:
             message = "the script ignores TORCHFT_LIGHTHOUSE, so ftjobs cannot see its steps"
             self._report(events.Notice(message=message))
             return
+        members = self._members[quorum_id]
+        is_spokesman = self._whose["group"] in members[:_SPOKESMEN]
         self._report(
             Round(
                 **self._whose,
@@ -67,6 +74,8 @@ class RoundWatcher:
                 committed=committed,
                 quorum_id=quorum_id,
                 contributors=contributors,
-                members=to_ranges(self._members[quorum_id]),
+                members=to_ranges(members),
+                urgent=is_spokesman or not self._in_step,
             )
         )
+        self._in_step |= committed

@@ -68,7 +68,8 @@ class RunnerLink:
     def report(self, report: Report) -> None:
         report.at = time.monotonic()
         self._outbox.add(report)
-        self._news.set()
+        if not isinstance(report, Round) or report.urgent:
+            self._news.set()
         if not isinstance(report, Round | Fingerprint):  # those are acknowledged in batches
             self._drained.clear()
 

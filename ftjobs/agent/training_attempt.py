@@ -183,7 +183,7 @@ class TrainingAttempt(Attempt):
         base = env.get(_TIMER_FILE) or os.path.join(tempfile.gettempdir(), "timers")
         self._timer_file = f"{base}-{self.links.address[-12:]}"
         run_id = self.place.run.run_id
-        await self.start_service("timers", ports=[0], file=self._timer_file, run_id=run_id)
+        await self.start_service("watchdog", ports=[0], file=self._timer_file, run_id=run_id)
         return {_TIMER_FILE: self._timer_file}
 
     def _give_up_quorum(self, quorum_id: int, peers: list[str]) -> None:

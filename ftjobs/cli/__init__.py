@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from ftjobs.cli import managing, punishing, reporting, running
+from ftjobs.cli import diagnosing, managing, punishing, reporting, running
 from ftjobs.errors import EXIT_INTERRUPTED, FtjobsError
 
 
@@ -28,6 +28,8 @@ for _command in (
     managing.stop,
     punishing.punish,
     reporting.report,
+    reporting.simulate,
+    diagnosing.doctor,
 ):
     ftjobs.add_command(_command)
 

@@ -63,7 +63,7 @@ class ScriptCommand(click.Command):
         return ["[OPTIONS]", "[SCRIPT | -m MODULE]", "[-- ARGS]"]
 
 
-job_options = stack(
+config_options = stack(
     click.argument("script", required=False, type=click.Path()),
     click.option("-m", "--module", help="Run a module, as `python -m` would."),
     click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="A job file."),
@@ -100,6 +100,9 @@ job_options = stack(
         help="Naming one enables semi-sync.",
     ),
     click.option("--num-fragments", type=int, help="DiLoCo's model fragments. Default: 2."),
+)
+job_options = stack(
+    config_options,
     click.option("--detach", is_flag=True, help="Run the runner as a job, and return."),
     click.option("--dry-run", is_flag=True, help="Show what would be submitted."),
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import math
-from typing import cast
 
 from ftjobs.config.faults import FAULTS
 from ftjobs.errors import UsageError
@@ -41,6 +40,5 @@ def parse_mix(text: str) -> Mix:
             weight = math.nan
         if not 0 < weight <= 1e9:
             raise UsageError(f"--fault: the weight of {name} must be a positive number")
-        kind = cast(FaultKind, name)
-        mix[kind] = mix.get(kind, 0) + weight
+        mix[name] = mix.get(name, 0) + weight
     return mix

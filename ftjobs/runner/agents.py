@@ -33,7 +33,13 @@ _MAX_QUEUED_ORDERS = 256
 _DRIFT = 1e-4
 # Agents find a new runner through the file system, whose caches take their time.
 _FIRST_CONTACT_SECS = 10
-_CHANGES_FACTS = (ev.AttemptStopping, ev.AttemptEnded, ev.RollbackStarted, ev.RollbackEnded)
+_CHANGES_FACTS = (
+    ev.GroupsGathered,
+    ev.AttemptStopping,
+    ev.AttemptEnded,
+    ev.RollbackStarted,
+    ev.RollbackEnded,
+)
 
 
 @dataclass
@@ -44,7 +50,7 @@ class Session:
     outgoing: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
     assignment: Assignment | None = None
     floor_sent: int = -1
-    step: int = 0
+    failed_last_round: bool = False
     acknowledged: int = 0
     clock_offset: float = math.inf
     last_sent: float = 0.0
@@ -69,7 +75,6 @@ class AgentHub:
         self._comparer = Comparer()
         self._changed_groups: set[int] = set()
         self._facts_changed = False
-        self._floor_at_last_tick = 0
         self.round_listeners: list[Callable[[Round], None]] = []
         self.contacts: dict[AgentKey, Contact] = {
             (launch.group, launch.number, node): Contact(journal.now() + _FIRST_CONTACT_SECS)
@@ -153,20 +158,22 @@ class AgentHub:
                     session.send(assignment)
 
     def send_facts(self, tick: bool) -> None:
-        """To every relay after a change. On a tick, the floor to those that are falling behind."""
+        """To every relay after a change. On a tick, the floor to those that may be behind."""
         to_all, self._facts_changed = self._facts_changed, False
         if not (to_all or tick):
             return
         facts = orders.current_facts(self._state, self._journal.now())
         body = _encode(facts)
         for group, sessions in self._sessions.items():
+            holds = self._state.groups[group].holds_state
             for session in sessions.values():
-                lags = session.step < self._floor_at_last_tick and session.floor_sent != facts.floor
+                lags = (
+                    session.failed_last_round or not holds
+                ) and session.floor_sent != facts.floor
                 if session.key[2] == 0 and group != ev.LIGHTHOUSE and (to_all or lags):
                     session.floor_sent = facts.floor
                     session.send(body)
         if tick:
-            self._floor_at_last_tick = self._state.step
             for comparison in self._comparer.flush(self._state, self._journal.now()):
                 self._journal.record(comparison)
 
@@ -177,7 +184,7 @@ class AgentHub:
         if getattr(report, "group", session.key[0]) != session.key[0]:
             return
         if isinstance(report, Round):
-            session.step = report.step - (not report.committed)
+            session.failed_last_round = not report.committed
             for event in self._rounds.merge(self._state, report):
                 self._journal.record(event)
             for listener in self.round_listeners:

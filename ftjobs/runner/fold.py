@@ -75,6 +75,8 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             state.replica_count = event.replica_count
         case ev.GroupAbandoned():
             state.groups[event.group].abandoned = event.reason
+        case ev.GroupsGathered():
+            state.gathered = True
         case ev.RollbackStarted():
             state.rolling_back = True
             state.rollbacks += 1
@@ -178,7 +180,7 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
         case ev.StepOffered():
             attempt.offer, attempt.has_asked = event.step, True
             attempt.holds = 0 < state.step <= event.step
-            if state.rolling_back and state.first_offer_at is None:
+            if state.first_offer_at is None:
                 state.first_offer_at = event.at
         case ev.QuorumJoined():
             attempt.joined, attempt.offer = True, None

@@ -97,6 +97,9 @@ class Injector:
                     return f"group {number} has no job"
             elif not (group.attempt and group.attempt.running and group.attempt.address):
                 return f"{ev.group_label(number)} is not running"
+        doomed = {f.event.group for f in self._active.values() if FAULTS[f.event.kind].fatal}
+        if already := doomed.intersection(groups):
+            return f"group {already.pop()} has not yet gone down from the last fault"
         if not FAULTS[request.kind].fatal or request.allow_last_holder:
             return None
         # A group that is already hit may not have shown it yet.

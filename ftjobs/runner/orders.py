@@ -32,7 +32,7 @@ def current_facts(state: RunState, now: float | None = None) -> Facts:
     return Facts(
         lighthouse=address,
         generation=generation,
-        floor=HOLD if state.rolling_back else state.step,
+        floor=HOLD if state.rolling_back or not state.gathered else state.step,
         dead={
             group: attempt
             for group, (attempt, at) in state.dead.items()

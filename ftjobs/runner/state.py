@@ -124,7 +124,9 @@ class RunState:
     longest_healthy_gap: float = 0.0
     failures: int = 0
     rollbacks: int = 0
+    gathered: bool = False
     rolling_back: bool = False
+    # Of the first start, or of the current rollback.
     first_offer_at: float | None = None
     # Group to its latest dead attempt, and since when.
     dead: dict[int, tuple[int, float]] = field(default_factory=dict)

@@ -36,7 +36,7 @@ class _LocalJob:
     cancelled_at: float | None = None
 
 
-class LocalBackend(LocalScheduler, Backend):  # type: ignore[misc]
+class LocalBackend(LocalScheduler, Backend):
     busy_poll_secs = 0.2
     quiet_poll_secs = 1
     submit_gap_secs = 0

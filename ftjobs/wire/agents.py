@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from ftjobs import events
 from ftjobs.config.model import Recovery
 
-# A floor above every step: no quorum passes while a rollback is being decided.
+# A floor above every step: relays ask for no quorum while groups gather or a rollback is decided.
 HOLD = 1 << 62
 _FAILURE_GRACE_SECS = 5
 
@@ -27,6 +27,8 @@ class Round(events.AttemptEvent):
     quorum_id: int
     contributors: int
     members: events.GroupRanges
+    # Others wait for the agent's next pulse, or a thousand would arrive in the same instant.
+    urgent: bool = Field(True, exclude=True)
 
 
 class Fingerprint(events.AttemptEvent):

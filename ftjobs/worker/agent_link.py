@@ -25,6 +25,7 @@ class AgentLink:
     def __init__(self, address: str, rank: int | None) -> None:
         self._address = address
         self._rank = rank
+        self._socket: socket.socket | None
         self._forget_connection()
         os.register_at_fork(after_in_child=self._forget_connection)
 
@@ -76,4 +77,4 @@ class AgentLink:
 
     def _forget_connection(self) -> None:
         self._lock = threading.Lock()
-        self._socket: socket.socket | None = None
+        self._socket = None

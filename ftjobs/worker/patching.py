@@ -5,12 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
+
+_ORIGINALS: dict[tuple[object, str], Any] = {}
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls to `owner.name(...)` become `wrapper(original, ...)`."""
     original = getattr(owner, name)
+    if isinstance(owner, type | ModuleType):  # a later Manager's hook replaces an earlier one's
+        original = _ORIGINALS.setdefault((owner, name), original)
 
     @functools.wraps(original, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:

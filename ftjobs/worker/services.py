@@ -16,7 +16,7 @@ Task = dict[str, Any]
 
 
 def run(task: Task) -> NoReturn:
-    start = {"store": _start_store, "lighthouse": _start_lighthouse, "timers": _start_timers}
+    start = {"store": _start_store, "lighthouse": _start_lighthouse, "watchdog": _start_watchdog}
     _server, port = _on_first_free_port(start[task["run"]], task)
     AgentLink(task["socket"], rank=None).send({"service": task["run"], "port": port})
     while True:
@@ -49,7 +49,7 @@ def _start_lighthouse(task: Task, port: int) -> tuple[Any, int]:
     return server, int(server.address().rpartition(":")[2])
 
 
-def _start_timers(task: Task, port: int) -> tuple[Any, int]:
+def _start_watchdog(task: Task, port: int) -> tuple[Any, int]:
     """torchrun's watchdog, which kills a worker that misses a deadline that it set itself."""
     from torch.distributed.elastic.timer import FileTimerServer
 

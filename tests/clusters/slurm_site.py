@@ -1,5 +1,7 @@
 """The Slurm test cluster, started once for all the tests that need it."""
 
+import contextlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -12,8 +14,8 @@ import pytest
 from tests.harness import Site, wait_for
 
 SCRIPT = Path(__file__).with_name("slurm.sh")
-NODES = 5
-# Jobs in `urgent` preempt those in `main`, which get SIGTERM and then three seconds.
+NODES = 8
+# Jobs in `urgent` preempt those in `main`.
 _EXTRA = """
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
@@ -76,6 +78,42 @@ class SlurmCluster:
     def power_on(self, node):
         self.control("start-node", node)
         self._off.discard(node)
+
+    @contextlib.contextmanager
+    def controller_down(self):
+        self.control("stop-controller")
+        try:
+            yield
+        finally:
+            self.control("start-controller")
+
+    @contextlib.contextmanager
+    def world_readable(self, *paths):
+        """On the cluster's machines only, lets other users reach paths under a private home."""
+        machines = ["slhead", *(f"sln{number + 1}" for number in range(self.nodes))]
+        private = {
+            parent for path in paths for parent in path.parents if not parent.stat().st_mode & 1
+        }
+        views = {top: Path(tempfile.mkdtemp(dir=self.directory)) for top in private}
+        for top, view in views.items():
+            view.chmod(0o755)
+            inside = [path for path in paths if top in path.parents]
+            for path in inside:
+                (view / path.relative_to(top)).mkdir(parents=True)
+            for machine in machines:
+                for path in inside:
+                    self.on(machine, "mount", "--bind", path, view / path.relative_to(top))
+                self.on(machine, "mount", "--rbind", view, top)
+        try:
+            yield
+        finally:
+            for (top, view), machine in itertools.product(views.items(), machines):
+                self.on(machine, "umount", "--lazy", top)
+                for path in (path for path in paths if top in path.parents):
+                    self.on(machine, "umount", "--lazy", view / path.relative_to(top))
+
+    def on(self, machine, *command):
+        return self.control("exec", "-n", machine, *command)
 
     def queue(self, fields="%j"):
         return self.control("exec", "squeue", "-h", "-o", fields).splitlines()

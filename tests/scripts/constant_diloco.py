@@ -23,6 +23,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--delay", type=int, default=0)
 parser.add_argument("--alpha", type=float, default=0.0)
 parser.add_argument("--syncs", type=int, default=4, help="commits, of one fragment each")
+parser.add_argument("--first-sync", type=int, default=0, help="even; to follow an earlier case")
 parser.add_argument("--step-secs", type=float, default=0.0)
 parser.add_argument(
     "--die-at-second-sync", action="store_true", help="SIGKILL group 1's first attempt"
@@ -68,6 +69,8 @@ manager = Manager(
     timeout=TIMEOUT,
 )
 
+manager.load_state_dict({"step": flags.first_sync, "batches_committed": 0})
+
 with DiLoCo(
     manager,
     fragments,
@@ -77,7 +80,7 @@ with DiLoCo(
     fragment_sync_delay=flags.delay,
     fragment_update_alpha=flags.alpha,
 ):
-    while manager.current_step() < flags.syncs:
+    while manager.current_step() - flags.first_sync < flags.syncs:
         model.inner_step += 1
         if doomed and model.inner_step == 2 * SYNC_EVERY // FRAGMENTS:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -87,7 +90,7 @@ with DiLoCo(
         inner.step()
         line = {
             "step": model.inner_step.item(),
-            "syncs": manager.current_step(),
+            "syncs": manager.current_step() - flags.first_sync,
             "local": [weight.item() for weight in model.parameters()],
             "global": [manager.global_value(index) for index in range(FRAGMENTS)],
         }

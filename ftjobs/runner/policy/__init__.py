@@ -26,6 +26,7 @@ _WHILE_TRAINING = (
     launching.leave_bad_nodes,
     launching.request_launches,
     launching.start_attempts,
+    launching.gather_groups,
 )
 
 

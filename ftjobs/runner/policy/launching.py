@@ -66,3 +66,21 @@ def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         if state.is_ready(launch) and state.is_wanted(group) and may_restart(state, group, now):
             number = group.attempt.number + 1 if group.attempt else 0
             yield ev.AttemptStarted(group=group.number, launch=launch.number, attempt=number)
+
+
+def gather_groups(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Or the quickest group would train alone, as the only holder of the state.
+
+    It does not wait for groups that are queued or have failed already.
+    """
+    if state.gathered or state.first_offer_at is None:
+        return
+    awaited = any(
+        group.launch
+        and group.launch.running_since is not None
+        and group.setbacks == 0
+        and not (group.attempt and group.attempt.has_asked)
+        for group in state.trainers()
+    )
+    if not awaited or now - state.first_offer_at > state.plan.join_timeout_secs:
+        yield ev.GroupsGathered()

@@ -1,0 +1,1 @@
+"""Checks to make before hours are spent in a queue."""

@@ -1,0 +1,38 @@
+"""All the checks, in the order in which a run would meet the problems."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ftjobs.config.model import RunConfig
+from ftjobs.doctor.findings import Finding
+from ftjobs.doctor.probe import check_nodes
+from ftjobs.doctor.software import check_software
+from ftjobs.doctor.timeouts import check_timeouts
+from ftjobs.errors import FtjobsError, UnreachableError
+from ftjobs.jobs import preflight
+from ftjobs.schedulers.choice import with_scheduler
+
+
+def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
+    yield from check_timeouts(config)
+    try:
+        if config.scheduler == "kubernetes":
+            from ftjobs.schedulers.kubernetes.doctor import kubernetes_checks
+
+            yield from (Finding(*check) for check in kubernetes_checks(with_scheduler(config)))
+            return
+        config = with_scheduler(config)
+        preflight.check_config(config)
+        yield from check_software(config)
+        if config.lighthouse.address:
+            preflight.check_lighthouse(config)
+            yield Finding(f"your lighthouse answers at {config.lighthouse.address}")
+        yield from check_nodes(config, wait_secs)
+    except UnreachableError as error:
+        advice = f"{error}\nrun this where the cluster can be reached, or use --scheduler local"
+        yield Finding("the scheduler and the lighthouse answer", advice)
+    except FtjobsError as error:
+        yield Finding(
+            "the job can be submitted", f"{error}\ncorrect that in the flags or the job file"
+        )

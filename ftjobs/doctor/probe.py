@@ -1,0 +1,131 @@
+"""A tiny job, submitted as a group would be, that looks back from the compute nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+
+from torchx import specs
+
+from ftjobs.config.model import RunConfig
+from ftjobs.doctor.findings import Finding
+from ftjobs.doctor.probe_node import NodeReport, read_reports
+from ftjobs.errors import RejectedError, UsageError
+from ftjobs.history.rundir import RunDir, home, new_run_id
+from ftjobs.jobs import apps
+from ftjobs.schedulers.base import Backend
+from ftjobs.schedulers.choice import open_backend
+from ftjobs.wire import addresses
+
+_SHARED = "the compute nodes share the run directory"
+_JOB_LOG_TAIL = 500
+
+
+def check_nodes(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
+    run = RunDir(home() / f".{new_run_id('doctor')}")
+    with _listen(config) as listener:
+        address = addresses.join_host_port(
+            addresses.advertised_host(config), listener.getsockname()[1]
+        )
+        backend, app = _largest_accepted(run, config, address)
+        yield Finding(f"the scheduler accepts a group's job ({backend.config.scheduler})")
+        try:
+            run.create(backend.config)
+            run.history.unlink()  # or it would be listed as a run
+            reports, problem = _run_probe(backend, app, wait_secs)
+        finally:
+            shutil.rmtree(run.path, ignore_errors=True)
+    if problem:
+        yield problem
+    else:
+        yield Finding(f"{_SHARED}: {', '.join(report.host for report in reports)}")
+        yield from _judge(reports, config, address)
+
+
+def _listen(config: RunConfig) -> socket.socket:
+    """Where the runner would. A connection needs no accept to succeed."""
+    for port in addresses.candidate_ports(config.network.ports):
+        with contextlib.suppress(OSError):
+            host = addresses.advertised_host(config)
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server((host, port), family=family)
+    raise UsageError(f"network.ports: no port in {config.network.ports} is free; widen the range")
+
+
+def _largest_accepted(run: RunDir, config: RunConfig, address: str) -> tuple[Backend, specs.AppDef]:
+    """Two nodes, unless the partition has only one."""
+
+    def probe_job(nodes: int) -> tuple[Backend, specs.AppDef]:
+        sized = config.model_copy(update={"nodes": nodes})
+        app = apps.agent_app(run.run_id.lstrip("."), sized, 0, [])
+        arguments = [apps.as_text(str(run.path)), specs.macros.replica_id, address]
+        app.roles[0].args = ["-m", "ftjobs.doctor.probe_node", *arguments]
+        backend = open_backend(run, sized)
+        backend.check(app)
+        return backend, app
+
+    try:
+        return probe_job(2)
+    except RejectedError:
+        return probe_job(1)
+
+
+def _run_probe(
+    backend: Backend, app: specs.AppDef, wait_secs: float
+) -> tuple[list[NodeReport], Finding | None]:
+    run, job_id = backend.run, backend.launch(app)
+    deadline = time.monotonic() + wait_secs
+    try:
+        while True:
+            jobs = backend.find([app.name])
+            reports = read_reports(run)
+            if sum(report.finished for report in reports) == backend.config.nodes:
+                return reports, None
+            if not jobs or jobs[0].ended:
+                return [], _explain_failure(run, app.name, jobs[0].reason if jobs else "gone")
+            if time.monotonic() > deadline:
+                advice = f"it is {jobs[0].reason or 'running'}; allow it more time with --wait-secs"
+                return [], Finding(f"the probe job finishes in {wait_secs:g} s", advice)
+            time.sleep(backend.busy_poll_secs / 2)
+    finally:
+        backend.cancel_all([job_id])
+
+
+def _explain_failure(run: RunDir, job_name: str, reason: str) -> Finding:
+    log = run.job_log(job_name)
+    if output := log.exists() and log.read_text(errors="replace").strip():
+        advice = (
+            f"{output[-_JOB_LOG_TAIL:]}\nthe nodes need this interpreter, with ftjobs; see `python`"
+        )
+        return Finding("the probe job runs", advice)
+    advice = (
+        f"the probe job ended ({reason}) without writing to {home()}; "
+        "set FTJOBS_HOME to a directory on a file system that the compute nodes mount"
+    )
+    return Finding(_SHARED, advice)
+
+
+def _judge(reports: list[NodeReport], config: RunConfig, address: str) -> Iterator[Finding]:
+    cut_off = ", ".join(report.host for report in reports if not report.reaches_runner)
+    advice = (
+        f"{cut_off} cannot connect to {address}; set network.interface and network.ports to what "
+        "the firewall allows, or use --detach to put the runner on a compute node"
+    )
+    yield Finding("the compute nodes reach the runner", advice if cut_off else None)
+
+    problems = [report.address_problem for report in reports if report.address_problem]
+    problems += [
+        f"{report.host} cannot resolve or reach {peer}; torchft needs every node's host name to "
+        "resolve on the others, and their ephemeral ports open to each other"
+        for report in reports
+        for peer in report.unreachable_peers
+    ]
+    yield Finding("the compute nodes resolve and reach each other", "\n".join(problems) or None)
+
+    wanted, fewest = config.resources.gpu or 0, min(reports, key=lambda report: report.gpus)
+    advice = f"{fewest.host} sees {fewest.gpus} of {wanted}; check resources.gpu and the driver"
+    subject = f"the compute nodes see their GPUs: {fewest.gpus} each"
+    yield Finding(subject, advice if fewest.gpus < wanted else None)

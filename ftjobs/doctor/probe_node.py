@@ -1,0 +1,74 @@
+"""What the probe job runs on each node. It answers through the shared directory."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import sys
+import time
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ftjobs.errors import UsageError
+from ftjobs.history.rundir import RunDir, write_atomically
+from ftjobs.jobs import gpus
+from ftjobs.wire import addresses
+
+_CONNECT_SECS = 5
+_PEER_WAIT_SECS = 60
+
+
+class NodeReport(BaseModel):
+    host: str
+    port: int
+    gpus: int
+    address_problem: str | None = None
+    reaches_runner: bool = False
+    unreachable_peers: list[str] = []
+    finished: bool = False
+
+
+def read_reports(run: RunDir) -> list[NodeReport]:
+    return [NodeReport.model_validate_json(f.read_bytes()) for f in sorted(run.path.glob("node-*"))]
+
+
+def probe(run: RunDir, node: int, runner_address: str) -> None:
+    config = run.config()
+    with socket.create_server(("", 0)) as listener:
+        report = NodeReport(
+            host=socket.gethostname(),
+            port=listener.getsockname()[1],
+            gpus=len(gpus.visible_gpus(config)),
+            reaches_runner=_reaches(*addresses.split_host_port(runner_address)),
+        )
+        try:
+            addresses.advertised_host(config)
+        except UsageError as error:
+            report.address_problem = str(error)
+        # Its listener stays open until the last node has tried it.
+        for finished in (False, True):
+            report.finished = finished
+            write_atomically(run.path / f"node-{node}", report.model_dump_json().encode())
+            peers = _wait_for_peers(run, config.nodes, finished)
+            # By name, because that is what torchft's managers advertise.
+            report.unreachable_peers = [p.host for p in peers if not _reaches(p.host, p.port)]
+
+
+def _wait_for_peers(run: RunDir, count: int, finished: bool) -> list[NodeReport]:
+    deadline = time.monotonic() + _PEER_WAIT_SECS
+    while True:
+        peers = [peer for peer in read_reports(run) if peer.finished >= finished]
+        if len(peers) == count or time.monotonic() > deadline or not run.path.exists():
+            return peers
+        time.sleep(0.2)
+
+
+def _reaches(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), _CONNECT_SECS):
+        return True
+    return False
+
+
+if __name__ == "__main__":
+    probe(RunDir(Path(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

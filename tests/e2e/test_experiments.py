@@ -1,0 +1,105 @@
+"""The punisher as an experiment: verdicts, reports, replays and metrics, through the Python API."""
+
+import itertools
+import json
+import re
+import statistics
+import urllib.request
+
+import pytest
+
+from ftjobs import api
+from ftjobs import events as ev
+from tests.harness import WatchedRun, wait_for
+
+
+@pytest.fixture
+def start(local):
+    def start(*args, **keys):
+        run = api.start(script=local.trainer(), args=args, scheduler="local", verify=True, **keys)
+        watched = WatchedRun(local, run.id)
+        watched.wait_training(steps=15)
+        return run, watched
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("bug", "entries"),
+    [("optimizer", ("default.model.", "default.optimizer.")), ("stale-lr", "default.")],
+)
+def test_a_bug_in_healing_fails_the_verdict(local, start, bug, entries):
+    run, watched = start(f"--bug={bug}")
+    with run:
+        run.punish("sigkill", groups=[1])
+        watched.wait_rejoined(group=1, attempt=1)
+    verdict = watched.report(code=4)["verdict"]
+    healed_at = watched.events(ev.StateHeld, attempt=1)[0].step
+    assert (verdict["result"], verdict["step"], verdict["group"]) == ("fail", healed_at, 1)
+    assert verdict["entry"].startswith(entries)
+    diverged = {name for event in watched.events(ev.StateCompared) for name in event.diverged}
+    assert ("default.optimizer.param_groups.0.lr" in diverged) == (bug == "stale-lr")
+
+
+def test_gradients_that_are_never_averaged_fail_the_run(local):
+    run = local.train("--verify", "--min-replicas=2", "--", "--bug=no-average", "--steps=10")
+    assert run.exit_code() == 4
+    assert "verdict: fail" in run.output()
+
+
+def test_the_report_matches_the_trainer_and_its_faults_can_be_replayed(local, start):
+    run, watched = start(
+        "--step-secs=0.1", "--restart-delay=2", "--heal-delay=1", metrics_port=0, verify_every=2
+    )
+    with run:
+        (hit,) = run.punish("sigkill", groups=[1])
+        assert (hit.group, hit.rank, hit.missed) == (1, 0, None)
+        watched.wait_rejoined(group=1, attempt=1)
+        # The punisher is long gone when the pause is undone.
+        watched.punish("kill_one", "--fault=pause", "--group=0", "--fault-secs=0.7")
+        watched.wait_event(ev.FaultSurvived)
+        watched.wait_training()
+        url = re.search(r"metrics at (\S+)", watched.dir.job_log(f"{run.id}-runner").read_text())[1]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            metrics = page.read().decode()
+    assert 'ftjobs_faults_injected_total{kind="sigkill"} 1.0' in metrics
+    assert 'ftjobs_attempts_stopped_total{cause="crashed"} 1.0' in metrics
+    assert float(re.search(r"^ftjobs_step (\S+)", metrics, re.MULTILINE)[1]) >= 15
+
+    report = run.report()
+    phases = report.incidents[0].phases
+    assert 2 <= phases.start < 2 + report.incidents[0].total_secs - 3 + 1e-6
+    assert phases.heal >= 1 and max(phases.detect, phases.teardown, phases.schedule) < phases.heal
+    assert report.verdict.result == "pass" and set(report.versions) == {"torch", "torchft"}
+
+    # The same figures from the trainers' own clocks.
+    commits = [watched.commits(group) for group in (0, 1)]
+    times = [
+        min(c.at for log in commits for c in log if c.step == s) for s in range(1, report.steps + 1)
+    ]
+    step_secs = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+    heals = len(watched.events(ev.HealStarted))
+    contributions = sum(commit.step > 1 for log in commits for commit in log) - heals
+    assert report.step_secs == pytest.approx(step_secs, rel=0.1)
+    assert report.goodput == pytest.approx(
+        step_secs * contributions / (2 * (times[-1] - times[0])), rel=0.1
+    )
+
+    page = local.directory / "report.html"
+    gate = local.cli("report", "--json", "--html", page, "--min-goodput=0.99", code=1)
+    assert "goodput" in gate.stderr and json.loads(gate.stdout)["goodput"] == report.goodput
+    assert "<svg" in page.read_text()
+    local.cli("report", "--min-goodput=0.01")
+
+    again, rewatched = start("--step-secs=0.1")
+    with again:
+        loop = local.spawn("ftjobs", "punish", "kill_loop", "--replay", run.id)
+        wait_for(lambda: rewatched.events(ev.FaultDelivered), "the first fault")
+        local.kill_runner(rewatched)  # the loop outlasts it
+        assert loop.wait(120) == 0
+    aims = [
+        [(f.kind, f.group, f.rank, f.secs) for f in each.events(ev.FaultInjected)]
+        for each in (watched, rewatched)
+    ]
+    assert aims[0] == aims[1] == [("sigkill", 1, 0, None), ("pause", 0, 0, 0.7)]
+    assert rewatched.events(ev.RunnerStarted, generation=2)

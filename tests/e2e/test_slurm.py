@@ -1,0 +1,285 @@
+"""What is particular to Slurm, on the real test cluster."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ftjobs import events as ev
+from tests.clusters.slurm_site import NODES, SlurmSite
+from tests.e2e.test_workers import AWKWARD
+from tests.harness import ROOT, WatchedRun, wait_for
+
+pytestmark = pytest.mark.slurm
+
+NO_TIMEOUT = "--timeout-secs=3600"
+SLEEP = ["--no-python", "sleep", "--", "1000"]
+WHOLE_NODES = "--set=resources.gpu=8"
+LAST_NODE = f"sln{NODES}"
+CONTROL_APART = f"--set=slurm.control_sbatch.nodelist={LAST_NODE}"
+
+
+def shim(site, tool, body):
+    """Puts a script in front of a Slurm command. `$real` is the command itself."""
+    path = site.directory / "bin" / tool
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\nreal={shutil.which(tool)}\n{body}\n")
+    path.chmod(0o755)
+    site.env["PATH"] = f"{path.parent}:{site.env['PATH']}"
+
+
+def job_fields(site, job_id):
+    words = site.execute("scontrol", "show", "job", job_id).stdout.split()
+    return dict(word.split("=", 1) for word in words if "=" in word)
+
+
+@pytest.fixture
+def ordinary_user(slurm_cluster):
+    """A site of the `daemon` user, in a directory whose name needs quoting."""
+    directory = Path(tempfile.mkdtemp(prefix="my runs $$ %j '"))
+    os.chown(directory, 1, 1)
+    site = SlurmSite(directory, slurm_cluster)
+    site.prefix = (*site.prefix, "setpriv", "--reuid=1", "--regid=1", "--clear-groups")
+    site.env["HOME"] = str(directory)
+    with slurm_cluster.world_readable(Path(sys.executable).resolve().parent.parent, ROOT):
+        try:
+            yield site
+        finally:
+            site.close()
+            shutil.rmtree(directory)
+
+
+def test_an_ordinary_user_gets_ranks_resources_options_and_text_as_typed(ordinary_user):
+    site = ordinary_user
+    (site.directory / "show me.py").write_text(
+        "import json, os, signal, sys\n"
+        "print(json.dumps({**os.environ, 'argv': sys.argv[1:], 'uid': os.getuid()}))\n"
+        "signal.pause()\n"
+    )
+    job = {
+        "script": "show me.py",
+        "args": [AWKWARD],
+        "env": {"AWKWARD": AWKWARD},
+        "replica_count": 1,
+        "nodes": 2,
+        "nproc_per_node": 2,
+        "resources": {"cpu": 3, "memory_mb": 500},
+        "network": {"interface": "sleth0", "ports": "21000-21050"},
+        "slurm": {
+            "sbatch": {"partition": "main", "time": "12:00:00", "comment": "it's $(a, b)"},
+            "srun": {"label": True},
+            "control_sbatch": {"time": "30"},
+        },
+    }
+    (site.directory / "job.yaml").write_text(json.dumps(job))
+    run = site.start("--config=job.yaml", "--detach")
+    run.wait(lambda: len(run.lines()) == 4, "four ranks")
+    ranks = [json.loads(line) for line in run.lines()]
+    places = [(r["RANK"], r["LOCAL_RANK"], r["GROUP_RANK"], r["WORLD_SIZE"]) for r in ranks]
+    assert places == [tuple(place) for place in ("0004", "1104", "2014", "3114")]
+    for rank in ranks:
+        assert (rank["AWKWARD"], rank["uid"]) == (AWKWARD, 1)
+        assert rank["argv"] == [AWKWARD.replace("{replica_id}", "0")]
+        assert (rank["CUDA_VISIBLE_DEVICES"], rank["GLOO_SOCKET_IFNAME"]) == ("0,1", "sleth0")
+    status = run.status()
+    addresses = [
+        f"{ranks[3]['MASTER_ADDR']}:{ranks[3]['MASTER_PORT']}",
+        run.dir.runner_record().address,
+    ]
+    for address in (*addresses, status.lighthouse_address.removeprefix("http://")):
+        assert address.startswith("10.77.0.") and 21000 <= int(address[-5:]) <= 21050
+    assert 21000 <= int(ranks[0]["TORCHFT_MANAGER_PORT"]) <= 21050
+
+    group = job_fields(site, status.groups[0].job_id)
+    wanted = {"TimeLimit": "12:00:00", "NumCPUs": "6", "MinMemoryNode": "500M", "Requeue": "0"}
+    assert {key: group[key] for key in wanted} == wanted
+    assert job_fields(site, status.lighthouse.job_id)["TimeLimit"] == "00:30:00"
+    assert "it's $(a, b)" in site.cluster.queue("%k")
+    assert "1: " in run.dir.job_log(f"{run.id}-g0-0").read_text()
+    script = site.execute("scontrol", "write", "batch_script", status.groups[0].job_id, "-").stdout
+    assert "second line" not in script
+
+    run.punish("kill_one", "--fault=sigkill", "--group=0", "--rank=3")
+    run.wait(lambda: len(run.lines(attempt=1)) == 4, "all four ranks to restart")
+    assert run.status().groups[0].job_id == status.groups[0].job_id
+
+
+def test_the_headline_command_trains_32_ranks_under_a_kill_loop(slurm):
+    runner = [sys.executable, ROOT / "runner.py", "--nodes=2", "--nproc-per-node=8"]
+    # Two cores cannot run 32 starting ranks and keep the default one-second heartbeats.
+    patient = ["--set=lighthouse.heartbeat_timeout_secs=5", "--set=recovery.node_timeout_secs=20"]
+    run = slurm.watch(slurm.spawn(*runner, "--replica-count=2", *patient))
+    run.wait_training(steps=2)
+    assert "scheduler: slurm, because its controller answers" in run.output()
+    loop = ["kill_loop", "--mtbf-secs=0.1", "--num-failures=1"]
+    slurm.execute(sys.executable, ROOT / "punisher.py", *loop)
+    run.wait_event(ev.StateHeld, attempt=1)
+    assert sorted(run.restarts()) == [0, 1]
+
+
+def test_groups_and_the_lighthouse_outlive_their_nodes(slurm):
+    run = slurm.train("--nodes=2", WHOLE_NODES, CONTROL_APART, "--verify", "--", NO_TIMEOUT)
+    run.wait_training(steps=12)
+    lost = []
+    for group in (0, 1):
+        lost.append(run.status().groups[group].hosts[0])
+        slurm.cluster.power_off(lost[-1])
+        run.wait_rejoined(group, attempt=1)
+        assert run.events(ev.LaunchRetired, group=group)[0].cause == "node-lost"
+        assert run.events(ev.LaunchRequested, group=group)[-1].exclude == sorted(lost)
+    assert run.restarts() == [1, 1]
+
+    # The group's processes live on behind the pulled cable, and come back.
+    cut, old_job = run.status().groups[1].hosts[0], f"{run.id}-g1-1"
+    slurm.cluster.control("cut-node", cut)
+    run.wait_rejoined(group=1, attempt=2)
+    last_commit = run.commits(1, attempt=1)[-1]
+    slurm.cluster.control("heal-node", cut)
+    agent = {f"--run-dir={run.dir.path}", "--group=1", "--launch=1"}
+    run.wait(
+        lambda: not any(agent <= set(p.info["cmdline"]) for p in slurm.own_processes()),
+        f"{old_job} to be fenced off",
+    )
+    assert run.commits(1, attempt=1)[-1] == last_commit
+    run.wait_training()
+    run.assert_equal_weights()
+    assert run.report()["verdict"]["result"] == "pass"
+
+
+def test_the_control_jobs_outlive_their_node(slurm):
+    """Both are on the first node, which the groups avoid."""
+    run = slurm.train("--detach", "--set=slurm.sbatch.exclude=sln1", "--", NO_TIMEOUT)
+    run.wait_training()
+    assert (run.dir.runner_record().host, run.status().lighthouse.hosts) == ("sln1", ["sln1"])
+    slurm.cluster.power_off("sln1")
+    slurm.execute("scontrol", "update", "NodeName=sln1", "State=DOWN", "Reason=power")
+    run.wait_event(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
+    run.wait_training()
+    assert run.restarts() == [0, 0] and run.events(ev.RunnerStarted, generation=2)
+    run.assert_equal_weights()
+
+
+def test_preemption_is_free_and_a_cancellation_is_not(slurm):
+    run = slurm.train(WHOLE_NODES, CONTROL_APART, "--max-restarts=0", "--", "--exit-on=SIGTERM")
+    run.wait_training()
+    host = run.status().groups[1].hosts[0]
+    urgent = ["--partition=urgent", f"--nodelist={host}", "--gres=gpu:8", "--wrap=sleep 1"]
+    slurm.execute("sbatch", "--output=/dev/null", *urgent)
+    run.wait_rejoined(group=1, attempt=1)
+    assert "got SIGTERM" in run.lines(1, attempt=0)
+    assert run.events(ev.JobEnded, group=1)[0].cause == "preempted"
+
+    slurm.execute("scancel", run.status().groups[1].job_id)
+    assert "max_restarts (0) is used up" in run.wait_event(ev.GroupAbandoned, group=1).reason
+    run.wait_steps()
+
+
+def test_jobs_are_replaced_in_turn_before_their_time_limit(slurm):
+    calls = slurm.directory / "squeue-calls"
+    shim(slurm, "squeue", f'date +%s >>"{calls}"; exec $real "$@"')
+    run = slurm.train(
+        *("--detach", "--max-restarts=0", "--set=slurm.sbatch.time=1"),
+        *("--set=recovery.warning_signal=SIGUSR1", "--", "--exit-on=SIGUSR1", NO_TIMEOUT),
+    )
+    run.wait_training()
+    quiet_from = run.events(ev.StepCommitted)[-1].at
+    quiet_until = run.wait_event(ev.LaunchRetired, cause="time-limit").at
+    assert (
+        len([t for t in calls.read_text().split() if quiet_from + 3 < int(t) < quiet_until - 3])
+        == 0
+    )
+
+    run.wait_event(ev.RunnerStarted, generation=2)
+    run.wait_training()
+    assert min(run.restarts()) >= 1 and run.events(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
+    assert all("got SIGUSR1" in run.lines(group, attempt=0) for group in (0, 1))
+    assert not run.events(ev.RollbackStarted) and not run.events(ev.GroupAbandoned)
+    run.assert_equal_weights()
+
+
+def test_a_full_queue_is_waited_for_and_a_strangers_job_is_left_alone(slurm):
+    stranger = ["--job-name=sft_llama", f"--nodes={NODES}", "--gres=gpu:8", "--wrap=sleep 1000"]
+    slurm.execute("sbatch", "--output=/dev/null", *stranger)
+    run = slurm.start("--name=ft", *SLEEP)
+    run.wait(lambda: all("PENDING (" in g.detail for g in run.status().groups), "Slurm's reason")
+    assert "PENDING (Resources)" in slurm.cli("status").stdout
+    assert len(run.events(ev.LaunchRequested)) == 3
+
+    run.punish("kill_all")
+    run.wait(lambda: len(run.events(ev.LaunchSubmitted)) == 5, "both to be submitted again")
+    assert {event.cause for event in run.events(ev.JobEnded)} == {"cancelled"}
+    run.stop()
+    assert slurm.cluster.queue() == ["sft_llama"]
+
+
+def test_a_rejection_is_shown_in_slurms_words_and_leaves_nothing(slurm):
+    refused = slurm.cli("run", "--scheduler=slurm", "--set=slurm.sbatch.partition=nope", code=2)
+    assert "Invalid partition name specified" in refused.stderr and not slurm.home.exists()
+
+    # Refused only once the run has begun: the second group asks for more than a node has.
+    shim(slurm, "sbatch", 'case "$*" in *-g1-*) exec $real "$@" --mem=9T;; esac; exec $real "$@"')
+    run = slurm.start(*SLEEP)
+    assert run.exit_code() == 1
+    assert "Memory specification can not be satisfied" in run.output()
+    assert len(run.events(ev.SubmitFailed)) == 1 and not slurm.cluster.queue()
+
+
+def test_a_runner_killed_during_a_submit_leaves_no_duplicate(slurm):
+    shim(slurm, "sbatch", '$real "$@"; case "$*" in *--parsable*-g1-0*) kill -KILL $PPID;; esac')
+    run = slurm.start("--replica-count=3", *SLEEP)
+    assert run.exit_code() in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    assert not run.events(ev.LaunchSubmitted, group=1)
+
+    slurm.cli("resume", "--detach")
+    run.wait(lambda: len(run.events(ev.ServiceReady)) == 4, "every group to start")
+    jobs = sorted(name.removeprefix(run.id) for name in slurm.jobs_of(run))
+    assert jobs == ["-g0-0", "-g1-0", "-g2-1", "-lighthouse-0", "-runner", "-runner"]
+    assert "already has a live runner" in slurm.cli("resume", code=2).stderr
+
+    slurm.execute("scancel", f"--name={run.id}-runner")
+    wait_for(lambda: run.dir.runner_record().released, "the runner to leave")
+    run.stop()
+    assert run.status().state == "stopped" and not slurm.jobs_of(run)
+
+
+def test_training_and_restarts_go_on_without_slurmctld_and_a_bad_node_is_left(slurm):
+    bad_hosts = slurm.directory / "bad-hosts"
+    bad_hosts.mkdir()
+    script = slurm.directory / "picky.py"
+    script.write_text(
+        "import os, runpy, socket\n"
+        f"assert socket.gethostname() not in os.listdir({str(bad_hosts)!r})\n"
+        f"runpy.run_path({str(slurm.trainer())!r}, run_name='__main__')\n"
+    )
+    run = slurm.start(script, WHOLE_NODES, "--", NO_TIMEOUT)
+    run.wait_training()
+    first = run.status().groups
+    with slurm.cluster.controller_down():
+        run.punish("kill_one", "--fault=sigkill", "--group=1")
+        run.wait_rejoined(group=1, attempt=1)
+        (bad_hosts / first[1].hosts[0]).touch()
+        run.punish("kill_one", "--fault=sigkill", "--group=1")
+        assert run.wait_event(ev.LaunchRetired, group=1).cause == "bad-node"
+        assert "Unable to contact slurm controller" in run.wait_event(ev.Notice).message
+        run.wait_steps()
+    run.wait_rejoined(group=1, attempt=4)
+    after = run.status().groups
+    assert (after[0].job_id, after[0].restarts) == (first[0].job_id, 0)
+    assert after[1].hosts != first[1].hosts
+
+
+def test_torchx_puts_the_runner_in_a_job_and_cancelling_that_stops_the_run(slurm):
+    arguments = ["--replica_count=1", "--env", "A=1", "--", "--step-secs=0.02"]
+    slurm.execute("torchx", "run", "-s", "slurm", "ftjobs.train", *arguments)
+    history = wait_for(lambda: list(slurm.home.glob("*/history.jsonl")), "the run's directory")[0]
+    run = WatchedRun(slurm, history.parent.name)
+    run.wait_training()
+    assert run.status().scheduler == "slurm"
+    slurm.execute("scancel", run.dir.runner_record().job_id)
+    assert run.wait_ended().message == "the runner's job was cancelled"
+    wait_for(lambda: not slurm.cluster.queue(), "an empty queue")
