@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import resource
 import signal
 import threading
 import time
@@ -53,6 +54,9 @@ def host_runner(
         await runner.serve()
         return result
 
+    # One connection for each agent, and a usual soft limit is 1024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     return asyncio.run(main())
 
 

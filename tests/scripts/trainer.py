@@ -19,7 +19,6 @@ parser.add_argument("--timeout-secs", type=float, default=60)
 parser.add_argument("--checkpoint-every", type=int)
 parser.add_argument("--bug", choices=["optimizer", "stale-lr", "no-average"])
 parser.add_argument("--exit-on", help="a signal that makes it say so and exit 0")
-parser.add_argument("--quit-file", type=Path, help="holds the last step, once it exists")
 parser.add_argument("--orders", type=Path, help="a directory of GROUP-RANK files; see obey()")
 parser.add_argument("--crash-at", type=int, help="group 1's first attempt raises at this step")
 parser.add_argument("--restart-delay", type=float, default=0)
@@ -57,6 +56,7 @@ def on_signal(number, frame):
     os._exit(0)
 
 
+print(f"pid {os.getpid()}")
 if args.exit_on:
     signal.signal(signal.Signals[args.exit_on], on_signal)
 if attempt:
@@ -99,16 +99,8 @@ if args.checkpoint_every and checkpoint.exists():
 net = model if args.bug == "no-average" else torchft.DistributedDataParallel(manager, model)
 data = torch.Generator().manual_seed(1000 * group + attempt)
 
-
-def last_step():
-    return (
-        int(args.quit_file.read_text())
-        if args.quit_file and args.quit_file.exists()
-        else args.steps
-    )
-
-
-while manager.current_step() < last_step():
+print("joining")
+while manager.current_step() < args.steps:
     obey()
     if (group, attempt) == (1, 0) and args.crash_at and manager.current_step() >= args.crash_at:
         raise ValueError("the planted crash")

@@ -1,0 +1,183 @@
+"""Five groups of the test trainer, under each launcher that is compared.
+
+Every figure comes from the `commit STEP DIGEST TIME` lines that the trainers print themselves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from ftjobs import api
+
+GROUPS = 5
+ROOT = Path(__file__).parent.parent
+TRAINER = ROOT / "tests" / "scripts" / "trainer.py"
+BIN = Path(sys.executable).parent
+
+
+class Fleet(Protocol):
+    def logs(self, group: int) -> Sequence[Path]:
+        """One for each of the group's lives, in order."""
+
+    def relaunch(self, group: int) -> None:
+        """Called right after its worker was killed."""
+
+
+class Trainers:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def lives(self, group: int) -> list[str]:
+        return [log.read_text(errors="replace") for log in self._fleet.logs(group)]
+
+    def commits(self, group: int) -> list[float]:
+        return [t for life in self.lives(group) for t in commit_times(life)]
+
+    def pid(self, group: int) -> int:
+        return int(re.findall(r"^pid (\d+)$", "".join(self.lives(group)), re.MULTILINE)[-1])
+
+    def kill(self, group: int) -> float:
+        pid = self.pid(group)
+        killed_at = time.time()
+        os.kill(pid, signal.SIGKILL)
+        self._fleet.relaunch(group)
+        return killed_at
+
+    def settle(self, since: float, steps: int = 5, timeout_secs: float = 400) -> None:
+        """Until every group has committed `steps` times after `since`."""
+        deadline = time.time() + timeout_secs
+        for group in range(GROUPS):
+            while sum(at > since for at in self.commits(group)) < steps:
+                if time.time() > deadline:
+                    raise TimeoutError(f"group {group} did not train again in {timeout_secs:g} s")
+                time.sleep(0.2)
+
+    def longest_gap(self, groups: Sequence[int], since: float) -> float:
+        gaps = []
+        for group in groups:
+            times = self.commits(group)
+            gaps += [b - a for a, b in itertools.pairwise(times) if b > since]
+        return max(gaps)
+
+
+def commit_times(log: str) -> list[float]:
+    return [float(at) for at in re.findall(r"^commit \d+ \w+ (\d+\.\d{4})$", log, re.MULTILINE)]
+
+
+class FtjobsFleet:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def logs(self, group: int) -> list[Path]:
+        logs = self._directory.glob(f"logs/group-{group}/attempt-*/rank-0.log")
+        return sorted(logs, key=lambda log: int(log.parent.name.removeprefix("attempt-")))
+
+    def relaunch(self, group: int) -> None:
+        """The runner does."""
+
+
+@contextlib.contextmanager
+def under_ftjobs(step_secs: float) -> Iterator[tuple[Trainers, api.Run]]:
+    args = [f"--step-secs={step_secs}"]
+    with api.start(script=TRAINER, args=args, replica_count=GROUPS, scheduler="local") as run:
+        yield Trainers(FtjobsFleet(run.directory)), run
+
+
+class StockFleet:
+    """The stock lighthouse and one torchrun for each group, relaunched at once."""
+
+    def __init__(self, directory: Path, lighthouse_flags: Sequence[str]) -> None:
+        self._directory = directory
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._lives = [0] * GROUPS
+        self._lighthouse_flags = lighthouse_flags
+        self._url = ""
+
+    def start(self) -> None:
+        log = self._directory / "lighthouse.log"
+        flags = ["--min_replicas=1", "--bind=127.0.0.1:0", *self._lighthouse_flags]
+        self._spawn([BIN / "torchft_lighthouse", *flags], log, {})
+        while not (port := re.search(r"listening on: \S+:(\d+)", log.read_text())):
+            time.sleep(0.2)
+        self._url = f"http://127.0.0.1:{port[1]}"
+        for group in range(GROUPS):
+            self.relaunch(group)
+
+    def logs(self, group: int) -> list[Path]:
+        return [self._directory / f"{group}-{life}.log" for life in range(self._lives[group])]
+
+    def relaunch(self, group: int) -> None:
+        self._lives[group] += 1
+        rendezvous = [
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+        ]
+        env = {"TORCHFT_LIGHTHOUSE": self._url, "REPLICA_GROUP_ID": str(group), "RUST_LOG": "warn"}
+        command = [BIN / "torchrun", *rendezvous, TRAINER, "--step-secs=0.1"]
+        self._spawn(command, self.logs(group)[-1], env)
+
+    def close(self) -> None:
+        for process in self._processes:
+            kill_tree(process)
+
+    def _spawn(self, command: Sequence[str | Path], log: Path, env: dict[str, str]) -> None:
+        with log.open("wb") as output:
+            env = {**os.environ, "OMP_NUM_THREADS": "1", **env}
+            self._processes.append(subprocess.Popen(command, env=env, stdout=output, stderr=output))
+
+
+@contextlib.contextmanager
+def under_torchrun(directory: Path, lighthouse_flags: Sequence[str]) -> Iterator[Trainers]:
+    directory.mkdir()
+    with contextlib.closing(StockFleet(directory, lighthouse_flags)) as fleet:
+        fleet.start()
+        yield Trainers(fleet)
+
+
+class RayFleet:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def logs(self, group: int) -> list[Path]:
+        return list(self._directory.glob(f"{group}.log"))
+
+    def relaunch(self, group: int) -> None:
+        """Ray Train does."""
+
+
+@contextlib.contextmanager
+def under_ray(directory: Path, python: Path) -> Iterator[Trainers]:
+    """In a network namespace with only loopback, because Ray listens on every interface."""
+    directory.mkdir()
+    driver = [python, Path(__file__).with_name("ray_driver.py"), TRAINER, directory, str(GROUPS)]
+    isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
+    with (directory / "driver.log").open("wb") as output:
+        process = subprocess.Popen(
+            [*isolate, "sh", *map(str, driver)], stdout=output, stderr=output
+        )
+    try:
+        yield Trainers(RayFleet(directory))
+    finally:
+        kill_tree(process)
+
+
+def kill_tree(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        root = psutil.Process(process.pid)
+        for each in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
