@@ -6,6 +6,7 @@ import contextlib
 
 from ftjobs.errors import UnreachableError
 from ftjobs.history.rundir import RunDir
+from ftjobs.schedulers.kubernetes.layout import SETTINGS_FILE
 from ftjobs.wire.control import Reply, Request, StopRun
 from ftjobs.wire.rpc import call_runner
 
@@ -19,15 +20,17 @@ class Access:
     def __init__(self, run: RunDir) -> None:
         self.run = run
 
-    def refresh(self, logs: bool = False) -> None:
-        """Brings the history in `run`, and the logs if asked, up to date. Here they always are."""
+    def refresh(self, logs: bool | str = False) -> None:
+        """Updates the history in `run`, and all logs or those that match a glob.
+
+        Here they always are up to date.
+        """
 
     def call(self, request: Request) -> Reply:
         record = self.run.runner_record()
         if record is None or record.released:
             raise UnreachableError(f"{self.run.run_id} has no runner; `ftjobs resume` starts one")
-        timeout = _INJECT_TIMEOUT_SECS if request.type == "inject" else _STATUS_TIMEOUT_SECS
-        return call_runner(record.address, self.run.token(), request, timeout)
+        return call_runner(record.address, self.run.token(), request, timeout_for(request))
 
     def start_runner(self) -> None:
         """As a job, so that it outlives this process."""
@@ -69,5 +72,17 @@ class Access:
         """After the end. The runner has cancelled its jobs, so nothing is left here."""
 
 
+def timeout_for(request: Request) -> float:
+    return _INJECT_TIMEOUT_SECS if request.type == "inject" else _STATUS_TIMEOUT_SECS
+
+
+def is_mirror(run: RunDir) -> bool:
+    return (run.path / SETTINGS_FILE).exists()
+
+
 def access_to(run: RunDir) -> Access:
+    if is_mirror(run):
+        from ftjobs.api._kubernetes import KubernetesAccess
+
+        return KubernetesAccess(run)
     return Access(run)

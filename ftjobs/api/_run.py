@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ftjobs.api._access import access_to
+from ftjobs.api._access import access_to, is_mirror
 from ftjobs.config.loading import load_config
 from ftjobs.errors import FtjobsError, UnreachableError, UsageError
 from ftjobs.events import RunCreated
 from ftjobs.history.log import HistoryReader, read_history
 from ftjobs.history.logs import LogReader
-from ftjobs.history.rundir import RunDir, find_run
+from ftjobs.history.rundir import RunDir, all_runs, find_run, has_ended
 from ftjobs.punisher.loop import Punisher
 from ftjobs.punisher.mixes import parse_mix
 from ftjobs.punisher.schedule import Distribution, Strike, draw_strikes
@@ -44,6 +45,10 @@ def start_detached(backend: Backend) -> Run:
     from ftjobs.runner.creation import create_run
 
     create_run(backend, detached=True)
+    if backend.config.scheduler == "kubernetes":
+        from ftjobs.api._kubernetes import mark_as_mirror
+
+        mark_as_mirror(backend.run, backend.config)
     run = Run(backend.run)
     try:
         run._access.start_runner()
@@ -53,12 +58,26 @@ def start_detached(backend: Backend) -> Run:
     return run
 
 
+def _find(reference: str | None) -> RunDir:
+    try:
+        return find_run(reference)
+    except UsageError as error:
+        if not str(error).startswith("several runs"):
+            raise
+    # A mirror does not know that its run has ended until it is refreshed.
+    for run in all_runs():
+        if is_mirror(run) and not has_ended(run):
+            with contextlib.suppress(FtjobsError):
+                access_to(run).refresh()
+    return find_run(reference)
+
+
 class Run:
     """As a context manager, it stops the run on the way out."""
 
     def __init__(self, run: str | RunDir | None = None) -> None:
         """Opens a run by id, name or directory. None means the only one that it can mean."""
-        self._dir = run if isinstance(run, RunDir) else find_run(run)
+        self._dir = run if isinstance(run, RunDir) else _find(run)
         self._access = access_to(self._dir)
         self._reader = HistoryReader(self._dir.history)
         self._state: RunState | None = None

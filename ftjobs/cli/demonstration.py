@@ -19,7 +19,6 @@ from ftjobs.punisher.loop import Punisher
 from ftjobs.punisher.schedule import Strike
 from ftjobs.punisher.targets import Aim
 from ftjobs.report.text import render_text
-from ftjobs.runner.creation import create_run
 from ftjobs.wire.control import RunStatus
 
 DEFAULTS = {"name": "demo", "scheduler": "local", "replica_count": 3, "verify": True}
@@ -47,12 +46,11 @@ def run(config: RunConfig, detach: bool, dry_run: bool) -> int:
             _punish(handle, click.echo)
             code = EXIT_FAILED if handle.wait().state == "failed" else 0
     else:
-        create_run(backend, detached=False)
-        attached.announce(backend.run)
+        attached.begin(backend)
         # The runner tells of each fault, so the punisher need not.
         punisher = threading.Thread(target=_punish, args=(Run(backend.run), str), daemon=True)
         punisher.start()
-        code = attached.attend(backend)
+        code = attached.attend(backend.run)
         punisher.join()
     handle = Run(backend.run)
     report = handle.report()

@@ -19,7 +19,15 @@ _NUMBER = click.IntRange(min=0)
 
 
 @click.command("list")
-def list_runs() -> None:
+@click.option(
+    "--kubernetes",
+    "namespace",
+    is_flag=False,
+    flag_value="",
+    metavar="[NAMESPACE]",
+    help="First find the runs that other machines started, in the current context.",
+)
+def list_runs(namespace: str | None) -> None:
     """List the runs in $FTJOBS_HOME (default ~/.ftjobs), the most recently active last."""
     from rich.console import Console
     from rich.text import Text
@@ -28,6 +36,10 @@ def list_runs() -> None:
     from ftjobs.cli.tables import plain_table
     from ftjobs.history.rundir import all_runs
 
+    if namespace is not None:
+        from ftjobs.api._kubernetes import adopt_runs
+
+        adopt_runs(namespace)
     table = plain_table("RUN", "SCHEDULER", "STATE", "STEP", "GROUPS", "CREATED")
     for run in all_runs():
         try:
@@ -103,10 +115,12 @@ def logs(
     handle = Run(run)
     reader = LogReader(handle._dir, group, attempt, rank)
     count = handle.status().replica_count
+    numbers = ["*" if number is None else number for number in (group, attempt, rank)]
+    wanted = numbers == ["*"] * 3 or "logs/group-{}/attempt-{}/rank-{}.log".format(*numbers)
     found = False
     while True:
         final = not follow or handle.status().ended
-        handle._access.refresh(logs=True)
+        handle._access.refresh(logs=wanted)
         for line in reader.read(final):
             found = True
             click.echo(str(line))

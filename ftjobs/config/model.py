@@ -105,14 +105,30 @@ class Slurm(Section):
 
 
 class Kubernetes(Section):
-    namespace: Line | None = None
-    """Unset: the namespace of the kubeconfig's current context."""
+    context: Line | None = None
+    """The kubeconfig's context. Unset: the one that is current when the run starts."""
+    namespace: Annotated[Text, _must_match(r"[a-z0-9-]{1,63}", "a namespace's name")] | None = None
+    """Unset: the context's namespace."""
     image: Line | None = None
     """An image with ftjobs and your script. Required."""
     pvc: Line | None = None
-    """A claim that every pod can mount, for the history, logs and checkpoints. Required."""
+    """A ReadWriteMany claim, for the history, logs and checkpoints. Required."""
+    image_pull_secrets: list[Line] = []
+    """Names of Secrets for pulling the image."""
+    priority_class: Line | None = None
+    """The PriorityClass of every pod."""
+    tolerations: list[dict[str, Any]] = []
+    """Tolerations of every pod, as Kubernetes spells them."""
+    volumes: list[dict[str, Any]] = []
+    """Mounted in every pod. Each is a `mountPath`, `readOnly` or `subPath`, and a volume source."""
+    node_selector: dict[Line, Text] = {}
+    """Node labels that the groups need."""
+    labels: dict[Line, Text] = {}
+    """Labels of the groups' Jobs and pods, such as Kueue's queue name."""
     pod_patch: dict[str, Any] = {}
-    """Merged into every pod, last."""
+    """Merged into every pod, after the keys above. The container's name is `ftjobs`."""
+    group_pod_patch: dict[str, Any] = {}
+    """Merged into the groups' pods, after `pod_patch`."""
 
 
 class Network(Section):

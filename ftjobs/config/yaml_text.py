@@ -17,7 +17,9 @@ MAX_DEPTH = 32
 
 KeyPath = tuple[str, ...]
 
-_TYPED_KEYS = {("kubernetes", key) for key in ("pod_patch", "tolerations", "volumes")}
+_TYPED_KEYS = {
+    ("kubernetes", key) for key in ("pod_patch", "group_pod_patch", "tolerations", "volumes")
+}
 _TAG = "tag:yaml.org,2002:"
 
 

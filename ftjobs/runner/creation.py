@@ -11,6 +11,7 @@ from ftjobs.jobs import apps, preflight, workload
 from ftjobs.runner.metrics import require_prometheus
 from ftjobs.schedulers.base import Backend
 from ftjobs.schedulers.choice import open_backend, with_scheduler
+from ftjobs.schedulers.kubernetes.layout import directory_in_pods
 from ftjobs.wire.addresses import advertised_host
 
 
@@ -28,7 +29,8 @@ def create_run(backend: Backend, detached: bool) -> None:
     run, config = backend.run, backend.config
     if not detached or config.scheduler == "local":
         advertised_host(config)
-    preflight.check_lighthouse(config)
+    if config.scheduler != "kubernetes":  # there only the pods need to reach it
+        preflight.check_lighthouse(config)
     backend.check(apps.launch_app(run, config, 0, 0))
     if not config.lighthouse.address:
         backend.check(apps.launch_app(run, config, LIGHTHOUSE, 0))
@@ -37,10 +39,12 @@ def create_run(backend: Backend, detached: bool) -> None:
 
 def preview_run(backend: Backend, detached: bool) -> str:
     run, config = backend.run, backend.config
+    in_pods = config.scheduler == "kubernetes"
     first = 0 if config.lighthouse.address else LIGHTHOUSE
-    jobs = [apps.runner_app(run, config)] if detached else []
+    jobs = [apps.runner_app(run, config)] if detached or in_pods else []
     jobs += [apps.launch_app(run, config, group, 0) for group in range(first, config.replica_count)]
-    command = workload.sample_command(config, run.checkpoints)
+    checkpoints = (directory_in_pods(run.run_id) if in_pods else run).checkpoints
+    command = workload.sample_command(config, checkpoints)
     notes = [
         f"Scheduler: {config.scheduler}",
         f"Group 0's workers run: {shlex.join(command.argv())}",

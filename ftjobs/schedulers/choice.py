@@ -12,14 +12,22 @@ from ftjobs.schedulers.local import LocalBackend
 def open_backend(run: RunDir, config: RunConfig) -> Backend:
     if config.scheduler == "slurm":
         return slurm.SlurmBackend(run, config)
+    if config.scheduler == "kubernetes":
+        from ftjobs.schedulers.kubernetes.backend import KubernetesBackend
+
+        return KubernetesBackend(run, config)
     return LocalBackend(run, config)
 
 
 def with_scheduler(config: RunConfig) -> RunConfig:
-    """Settles `auto`, and the GPU request where the user made none."""
+    """Settles `auto`, the Kubernetes context, and the GPU request where the user made none."""
     if config.scheduler == "auto":
         chosen = "slurm" if slurm.controller_answers() else "local"
         config = config.model_copy(update={"scheduler": chosen})
+    if config.scheduler == "kubernetes":
+        from ftjobs.schedulers.kubernetes.cluster import pinned
+
+        config = config.model_copy(update={"kubernetes": pinned(config.kubernetes)})
     if config.resources.gpu is None and _wants_gpus(config):
         count = config.nproc_per_node if isinstance(config.nproc_per_node, int) else 1
         resources = config.resources.model_copy(update={"gpu": count})

@@ -1,0 +1,201 @@
+"""Reaching a run from a machine that has only a kubeconfig. Its run directory is a mirror."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import re
+import threading
+from collections.abc import Iterator
+
+from ftjobs import events as ev
+from ftjobs.api._access import Access, timeout_for
+from ftjobs.config.model import Kubernetes, RunConfig
+from ftjobs.errors import FtjobsError, UnreachableError, UsageError
+from ftjobs.history.log import encode, read_history
+from ftjobs.history.rundir import RunDir, has_ended, home, write_atomically
+from ftjobs.jobs import apps
+from ftjobs.runner import fold
+from ftjobs.runner.journal import Clock, Journal
+from ftjobs.schedulers.kubernetes import layout, manifests, mirroring, states, teardown
+from ftjobs.schedulers.kubernetes.backend import KubernetesBackend
+from ftjobs.schedulers.kubernetes.bridge import Question
+from ftjobs.schedulers.kubernetes.channel import BrokenChannelError, Channel
+from ftjobs.schedulers.kubernetes.cluster import Cluster, Object, pinned
+from ftjobs.schedulers.kubernetes.reader import reader_channel
+from ftjobs.wire.control import Reply, Request, StopRun
+
+# Markers in the mirror. With them, an ended run needs the cluster no more.
+_HAS_ALL_LOGS = ".has-all-logs"
+_CLEANED_UP = ".cleaned-up"
+
+
+class KubernetesAccess(Access):
+    def __init__(self, run: RunDir) -> None:
+        super().__init__(run)
+        config = RunConfig.model_validate_json((run.path / layout.SETTINGS_FILE).read_bytes())
+        self._backend = KubernetesBackend(run, config)
+        self._cluster = self._backend.cluster
+        self._runner_name = apps.runner_job_name(run.run_id)
+        self._channel: Channel | None = None
+        self._talking = threading.RLock()
+        self._last_break = ""
+
+    def refresh(self, logs: bool | str = False) -> None:
+        """While the runner's pod is on its way, the mirror stays as it is."""
+        patterns = [mirroring.HISTORY]
+        if logs:
+            patterns.append(mirroring.ALL_LOGS if logs is True else logs)
+        with self._exclusively():
+            ended = has_ended(self.run)
+            if ended and (not logs or (self.run.path / _HAS_ALL_LOGS).exists()):
+                return
+            try:
+                self._fetch(self._runner_channel(), patterns)
+            except BrokenChannelError as error:
+                self._last_break = str(error)
+                if not ended and self._cluster.get("ReplicaSet", self._runner_name):
+                    return
+                with reader_channel(self._backend) as channel:
+                    self._fetch(channel, patterns)
+
+    def call(self, request: Request) -> Reply:
+        if has_ended(self.run):
+            raise UnreachableError(f"{self.run.run_id} is over")
+        with self._talking:
+            question = Question(request=request, timeout_secs=timeout_for(request))
+            answer = self._runner_channel().ask(question)
+        if answer.reply is None:
+            raise UnreachableError(answer.unreachable)
+        if answer.reply.error:
+            raise UsageError(answer.reply.error)
+        return answer.reply
+
+    def start_runner(self) -> None:
+        try:
+            self._backend.launch(apps.runner_app(self.run, self._backend.config))
+        except FtjobsError as error:
+            if len(self.run.history.read_bytes().splitlines()) == 1 and not self._is_adopted():
+                with contextlib.suppress(FtjobsError):
+                    self._cluster.delete("ConfigMap", self.run.run_id)
+                    (self.run.path / _CLEANED_UP).touch()
+                    self._end_mirror(ev.RunEnding(outcome="failed", message=str(error)))
+            raise
+
+    def why_no_runner(self) -> str:
+        replica_set = self._cluster.get("ReplicaSet", self._runner_name)
+        if replica_set is None:
+            return ""
+        if refusal := states.condition(replica_set, "ReplicaFailure"):
+            return f"the runner's pod cannot be made: {refusal.get('message')}"
+        pods = [pod for pod in self._runner_pods() if not states.is_deleted(pod)]
+        warn = self._backend.warnings()
+        if reason := next(filter(None, (states.why_pod_waits(pod, warn) for pod in pods)), ""):
+            return f"the runner's pod waits: {reason}"
+        if any(map(states.is_running, pods)) and self._last_break:
+            return self._last_break
+        return "the runner's pod is starting"
+
+    def request_stop(self) -> None:
+        """With no runner to ask, deletes the run's objects and ends its history."""
+        try:
+            self.call(StopRun())
+            return
+        except UnreachableError:
+            teardown.delete_run(self._cluster, self.run.run_id)
+        ending = ev.RunEnding(outcome="stopped", message="stopped by request")
+        with self._exclusively():
+            # What kept the runner from starting, such as a missing claim, stops a reader too.
+            with contextlib.suppress(UnreachableError), reader_channel(self._backend) as channel:
+                self._fetch(channel, [mirroring.HISTORY])
+                size = self.run.history.stat().st_size
+                channel.ask(Question(last_records=(size, self._last_records(ending).decode())))
+                self._fetch(channel, [mirroring.HISTORY])
+            self._end_mirror(ending)
+
+    def clean_up(self) -> None:
+        """The mirror has the whole history by now. Logs stay on the claim until asked for."""
+        if not (self.run.path / _CLEANED_UP).exists():
+            self.refresh()
+            teardown.delete_run(self._cluster, self.run.run_id)
+            (self.run.path / _CLEANED_UP).touch()
+
+    def _is_adopted(self) -> bool:
+        return not (self.run.path / "token").exists()
+
+    def _runner_pods(self) -> list[Object]:
+        selector = layout.selector(self.run.run_id, apps.RUNNER_ROLE)
+        return self._cluster.items("Pod", labelSelector=selector)
+
+    def _runner_channel(self) -> Channel:
+        if self._channel is None or not self._channel.is_open():
+            self._channel, self._last_break = None, ""
+            # A pod on a node that is known to be dead still reads as running, but not as ready.
+            pods = [p for p in self._runner_pods() if not states.condition(p, "Ready", "False")]
+            if not (pod := next(filter(states.is_running, pods), None)):
+                raise BrokenChannelError(f"{self.run.run_id} has no runner's pod at the moment")
+            name = pod["metadata"]["name"]
+            self._channel = Channel(self._cluster, self._backend.config, self.run.run_id, name)
+        return self._channel
+
+    def _fetch(self, channel: Channel, patterns: list[str]) -> None:
+        ended, more = has_ended(self.run), True
+        if ended:  # perhaps here alone, and then the claim's history must not replace it
+            patterns = [pattern for pattern in patterns if pattern != mirroring.HISTORY]
+        while more:
+            have = mirroring.marks(self.run.path, patterns)
+            answer = channel.ask(Question(patterns=patterns, have=have))
+            for change in answer.changes:
+                mirroring.apply(self.run.path, change)
+            more = answer.more
+        # The history is read first, so logs that came after its end are whole.
+        if mirroring.ALL_LOGS in patterns and has_ended(self.run):
+            (self.run.path / _HAS_ALL_LOGS).touch()
+
+    def _last_records(self, ending: ev.RunEnding) -> bytes:
+        """What a runner would record on finding that every job is gone."""
+        state = fold.replay(*read_history(self.run.history))
+        records: list[bytes] = []
+        if not state.ended:
+            journal = Journal(state, lambda event: records.append(encode(event)), Clock())
+            journal.record(ending.model_copy())
+            journal.decide()
+            for each in list(state.launches()):
+                journal.record(ev.JobEnded(group=each.group, launch=each.number, cause="run-ended"))
+            journal.decide()
+        return b"".join(records)
+
+    def _end_mirror(self, ending: ev.RunEnding) -> None:
+        records = self._last_records(ending)
+        with self.run.history.open("ab") as file:
+            file.write(records)
+
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        """Several commands can share one mirror."""
+        with self._talking, (self.run.path / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def mark_as_mirror(run: RunDir, config: RunConfig) -> None:
+    write_atomically(run.path / layout.SETTINGS_FILE, manifests.client_settings(config).encode())
+
+
+def adopt_runs(namespace: str) -> None:
+    """Starts a mirror of each run in the namespace that this machine does not know yet."""
+    if not re.fullmatch(r"[a-z0-9-]{0,63}", namespace):
+        raise UsageError(f"--kubernetes: {namespace!r} is not a namespace's name")
+    here = pinned(Kubernetes(namespace=namespace or None))
+    for owner in Cluster(here).items("ConfigMap", labelSelector=layout.RUN_LABEL):
+        run, files = RunDir(home() / owner["metadata"]["name"]), owner.get("data", {})
+        is_run = re.fullmatch(r"[a-z0-9-]+", run.run_id) and layout.SETTINGS_FILE in files
+        if is_run and not run.history.exists():
+            try:
+                config = RunConfig.model_validate_json(files[layout.SETTINGS_FILE])
+            except ValueError:
+                raise UsageError(f"{run.run_id} was started by a newer ftjobs") from None
+            settings = config.kubernetes.model_copy(update={"context": here.context})
+            run.logs.mkdir(parents=True, exist_ok=True)
+            mark_as_mirror(run, config.model_copy(update={"kubernetes": settings}))
+            write_atomically(run.history, files[layout.HEADER_FILE].encode(), mode=0o644)

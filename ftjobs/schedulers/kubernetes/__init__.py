@@ -1,0 +1,1 @@
+"""Kubernetes with built-in objects only: no operator, and no custom resource."""
