@@ -194,7 +194,8 @@ def slurm(options: argparse.Namespace) -> None:
     print(
         f"  {count} jobs: up in {up - started:.0f} s; {len(targets)} cancelled and replaced in "
         f"{punished - up:.0f} s; stopped in {stopped - punished:.0f} s, {left} left; "
-        f"{len(times['squeue'])} squeue, {len(times['scancel'])} scancel, at most {busiest} sbatch a second"
+        f"{len(times['squeue'])} squeue, {len(times['scancel'])} scancel, "
+        f"at most {busiest} sbatch a second"
     )
 
 

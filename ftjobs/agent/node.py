@@ -36,10 +36,9 @@ class Link(Protocol):
 
 
 class Agent:
-    def __init__(self, place: Placement, link: Link, orphan_secs: float = ORPHAN_SECS) -> None:
+    def __init__(self, place: Placement, link: Link) -> None:
         self._place = place
         self._link = link
-        self._orphan_secs = orphan_secs
         self._forks = ForkClient(place.fork_server_settings(), place.node_env(), place.cwd)
         self._facts = Facts()
         self._attempt: Attempt | None = None
@@ -144,11 +143,11 @@ class Agent:
     async def _leave_when_orphaned(self) -> None:
         """With neither a runner nor work, it would only hold on to the allocation."""
         needed_at = time.monotonic()
-        while time.monotonic() - needed_at < self._orphan_secs:
-            await asyncio.sleep(self._orphan_secs / 20)
+        while time.monotonic() - needed_at < ORPHAN_SECS:
+            await asyncio.sleep(ORPHAN_SECS / 20)
             if self._link.connected or (self._attempt and self._attempt.in_use()):
                 needed_at = time.monotonic()
-        log.info("no runner and nothing to do for %g s", self._orphan_secs)
+        log.info("no runner and nothing to do for %g s", ORPHAN_SECS)
         self._preempt(0)
 
     async def _serve_forks(self) -> None:

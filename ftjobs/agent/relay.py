@@ -97,12 +97,13 @@ class Relay:
         member = request.requester
         self._tag.replica_id = member.replica_id
         member.replica_id = self._alias or member.replica_id
+        if not self._has_asked and not self._released.is_set():
+            # Our offer may release the others, and then the lighthouse must know to wait for us.
+            await self._upstream.heartbeat(member.replica_id)
         self._asking_for = member.step
         self._observer.asked(member.step)
         self._offer_if_behind()
-        if not self._has_asked:
-            self._has_asked = True
-            self._upstream.heartbeat(member.replica_id)
+        self._has_asked = True
         try:
             while (response := await self._try_quorum(request)) is None:
                 # Others may have got the answer that we did not, and wait for us in a collective.

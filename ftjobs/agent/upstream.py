@@ -81,8 +81,8 @@ class Upstream:
         answered = call.done() and not call.cancelled() and not call.exception()
         return bytes(call.result()) if answered else None
 
-    def heartbeat(self, name: str) -> None:
-        self._in_background(self._heartbeat(name))
+    def heartbeat(self, name: str) -> asyncio.Task[None]:
+        return self._in_background(self._heartbeat(name))
 
     async def close(self) -> None:
         for task in list(self._tasks):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
 from torchx import specs
+from torchx.schedulers.api import DescribeAppResponse
+from torchx.schedulers.slurm_scheduler import SlurmScheduler
 
 from ftjobs.config.loading import load_config
 from ftjobs.config.model import RunConfig
@@ -57,5 +60,20 @@ def _standalone(config: RunConfig, group: int, arguments: list[str]) -> specs.Ap
 
 
 def _carrying(config: RunConfig, app: specs.AppDef) -> specs.AppDef:
+    _let_torchx_describe_queued_jobs()
     app.roles[0].env = handoff.pack(config) | {"FTJOBS_HOME": apps.as_text(str(home()))}
     return app
+
+
+@functools.cache
+def _let_torchx_describe_queued_jobs() -> None:
+    """On Slurm 22.05, `torchx run` submits and then dies of a KeyError if any job is queued."""
+    describe = SlurmScheduler.describe
+
+    def tolerant(self: SlurmScheduler, app_id: str) -> DescribeAppResponse | None:
+        try:
+            return describe(self, app_id)
+        except KeyError:
+            return DescribeAppResponse(app_id=app_id, state=specs.AppState.SUBMITTED)
+
+    SlurmScheduler.describe = tolerant  # type: ignore[method-assign]

@@ -23,6 +23,8 @@ _MAX_BACKOFF_SECS = 60
 # A job that is already ending is left alone this long, so that the scheduler can say why.
 _VERDICT_SECS = 10
 _RECANCEL_SECS = 30
+# A cancelled job on a dead node can clean up for minutes, which is the scheduler's affair.
+_CLEANUP_SECS = 5
 _EXPIRY_TOLERANCE_SECS = 15
 _JOB_LOG_TAIL_BYTES = 600
 # What the scheduler can know better than the runner did when it retired the launch.
@@ -114,8 +116,7 @@ class Launcher:
     def _should_cancel(self, launch: Launch, now: float) -> bool:
         if launch.retired is None or launch.job_id is None:
             return False
-        attempt = self._state.groups[launch.group].live_attempt
-        if attempt and attempt.launch is launch:
+        if self._state.groups[launch.group].has_attempt_in(launch):
             return False  # its agents are stopping the workers in order
         if launch.retired.cause == "terminated" and now - launch.retired.at < _VERDICT_SECS:
             return False
@@ -161,7 +162,8 @@ class Launcher:
         whose = {"group": launch.group, "launch": launch.number}
         if job and launch.job_id is None:
             self._record(ev.LaunchSubmitted, whose, job_id=job.job_id)
-        if job is None or job.ended:
+        cancelled_secs = self._polled_at - self._cancelled_at.get(_key(launch), self._polled_at)
+        if job is None or job.ended or (job.cleaning_up and cancelled_secs > _CLEANUP_SECS):
             cause, detail = self._explain_end(launch, job)
             self._cancelled_at.pop(_key(launch), None)
             self._listed.discard(_key(launch))

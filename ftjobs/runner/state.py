@@ -105,6 +105,9 @@ class Group:
         attempt = self.attempt
         return attempt is not None and attempt.holds and attempt.stopping is None
 
+    def has_attempt_in(self, launch: Launch) -> bool:
+        return self.live_attempt is not None and self.live_attempt.launch is launch
+
     def find_launch(self, number: int) -> Launch | None:
         return next((launch for launch in self.launches if launch.number == number), None)
 

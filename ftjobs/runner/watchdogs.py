@@ -44,6 +44,8 @@ def lost_agents(
         launch = state.groups[group].find_launch(number)
         if launch is None or node in launch.lost:
             continue
+        if launch.retired and not state.groups[group].has_attempt_in(launch):
+            continue
         is_last_hope = group in holders and holders <= quiet
         if is_last_hope and now - contact.heard_at < _LAST_HOLDER_PATIENCE_SECS:
             continue

@@ -27,6 +27,8 @@ class Job:
     cause: Cause = "job-failed"
     time_left_secs: float | None = None
     time_limit_secs: float | None = None
+    # It will not run again, but the scheduler has not yet said how it ended.
+    cleaning_up: bool = False
 
     @property
     def ended(self) -> bool:

@@ -58,7 +58,7 @@ def _parse_line(line: str) -> Job:
     if state not in _RUNNING:
         return Job(name, job_id, AppState.PENDING if state in _WAITING else AppState.UNKNOWN, words)
     if state != "RUNNING":
-        return Job(name, job_id, AppState.RUNNING, state)
+        return Job(name, job_id, AppState.RUNNING, state, cleaning_up=state == "COMPLETING")
     return Job(
         name,
         job_id,

@@ -32,6 +32,22 @@ def abort_after_failed_commit(manager: Any) -> None:
     patching.after_commit(manager, abort)
 
 
+def heal_all_ranks_or_none(manager: Any) -> None:
+    """A rank takes on the new step as soon as its own shard arrives, and the group's step is
+    whichever rank's asks last. So a rank whose transfer failed could train on with stale weights.
+    """
+    asked_with: dict[str, int] = {}
+
+    def undo_heal(committed: bool) -> None:
+        if not committed and asked_with:
+            manager._step = asked_with["step"]
+
+    if manager._group_world_size > 1:
+        patching.require(manager, "_step")
+        patching.before(manager, "start_quorum", lambda: asked_with.update(step=manager._step))
+        patching.after_commit(manager, undo_heal)
+
+
 def wait_patiently_for_quorums(manager: Any) -> None:
     """A quorum timeout kills the healthy groups for a peer that is hung or still queued.
 

@@ -89,9 +89,14 @@ def _sum_bits(tensor: Any) -> Any:
     """Integer sums are exact in any order, so equal tensors match on any device."""
     import torch
 
-    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    aligned = raw.numel() > 0 and raw.numel() % 8 == 0 and raw.storage_offset() % 8 == 0
-    words = raw.view(torch.int64) if aligned else raw
+    raw = (
+        tensor.detach().contiguous().view(-1).view(torch.uint8)
+        if tensor.numel()
+        else tensor.new_zeros(0, dtype=torch.uint8)
+    )
+    if raw.storage_offset() % 8:  # a view into a flat buffer; its healed copy would be aligned
+        raw = raw.clone()
+    words = raw.view(torch.int64) if raw.numel() > 0 and raw.numel() % 8 == 0 else raw
     # The second term makes the order of the values count, too.
     return words.sum(dtype=torch.int64) + words[::3].sum(dtype=torch.int64) * 7919
 

@@ -68,6 +68,7 @@ class _Hooks:
             hooks |= {
                 "abort-after-failed-commit": assist.abort_after_failed_commit,
                 "interrupts": self._attach_interrupts,
+                "whole-heals": assist.heal_all_ranks_or_none,
                 "patient-quorum": assist.wait_patiently_for_quorums,
                 "ddp-survives-errors": assist.let_ddp_survive_errors,
             }

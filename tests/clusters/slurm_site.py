@@ -1,7 +1,6 @@
-"""The Slurm test cluster, started once for all the tests that need it."""
+"""The Slurm test cluster, which boots in a second or two."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import subprocess
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import Site, wait_for
+from tests.harness import Site
 
 SCRIPT = Path(__file__).with_name("slurm.sh")
 NODES = 8
@@ -50,7 +49,6 @@ class SlurmCluster:
             "SL_EXTRA": _EXTRA,
         }
         self.env.pop("FTJOBS_HOME", None)  # it marks a test's own processes
-        self._off = set()
 
     def __enter__(self):
         try:
@@ -73,11 +71,6 @@ class SlurmCluster:
 
     def power_off(self, node):
         self.control("kill-node", node)
-        self._off.add(node)
-
-    def power_on(self, node):
-        self.control("start-node", node)
-        self._off.discard(node)
 
     @contextlib.contextmanager
     def controller_down(self):
@@ -87,43 +80,23 @@ class SlurmCluster:
         finally:
             self.control("start-controller")
 
-    @contextlib.contextmanager
-    def world_readable(self, *paths):
+    def make_reachable(self, *paths):
         """On the cluster's machines only, lets other users reach paths under a private home."""
         machines = ["slhead", *(f"sln{number + 1}" for number in range(self.nodes))]
-        private = {
-            parent for path in paths for parent in path.parents if not parent.stat().st_mode & 1
-        }
-        views = {top: Path(tempfile.mkdtemp(dir=self.directory)) for top in private}
-        for top, view in views.items():
+        for top in {up for path in paths for up in path.parents if not up.stat().st_mode & 1}:
+            view = Path(tempfile.mkdtemp(dir=self.directory))
             view.chmod(0o755)
-            inside = [path for path in paths if top in path.parents]
-            for path in inside:
-                (view / path.relative_to(top)).mkdir(parents=True)
+            inside = {p: view / p.relative_to(top) for p in paths if top in p.parents}
             for machine in machines:
-                for path in inside:
-                    self.on(machine, "mount", "--bind", path, view / path.relative_to(top))
+                for path, copy in inside.items():
+                    self.on(machine, "mount", "--mkdir", "--bind", path, copy)
                 self.on(machine, "mount", "--rbind", view, top)
-        try:
-            yield
-        finally:
-            for (top, view), machine in itertools.product(views.items(), machines):
-                self.on(machine, "umount", "--lazy", top)
-                for path in (path for path in paths if top in path.parents):
-                    self.on(machine, "umount", "--lazy", view / path.relative_to(top))
 
     def on(self, machine, *command):
         return self.control("exec", "-n", machine, *command)
 
     def queue(self, fields="%j"):
         return self.control("exec", "squeue", "-h", "-o", fields).splitlines()
-
-    def reset(self):
-        for node in list(self._off):
-            self.power_on(node)
-        if job_ids := self.queue("%i"):
-            self.control("exec", "scancel", *job_ids)
-        wait_for(lambda: not self.queue(), "an empty queue")
 
 
 class SlurmSite(Site):
@@ -151,9 +124,3 @@ class SlurmSite(Site):
             ):
                 return psutil.Process(process.pid).kill()
         raise AssertionError("the runner is not running")
-
-    def close(self):
-        try:
-            super().close()
-        finally:
-            self.cluster.reset()

@@ -46,12 +46,12 @@ def ordinary_user(slurm_cluster):
     site = SlurmSite(directory, slurm_cluster)
     site.prefix = (*site.prefix, "setpriv", "--reuid=1", "--regid=1", "--clear-groups")
     site.env["HOME"] = str(directory)
-    with slurm_cluster.world_readable(Path(sys.executable).resolve().parent.parent, ROOT):
-        try:
-            yield site
-        finally:
-            site.close()
-            shutil.rmtree(directory)
+    slurm_cluster.make_reachable(Path(sys.executable).resolve().parent.parent, ROOT)
+    try:
+        yield site
+    finally:
+        site.close()
+        shutil.rmtree(directory)
 
 
 def test_an_ordinary_user_gets_ranks_resources_options_and_text_as_typed(ordinary_user):
@@ -122,7 +122,7 @@ def test_the_headline_command_trains_32_ranks_under_a_kill_loop(slurm):
     assert sorted(run.restarts()) == [0, 1]
 
 
-def test_groups_and_the_lighthouse_outlive_their_nodes(slurm):
+def test_groups_outlive_their_first_nodes_and_a_returning_one_is_fenced_off(slurm):
     run = slurm.train("--nodes=2", WHOLE_NODES, CONTROL_APART, "--verify", "--", NO_TIMEOUT)
     run.wait_training(steps=12)
     lost = []
@@ -169,7 +169,7 @@ def test_preemption_is_free_and_a_cancellation_is_not(slurm):
     run.wait_training()
     host = run.status().groups[1].hosts[0]
     urgent = ["--partition=urgent", f"--nodelist={host}", "--gres=gpu:8", "--wrap=sleep 1"]
-    slurm.execute("sbatch", "--output=/dev/null", *urgent)
+    slurm.cluster.on("slhead", "sbatch", "--output=/dev/null", *urgent)
     run.wait_rejoined(group=1, attempt=1)
     assert "got SIGTERM" in run.lines(1, attempt=0)
     assert run.events(ev.JobEnded, group=1)[0].cause == "preempted"
@@ -204,7 +204,7 @@ def test_jobs_are_replaced_in_turn_before_their_time_limit(slurm):
 
 def test_a_full_queue_is_waited_for_and_a_strangers_job_is_left_alone(slurm):
     stranger = ["--job-name=sft_llama", f"--nodes={NODES}", "--gres=gpu:8", "--wrap=sleep 1000"]
-    slurm.execute("sbatch", "--output=/dev/null", *stranger)
+    slurm.cluster.on("slhead", "sbatch", "--output=/dev/null", *stranger)
     run = slurm.start("--name=ft", *SLEEP)
     run.wait(lambda: all("PENDING (" in g.detail for g in run.status().groups), "Slurm's reason")
     assert "PENDING (Resources)" in slurm.cli("status").stdout

@@ -1,0 +1,150 @@
+"""Our own troubles must not stop training."""
+
+import contextlib
+import subprocess
+import time
+
+import grpc
+import pytest
+
+from ftjobs import api
+from ftjobs import events as ev
+from ftjobs.wire import rpc
+from ftjobs.wire.agents import Hello, Update
+from ftjobs.wire.control import GetStatus, Inject, ScaleRun, StopRun
+from tests.clusters.slurm_site import skip_or_fail
+from tests.e2e.test_recovery import Orders
+from tests.harness import wait_for
+
+WRONG_CLOCKS = """
+import sys, time
+if "ftjobs.agent" in sys.orig_argv:
+    wall, monotonic = time.time, time.monotonic
+    time.time = lambda: wall() - 86400
+    time.monotonic = lambda: monotonic() + 10**6
+"""
+
+
+def refusal(channel, method, body, token):
+    metadata = [(rpc.TOKEN_KEY, token)] if token else []
+    with pytest.raises(grpc.RpcError) as error:
+        if method == rpc.CALL:
+            channel.unary_unary(method)(body, metadata=metadata, timeout=60)
+        else:
+            next(channel.stream_stream(method)(iter([body]), metadata=metadata, timeout=60))
+    return error.value.code().name
+
+
+def test_bad_messages_a_wrong_clock_and_a_log_flood_do_no_harm(local):
+    (local.directory / "sitecustomize.py").write_text(WRONG_CLOCKS)
+    local.env["PYTHONPATH"] = str(local.directory)
+    orders = Orders(local)
+    started = time.time()
+    run = local.train("--set=log_limit_mb=1", "--", orders.flag)
+    run.wait_training()
+    assert all(started < event.at < time.time() for event in run.events())
+
+    token = run.dir.token()
+    hello = Update(sent=0, hello=Hello(group=0, launch=0, node=0, host="elsewhere"))
+    requests = [
+        GetStatus(),
+        StopRun(),
+        ScaleRun(replica_count=9),
+        Inject(kind="sigkill", groups=[0]),
+    ]
+    with grpc.insecure_channel(run.dir.runner_record().address, rpc.CHANNEL_OPTIONS) as channel:
+        for method, message in [
+            (rpc.ATTACH, hello),
+            *((rpc.CALL, request) for request in requests),
+        ]:
+            for wrong in (None, token[:-1] + "x"):
+                body = message.model_dump_json().encode()
+                assert refusal(channel, method, body, wrong) == "UNAUTHENTICATED"
+        for junk in (b"", b"\xff\xfe", b'{"type": "scale"}', b"[" * 100_000):
+            assert {refusal(channel, m, junk, token) for m in (rpc.CALL, rpc.ATTACH)} == {
+                "INVALID_ARGUMENT"
+            }
+        assert (
+            refusal(channel, rpc.CALL, bytes(rpc.MAX_MESSAGE_BYTES + 1), token)
+            == "RESOURCE_EXHAUSTED"
+        )
+
+    orders.give("1-0", "for _ in range(50_000): print('x' * 999)")
+    orders.wait_taken("1-0")
+    run.wait_training()
+    assert (
+        sum(log.stat().st_size for log in run.dir.attempt_logs(1, 0).glob("rank-0.log*")) <= 2 << 20
+    )
+    assert run.restarts() == [0, 0] and run.status().replica_count == 2
+
+
+@pytest.fixture
+def small_disk(local):
+    local.home.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", local.home]
+    if subprocess.run(mount, capture_output=True).returncode:
+        skip_or_fail("filling a disk needs the right to mount a small one")
+    try:
+        yield local
+    finally:
+        try:
+            local.close()
+        finally:
+            subprocess.run(["umount", local.home], check=True)
+
+
+def test_training_and_restarts_go_on_with_a_full_disk(small_disk):
+    run = small_disk.train()
+    run.wait_training()
+    handle, filler = api.Run(run.id), small_disk.home / "filler"
+    with contextlib.suppress(OSError), filler.open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    wait_for(lambda: "No space left on device" in run.output(), "the history to fall behind")
+    for fault in ("sigkill", "cancel"):
+        step = handle.status().step
+        handle.punish(fault, groups=[1])
+        handle.wait(
+            lambda s, step=step: s.step > step + 20 and s.groups[1].state == "training", 120
+        )
+    assert [group.restarts for group in handle.status().groups] == [0, 2]
+    assert run.status().step < step
+
+    filler.unlink()
+    run.wait_rejoined(group=1, attempt=2)
+    steps = [event.step for event in run.events(ev.StepCommitted)]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def test_agents_with_no_runner_leave_once_they_have_no_work(local):
+    (local.directory / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'ftjobs.agent' in sys.orig_argv:\n"
+        "    import ftjobs.agent.node\n"
+        "    ftjobs.agent.node.ORPHAN_SECS = 1\n"
+    )
+    local.env["PYTHONPATH"] = str(local.directory)
+    orders = Orders(local)
+    run = local.train("--replica-count=1", "--", orders.flag)
+    run.wait_training()
+    run.process.kill()
+    step = run.commits(0)[-1].step
+    wait_for(lambda: run.commits(0)[-1].step > step + 50, "training for longer than their patience")
+    orders.give("0-0", "os._exit(0)")
+    wait_for(lambda: not local.own_processes(), "both agents to leave")
+
+
+def test_a_hook_that_does_not_fit_turns_itself_off(local):
+    script = local.directory / "other_torchft.py"
+    script.write_text(
+        "import runpy, torchft.ddp\n"
+        "del torchft.ddp.DistributedDataParallel\n"
+        f"runpy.run_path({str(local.trainer())!r}, run_name='__main__')\n"
+    )
+    preload = "--set=recovery.preload=[colorsys, nothing_here]"
+    run = local.start(script, "--replica-count=1", preload, "--", "--steps=3")
+    assert run.exit_code() == 0
+    assert "the ddp-survives-errors hook does not fit this torchft, and is off" in run.output()
+    assert "could not preload nothing_here" in run.output()
+    hooks = run.events(ev.HooksInstalled)[0].hooks
+    assert "interrupts" in hooks and "ddp-survives-errors" not in hooks

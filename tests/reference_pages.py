@@ -1,0 +1,98 @@
+"""Writes the reference pages from the code: `make docs`. A test fails when they differ."""
+
+import json
+
+import click
+from pydantic import BaseModel
+
+from ftjobs.cli import ftjobs
+from ftjobs.config import loading, model, yaml_text
+from tests.harness import ROOT
+
+NOTE = "<!-- Written by `make docs` from the code. Do not edit. -->"
+
+CLI = """\
+# Commands
+
+{note}
+
+`python runner.py` is `ftjobs run`, and `python punisher.py` is `ftjobs punish`.
+
+RUN is a run's id, name or directory. It may be left out when only one run is live, or when there
+is only one at all. Runs live under `$FTJOBS_HOME`, by default `~/.ftjobs`.
+
+| Exit code | Meaning |
+|---|---|
+| 0 | success |
+| 1 | the run, a check or a threshold failed |
+| 2 | usage or configuration |
+| 3 | the scheduler, the runner or your lighthouse is unreachable |
+| 4 | the replicas diverged |
+| 130 | interrupted |
+
+For completion, add `eval "$(_FTJOBS_COMPLETE=bash_source ftjobs)"` to your shell's start-up file;
+`zsh_source` and `fish_source` work too.
+
+{commands}"""
+
+JOB_FILE = """\
+# The job file
+
+{note}
+
+`ftjobs run --config job.yaml` reads YAML with the keys below; [examples/](../examples) has samples.
+Flags win over `--set KEY=VALUE`, which wins over the file. `--set` takes a dotted key, and its
+value is text unless it is `null` or starts with `[` or `{{`.
+
+Values stay as typed: `12:00:00` is a time, and `007` in `env` keeps its zeros. A relative path
+starts from the file that names it, or from the current directory for a flag. A script is first
+sought in `workspace_dir`, if that is given. On Kubernetes, paths are the image's.
+
+The limits are {file_kib} KiB, {values:,} values once aliases are expanded, {depth} levels of nesting,
+{groups:,} groups, {nodes:,} nodes per group and {workers:,} workers per node.
+
+| Key | Default | Meaning |
+|---|---|---|
+{rows}
+"""
+
+
+def command_sections(command, parent=None):
+    context = click.Context(command, parent, command.name, terminal_width=96)
+    yield f"## {context.command_path}\n\n```\n{command.get_help(context)}\n```\n"
+    for child in getattr(command, "commands", {}).values():
+        yield from command_sections(child, context)
+
+
+def key_rows(section, prefix=""):
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from key_rows(type(field.default), f"{prefix}{name}.")
+        else:
+            default = (
+                "" if field.default is None else f"`{json.dumps(field.default).strip(chr(34))}`"
+            )
+            yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
+
+
+def pages():
+    return {
+        ROOT / "docs" / "cli.md": CLI.format(
+            note=NOTE, commands="\n".join(command_sections(ftjobs))
+        ),
+        ROOT / "docs" / "job-file.md": JOB_FILE.format(
+            note=NOTE,
+            file_kib=loading.MAX_FILE_BYTES >> 10,
+            values=yaml_text.MAX_VALUES,
+            depth=yaml_text.MAX_DEPTH,
+            groups=model.MAX_GROUPS,
+            nodes=model.MAX_NODES,
+            workers=model.MAX_WORKERS_PER_NODE,
+            rows="\n".join(key_rows(model.RunConfig)),
+        ),
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)

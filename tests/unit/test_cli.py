@@ -1,0 +1,122 @@
+"""Commands that start nothing."""
+
+import json
+import re
+import shutil
+import sys
+import typing
+
+import pytest
+
+from ftjobs.cli.punishing import punish
+from ftjobs.config.faults import FAULTS
+from ftjobs.events import FaultKind
+from tests import reference_pages
+from tests.harness import ROOT
+from tests.unit.test_history import STORED_RUN
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.py"], "there is no file missing.py"),
+        (["-m", "missing"], "there is no module missing"),
+        (["--no-python", "missing"], "missing is not an executable program"),
+        (["--replica-count=0"], "replica_count: should be greater than or equal to 1"),
+        (
+            ["--set=recovery.asist=false"],
+            "--set: recovery.asist: unknown key; did you mean assist?",
+        ),
+        (["--env=hunter2"], "--env: expected NAME=VALUE"),
+        (["--process-group=nccl", "--env=CUDA_VISIBLE_DEVICES="], "nccl needs a GPU"),
+        (["--enable-semi-sync=False", "--semi-sync-method=diloco"], "enable_semi_sync is off"),
+        (["--set=network.interface=nope0"], "has no interface nope0"),
+    ],
+)
+def test_a_bad_request_exits_2_before_anything_starts(local, arguments, message):
+    refusal = local.cli("run", "--scheduler=local", *arguments, code=2).stderr
+    assert message in refusal and "hunter2" not in refusal
+    assert not local.home.exists()
+
+
+def test_a_dry_run_shows_every_job_and_no_value_of_a_variable(local):
+    shown = local.cli(
+        "run", "--scheduler=local", "--dry-run", "--detach", "--env=KEY=hunter2"
+    ).stdout
+    assert re.findall(r"-m (ftjobs\.\w+) \S+(?: --group=(\S+))?", shown) == [
+        ("ftjobs.runner", ""),
+        *(("ftjobs.agent", group) for group in ("-1", "0", "1")),
+    ]
+    assert "KEY" in shown and "hunter2" not in shown and not local.home.exists()
+
+
+@pytest.fixture
+def with_stored_run(local):
+    shutil.copytree(STORED_RUN, local.home / STORED_RUN.name)
+    return local
+
+
+def imported_by(site, *arguments):
+    trace = site.execute(sys.executable, "-X", "importtime", "-m", "ftjobs", *arguments).stderr
+    return set(re.findall(r"\| +(\w+)[\w.]*$", trace, re.MULTILINE))
+
+
+def test_help_imports_nothing_heavy_and_no_command_imports_torch(with_stored_run):
+    assert not imported_by(with_stored_run, "--help") & {"pydantic", "grpc", "rich", "torchx"}
+    for command in (
+        ["list"],
+        ["status"],
+        ["logs"],
+        ["report"],
+        ["stop"],
+        ["run", "--dry-run", "--scheduler=local"],
+    ):
+        modules = imported_by(with_stored_run, *command)
+        assert "pydantic" in modules and not modules & {"torch", "torchft", "kubernetes"}, command
+
+
+def test_the_shell_completes_run_ids(with_stored_run):
+    asking = {
+        "_FTJOBS_COMPLETE": "bash_complete",
+        "COMP_WORDS": "ftjobs status de",
+        "COMP_CWORD": "2",
+    }
+    completed = with_stored_run.cli(env=with_stored_run.env | asking).stdout
+    assert completed == f"plain,{STORED_RUN.name}\n"
+
+
+def test_simulate_learns_from_a_run_or_from_given_phases(with_stored_run):
+    common = [
+        "simulate",
+        "--json",
+        "--mtbf-secs=600",
+        "--duration-secs=30000",
+        "--replica-count=64",
+    ]
+    learnt = json.loads(with_stored_run.cli(*common).stdout)
+    given = json.loads(with_stored_run.cli(*common, "--step-secs=1", "--phase=stall=60").stdout)
+    assert learnt["goodput"] > 0.99 > 0.93 > given["goodput"] > 0.85
+    assert learnt["restart_from_checkpoint_goodput"] < 0.8
+    assert "expected NAME=SECS" in with_stored_run.cli(*common, "--phase=nap=1", code=2).stderr
+
+
+def test_an_ended_run_cannot_be_punished_scaled_or_resumed(with_stored_run):
+    for command in (["punish", "kill_one"], ["scale", "--replica-count=2"], ["resume"]):
+        assert "is over: it has succeeded" in with_stored_run.cli(*command, code=2).stderr
+
+
+@pytest.mark.parametrize("path", reference_pages.pages(), ids=lambda path: path.name)
+def test_a_reference_page_matches_the_code(path):
+    assert path.read_text() == reference_pages.pages()[path], "run `make docs`"
+
+
+def test_every_fault_is_described_and_documented():
+    assert set(FAULTS) == set(typing.get_args(FaultKind))
+    guide = (ROOT / "docs" / "faults.md").read_text()
+    assert all(kind in punish.help and f"`{kind}`" in guide for kind in FAULTS)
+
+
+def test_links_between_the_docs_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
