@@ -126,7 +126,7 @@ class StockFleet:
             "--local-addr=127.0.0.1",
         ]
         env = {"TORCHFT_LIGHTHOUSE": self._url, "REPLICA_GROUP_ID": str(group), "RUST_LOG": "warn"}
-        command = [BIN / "torchrun", *rendezvous, TRAINER, "--step-secs=0.1"]
+        command: list[str | Path] = [BIN / "torchrun", *rendezvous, TRAINER, "--step-secs=0.1"]
         self._spawn(command, self.logs(group)[-1], env)
 
     def close(self) -> None:

@@ -119,7 +119,10 @@ class Scaled(BaseEvent):
 
 
 class RunEnding(BaseEvent):
-    """Nothing starts after this. The first one fixes the outcome; a later one ends the grace."""
+    """Nothing starts after this. The first one fixes the outcome.
+
+    Each later one cuts a wait short: first the time to finish, then the time to exit.
+    """
 
     type: Literal["run_ending"] = "run_ending"
     outcome: Outcome

@@ -49,6 +49,7 @@ async def serve_run(args: argparse.Namespace) -> int:
     )
     link = RunnerLink(run, hello, pulse_secs=config.recovery.node_timeout_secs / 4)
     await Agent(place, link).run()
+    link.leave_backlog()
     return 0
 
 

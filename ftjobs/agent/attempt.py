@@ -70,6 +70,9 @@ class Attempt(abc.ABC):
     def stop(self, stop: Stop) -> None:
         if not self._stop.done():
             self._stop.set_result(stop)
+        elif stop == Stop.at_once():  # cuts a grace period short
+            for worker in self.workers.values():
+                worker.send(signal.SIGKILL)
 
     async def run(self) -> None:
         await self.links.start()

@@ -82,7 +82,7 @@ class Agent:
         number = assignment.attempt
         if self._attempt and self._attempt.number != number:
             # The runner has written this attempt off, so it must not train another step.
-            self._attempt.stop(Stop(signal="SIGKILL", grace_secs=0, failed=True))
+            self._attempt.stop(Stop.at_once())
         if number is not None and number > self._latest_attempt:
             self._latest_attempt = number
             if assignment.stop or self._leaving:
@@ -92,7 +92,8 @@ class Agent:
                 self._begin(number, assignment)
         if self._attempt and self._attempt.number == number:
             self._attempt.assign(assignment)
-        if assignment.leave:
+        if assignment.leave and not self._leaving:
+            log.info("the runner has no more use for this job")
             self._leave()
 
     def _begin(self, number: int, assignment: Assignment) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import grpc
 from pydantic import TypeAdapter
 
-from ftjobs.history.rundir import RunDir
+from ftjobs.history.rundir import RunDir, write_atomically
 from ftjobs.wire import rpc
 from ftjobs.wire.agents import Ack, Fingerprint, Hello, Order, Report, Round, Update, Vitals
 
@@ -77,6 +77,20 @@ class RunnerLink:
         if self._outbox:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._drained.wait(), timeout_secs)
+
+    def leave_backlog(self) -> None:
+        """Or a later runner would never learn that training went on, and that it finished."""
+        if self.connected or not self._outbox:
+            return
+        reports = self._outbox.after(0)
+        to_wall_clock = time.time() - time.monotonic()
+        for _, report in reports:
+            report.at += to_wall_clock
+        hello = self._hello
+        path = self._run.backlogs / f"{hello.group}.{hello.launch}.{hello.node}.json"
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(exist_ok=True)
+            write_atomically(path, Update(sent=0, reports=reports).model_dump_json().encode())
 
     async def serve(
         self, obey: Callable[[Order], None], vitals: Callable[[], Vitals | None]

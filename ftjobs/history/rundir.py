@@ -63,6 +63,10 @@ class RunDir:
         return self.path / "checkpoints"
 
     @property
+    def backlogs(self) -> Path:
+        return self.path / "backlogs"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
@@ -83,6 +83,12 @@ class AgentHub:
         }
         journal.listeners.append(self._note_change)
 
+    def take_backlog(self, reports: Iterable[Report]) -> None:
+        """What agents left on disk when they exited with no runner to tell."""
+        for report in sorted(reports, key=lambda report: report.at):
+            report.at = min(report.at, self._journal.now())
+            self._take(report)
+
     def attach(self, hello: Hello, update: Update) -> Session:
         key = (hello.group, hello.launch, hello.node)
         session = Session(key)
@@ -125,7 +131,10 @@ class AgentHub:
                 if number > self._taken_through.get(session.key, 0):
                     self._taken_through[session.key] = number
                     report.at = round(min(now, report.at + session.clock_offset), 4)
-                    self._take(session, report)
+                    if getattr(report, "group", session.key[0]) == session.key[0]:
+                        self._take(report)
+                    if isinstance(report, Round):
+                        session.failed_last_round = not report.committed
         if update.reports:
             last = update.reports[-1][0]
             urgent = any(not isinstance(r, Round | Fingerprint) for _, r in update.reports)
@@ -180,11 +189,8 @@ class AgentHub:
     def _is_current(self, session: Session) -> bool:
         return self._sessions.get(session.key[0], {}).get(session.key) is session
 
-    def _take(self, session: Session, report: Report) -> None:
-        if getattr(report, "group", session.key[0]) != session.key[0]:
-            return
+    def _take(self, report: Report) -> None:
         if isinstance(report, Round):
-            session.failed_last_round = not report.committed
             for event in self._rounds.merge(self._state, report):
                 self._journal.record(event)
             for listener in self.round_listeners:
@@ -202,6 +208,8 @@ class AgentHub:
             self._changed_groups.add(event.group)
             if isinstance(event, ev.LaunchEvent):
                 self._forget_if_gone(event.group, event.launch)
+        if isinstance(event, ev.RunEnding):
+            self._changed_groups.update(self._sessions)
         if isinstance(event, _CHANGES_FACTS) or (
             isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE
         ):

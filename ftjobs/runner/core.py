@@ -11,6 +11,7 @@ from ftjobs import events as ev
 from ftjobs.config.model import MAX_GROUPS
 from ftjobs.errors import UnreachableError, UsageError
 from ftjobs.history.log import HistoryReader, HistoryWriter
+from ftjobs.history.rundir import RunDir
 from ftjobs.runner import fold, watchdogs
 from ftjobs.runner.agents import AgentHub
 from ftjobs.runner.injection import Injector
@@ -20,7 +21,7 @@ from ftjobs.runner.lease import Lease, SupersededError
 from ftjobs.runner.server import ControlPort
 from ftjobs.runner.status import describe
 from ftjobs.schedulers.base import Backend
-from ftjobs.wire.agents import DumpStacks
+from ftjobs.wire.agents import DumpStacks, Update
 from ftjobs.wire.control import Inject, Reply, Request, ScaleRun, StopRun
 
 _TICK_SECS = 0.2
@@ -54,9 +55,11 @@ class Runner:
         self.on_tick: list[Callable[[], None]] = []
         if not self.state.ended:
             self.journal.record(ev.RunnerStarted(generation=self.lease.generation))
+            self._take_backlogs(run)
 
-    def stop(self, message: str) -> None:
-        if not self.state.grace_over and not self.state.ended:
+    def stop(self, message: str, insist: bool = False) -> None:
+        """With `insist`, stopping a run that is stopping already kills its workers at once."""
+        if (insist or not self.state.grace_over) and not self.state.ended:
             self.journal.record(ev.RunEnding(outcome="stopped", message=message))
 
     def leave(self) -> None:
@@ -77,6 +80,13 @@ class Runner:
             await self._port.stop()
             self._history.close()
             self.lease.release()
+
+    def _take_backlogs(self, run: RunDir) -> None:
+        files = list(run.backlogs.glob("*.json"))
+        updates = [Update.model_validate_json(file.read_bytes()) for file in files]
+        self._hub.take_backlog(report for update in updates for _, report in update.reports)
+        for file in files:
+            file.unlink()
 
     async def _turn(self, launching: asyncio.Task[None]) -> None:
         ticked_at = time.monotonic()

@@ -89,6 +89,7 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
                 if (attempt := group.attempt) and attempt.offer is not None:
                     attempt.holds = 0 < event.step <= attempt.offer
         case ev.RunEnding():
+            state.killing = state.grace_over
             state.grace_over = state.ending is not None or event.outcome != "succeeded"
             state.ending = state.ending or event
         case ev.RunEnded():

@@ -29,10 +29,10 @@ class Result:
 def host_runner(
     backend: Backend, prepare: Callable[[Runner], None], supervised: bool = False
 ) -> Result:
-    """SIGINT stops the run. SIGHUP, as from a dropped connection, leaves it training.
+    """SIGINT stops the run, and a second one skips the grace period.
 
-    SIGTERM stops it too, unless this runner is in a cluster's job: there it means that the job's
-    time is up, and a successor takes over.
+    SIGHUP, as from a dropped connection, leaves it training. SIGTERM stops it, unless this runner
+    is in a cluster's job: there it means that the job's time is up, and a successor takes over.
     """
 
     async def main() -> Result:
@@ -40,8 +40,8 @@ def host_runner(
         result = Result(runner.state)
 
         def interrupt() -> None:
+            runner.stop("interrupted", insist=result.interrupted)
             result.interrupted = True
-            runner.stop("interrupted")
 
         if threading.current_thread() is threading.main_thread():
             loop = asyncio.get_running_loop()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ftjobs.runner.policy.failures import stop_order
 from ftjobs.runner.state import RunState
-from ftjobs.wire.agents import HOLD, Assignment, Facts
+from ftjobs.wire.agents import HOLD, Assignment, Facts, Stop
 
 # Relays remember the dead, so after a first full list they need only the news.
 _RECENT_SECS = 10
@@ -23,6 +23,8 @@ def assignment_for(state: RunState, group_number: int, launch_number: int) -> As
         assignment.store_address = attempt.address
         if attempt.stopping:
             assignment.stop = stop_order(attempt.stopping.cause, state.plan.recovery)
+        if state.killing:
+            assignment.stop = Stop.at_once()
     return assignment
 
 

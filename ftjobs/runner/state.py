@@ -140,6 +140,7 @@ class RunState:
     last_log_tail: str = ""
     ending: RunEnding | None = None
     grace_over: bool = False
+    killing: bool = False
     ended: bool = False
 
     @classmethod

@@ -46,8 +46,8 @@ def lost_agents(
             continue
         if launch.retired and not state.groups[group].has_attempt_in(launch):
             continue
-        is_last_hope = group in holders and holders <= quiet
-        if is_last_hope and now - contact.heard_at < _LAST_HOLDER_PATIENCE_SECS:
+        patience = timeout if contact.hung_up else _LAST_HOLDER_PATIENCE_SECS
+        if group in holders and holders <= quiet and now - contact.heard_at < patience:
             continue
         cause = "agent-died" if contact.hung_up else "node-lost"
         yield ev.AgentLost(group=group, launch=number, node=node, cause=cause)

@@ -106,6 +106,10 @@ class Stop(BaseModel):
     dump_stacks: bool = False
 
     @classmethod
+    def at_once(cls) -> Stop:
+        return cls(signal="SIGKILL", grace_secs=0, failed=True)
+
+    @classmethod
     def after_failure(cls, recovery: Recovery) -> Stop:
         """The remaining ranks are stuck, and every second spent on them is downtime."""
         return cls(grace_secs=min(recovery.stop_grace_secs, _FAILURE_GRACE_SECS), failed=True)

@@ -116,7 +116,7 @@ def test_training_and_restarts_go_on_with_a_full_disk(small_disk):
     assert steps == list(range(1, len(steps) + 1))
 
 
-def test_agents_with_no_runner_leave_once_they_have_no_work(local):
+def test_agents_with_no_runner_leave_when_training_ends_and_resume_learns_of_it(local):
     (local.directory / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'ftjobs.agent' in sys.orig_argv:\n"
@@ -132,6 +132,9 @@ def test_agents_with_no_runner_leave_once_they_have_no_work(local):
     wait_for(lambda: run.commits(0)[-1].step > step + 50, "training for longer than their patience")
     orders.give("0-0", "os._exit(0)")
     wait_for(lambda: not local.own_processes(), "both agents to leave")
+    local.cli("resume")
+    assert (run.status().state, run.status().step) == ("succeeded", run.commits(0)[-1].step)
+    assert run.restarts() == [0]
 
 
 def test_a_hook_that_does_not_fit_turns_itself_off(local):

@@ -127,6 +127,16 @@ def test_nothing_outlives_a_killed_agent_and_ctrl_c_escalates(local):
     assert not local.own_processes()
 
 
+def test_a_second_ctrl_c_skips_the_grace_period(local):
+    flags = ["--replica-count=1", "--set=recovery.stop_grace_secs=3600"]
+    run = local.start("--no-python", "bash", *flags, "--", "-c", STUBBORN)
+    descendants(run, attempt=0)
+    run.process.send_signal(signal.SIGINT)
+    run.wait(lambda: "got TERM" in run.lines(), "SIGTERM")
+    run.process.send_signal(signal.SIGINT)
+    assert run.exit_code() == 130
+
+
 def test_a_program_without_hooks_is_followed_through_the_relay(local):
     command = ["--no-python", sys.executable, "--", local.trainer(), "--step-secs=0.02"]
     run = local.start(*command)

@@ -1,4 +1,4 @@
-"""The policy under any order of exits, late and repeated events, failed polls and runner crashes."""
+"""The policy under any order of exits, late and repeated events, failed polls and crashes."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -14,6 +14,7 @@ from tests.unit.driver import Driver
         ((0, 1.1), True, [(1, "agent-died")]),
         # With no holder to be heard, it may be the runner that is cut off.
         ((2.5, 3.1), False, []),
+        ((3.1, 3.1), True, [(1, "agent-died")]),
         ((59, 61), False, [(1, "node-lost")]),
     ],
 )
