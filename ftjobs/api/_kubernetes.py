@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import re
+import shutil
 import threading
+import time
 from collections.abc import Iterator
 
 from ftjobs import events as ev
@@ -17,17 +20,20 @@ from ftjobs.history.rundir import RunDir, has_ended, home, write_atomically
 from ftjobs.jobs import apps
 from ftjobs.runner import fold
 from ftjobs.runner.journal import Clock, Journal
+from ftjobs.schedulers.base import Backend
 from ftjobs.schedulers.kubernetes import layout, manifests, mirroring, states, teardown
 from ftjobs.schedulers.kubernetes.backend import KubernetesBackend
 from ftjobs.schedulers.kubernetes.bridge import Question
 from ftjobs.schedulers.kubernetes.channel import BrokenChannelError, Channel
-from ftjobs.schedulers.kubernetes.cluster import Cluster, Object, pinned
+from ftjobs.schedulers.kubernetes.cluster import Cluster, Object, pinned, tolerating
 from ftjobs.schedulers.kubernetes.reader import reader_channel
 from ftjobs.wire.control import Reply, Request, StopRun
 
 # Markers in the mirror. With them, an ended run needs the cluster no more.
 _HAS_ALL_LOGS = ".has-all-logs"
 _CLEANED_UP = ".cleaned-up"
+# With no runner little can change, so a command that polls does not start a reader every time.
+_REREAD_SECS = 30
 
 
 class KubernetesAccess(Access):
@@ -40,6 +46,7 @@ class KubernetesAccess(Access):
         self._channel: Channel | None = None
         self._talking = threading.RLock()
         self._last_break = ""
+        self._read_at: dict[bool | str, float] = {}
 
     def refresh(self, logs: bool | str = False) -> None:
         """While the runner's pod is on its way, the mirror stays as it is."""
@@ -56,8 +63,10 @@ class KubernetesAccess(Access):
                 self._last_break = str(error)
                 if not ended and self._cluster.get("ReplicaSet", self._runner_name):
                     return
-                with reader_channel(self._backend) as channel:
-                    self._fetch(channel, patterns)
+                if time.monotonic() - self._read_at.get(logs, -math.inf) > _REREAD_SECS:
+                    with reader_channel(self._backend) as channel:
+                        self._fetch(channel, patterns)
+                    self._read_at[logs] = time.monotonic()
 
     def call(self, request: Request) -> Reply:
         if has_ended(self.run):
@@ -72,15 +81,7 @@ class KubernetesAccess(Access):
         return answer.reply
 
     def start_runner(self) -> None:
-        try:
-            self._backend.launch(apps.runner_app(self.run, self._backend.config))
-        except FtjobsError as error:
-            if len(self.run.history.read_bytes().splitlines()) == 1 and not self._is_adopted():
-                with contextlib.suppress(FtjobsError):
-                    self._cluster.delete("ConfigMap", self.run.run_id)
-                    (self.run.path / _CLEANED_UP).touch()
-                    self._end_mirror(ev.RunEnding(outcome="failed", message=str(error)))
-            raise
+        self._backend.launch(apps.runner_app(self.run, self._backend.config))
 
     def why_no_runner(self) -> str:
         replica_set = self._cluster.get("ReplicaSet", self._runner_name)
@@ -105,12 +106,17 @@ class KubernetesAccess(Access):
             teardown.delete_run(self._cluster, self.run.run_id)
         ending = ev.RunEnding(outcome="stopped", message="stopped by request")
         with self._exclusively():
-            # What kept the runner from starting, such as a missing claim, stops a reader too.
-            with contextlib.suppress(UnreachableError), reader_channel(self._backend) as channel:
-                self._fetch(channel, [mirroring.HISTORY])
-                size = self.run.history.stat().st_size
-                channel.ask(Question(last_records=(size, self._last_records(ending).decode())))
-                self._fetch(channel, [mirroring.HISTORY])
+            try:
+                with reader_channel(self._backend) as channel:
+                    self._fetch(channel, [mirroring.HISTORY])
+                    size, records = self.run.history.stat().st_size, self._last_records(ending)
+                    channel.ask(Question(last_records=(size, records.decode())))
+                    self._fetch(channel, [mirroring.HISTORY])
+            except UnreachableError as error:
+                # What kept the runner from starting, such as a missing claim, stops a reader too.
+                if self._has_had_runner():
+                    message = f"its jobs are deleted, but its history is still open: {error}"
+                    raise UnreachableError(message) from None
             self._end_mirror(ending)
 
     def clean_up(self) -> None:
@@ -120,8 +126,8 @@ class KubernetesAccess(Access):
             teardown.delete_run(self._cluster, self.run.run_id)
             (self.run.path / _CLEANED_UP).touch()
 
-    def _is_adopted(self) -> bool:
-        return not (self.run.path / "token").exists()
+    def _has_had_runner(self) -> bool:
+        return next(read_history(self.run.history)[1], None) is not None
 
     def _runner_pods(self) -> list[Object]:
         selector = layout.selector(self.run.run_id, apps.RUNNER_ROLE)
@@ -178,7 +184,23 @@ class KubernetesAccess(Access):
             yield
 
 
-def mark_as_mirror(run: RunDir, config: RunConfig) -> None:
+def start_in_cluster(backend: Backend) -> None:
+    """For a new run. If that fails, nothing is left of it, here or there."""
+    assert isinstance(backend, KubernetesBackend)
+    run = backend.run
+    _mark_as_mirror(run, backend.config)
+    try:
+        backend.launch(apps.runner_app(run, backend.config))
+    except (FtjobsError, KeyboardInterrupt):
+        # If even this fails, the mirror stays, and `stop` can try again.
+        with contextlib.suppress(FtjobsError):
+            with tolerating(403):  # then it could not be made either
+                backend.cluster.delete("ConfigMap", run.run_id)
+            shutil.rmtree(run.path)
+        raise
+
+
+def _mark_as_mirror(run: RunDir, config: RunConfig) -> None:
     write_atomically(run.path / layout.SETTINGS_FILE, manifests.client_settings(config).encode())
 
 
@@ -197,5 +219,5 @@ def adopt_runs(namespace: str) -> None:
                 raise UsageError(f"{run.run_id} was started by a newer ftjobs") from None
             settings = config.kubernetes.model_copy(update={"context": here.context})
             run.logs.mkdir(parents=True, exist_ok=True)
-            mark_as_mirror(run, config.model_copy(update={"kubernetes": settings}))
+            _mark_as_mirror(run, config.model_copy(update={"kubernetes": settings}))
             write_atomically(run.history, files[layout.HEADER_FILE].encode(), mode=0o644)

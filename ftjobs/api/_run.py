@@ -46,9 +46,10 @@ def start_detached(backend: Backend) -> Run:
 
     create_run(backend, detached=True)
     if backend.config.scheduler == "kubernetes":
-        from ftjobs.api._kubernetes import mark_as_mirror
+        from ftjobs.api._kubernetes import start_in_cluster
 
-        mark_as_mirror(backend.run, backend.config)
+        start_in_cluster(backend)
+        return Run(backend.run)
     run = Run(backend.run)
     try:
         run._access.start_runner()

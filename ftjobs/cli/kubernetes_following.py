@@ -13,6 +13,7 @@ from ftjobs.api._run import Run
 from ftjobs.cli.display import Display
 from ftjobs.errors import UnreachableError
 from ftjobs.history.log import HistoryReader
+from ftjobs.history.rundir import has_ended
 from ftjobs.runner import fold
 from ftjobs.runner.hosting import Result
 from ftjobs.runner.narration import narrate, printable
@@ -22,6 +23,7 @@ from ftjobs.runner.status import describe
 _SHOWN_LOGS = "logs/group-0/*/rank-0.log"
 _REFRESH_SECS = 0.3
 _RETRY_SECS = 2
+_SILENCE_SECS = 3
 _PROGRESS_SECS = 10
 
 
@@ -35,19 +37,31 @@ def follow(handle: Run, display: Display) -> Result:
                 if interrupted.is_set() and not (stop_sent and handle.status().runner_alive):
                     access.request_stop()
                     stop_sent = True
-                access.refresh(logs=_SHOWN_LOGS)
+                # A run that never had a runner has no logs, and may have no way to read any.
+                never_ran = story.state.generation == 0 and has_ended(handle._dir)
+                access.refresh(logs=not never_ran and _SHOWN_LOGS)
                 story.tell()
-                if story.state.generation == 0 and not story.state.ended:
-                    story.note(access.why_no_runner())
-                time.sleep(_REFRESH_SECS if story.state.generation else 1)
+                if story.is_silent() and not _has_runner_or_awaits_one(handle, story):
+                    break
+                time.sleep(_REFRESH_SECS)
             except UnreachableError as error:
-                if interrupted.is_set():
-                    raise UnreachableError(
-                        f"{error}; run `ftjobs stop {handle.id}` later"
-                    ) from None
                 story.note(f"warning: {error}")
+                story.tell()
+                if interrupted.is_set():
+                    break
                 interrupted.wait(_RETRY_SECS)
+    if not story.state.ended:
+        raise UnreachableError(f"{handle.id} has not ended; run `ftjobs stop {handle.id}`")
     return Result(story.state, interrupted.is_set())
+
+
+def _has_runner_or_awaits_one(handle: Run, story: _Story) -> bool:
+    status = handle.status()
+    if status.runner_alive or status.ended:
+        return True
+    why = handle._access.why_no_runner()
+    story.note(why or "its runner has been deleted")
+    return bool(why)
 
 
 class _Story:
@@ -59,17 +73,25 @@ class _Story:
         assert isinstance(header, ev.RunCreated)
         self.state: RunState = fold.replay(header, events)
         self._progress_at = 0.0
+        self._heard_at = time.monotonic()
         self._last_note = ""
 
     def tell(self) -> None:
         for event in self._reader.read():
             fold.apply(self.state, event)
+            self._heard_at = time.monotonic()
             if line := narrate(event) or self._progress(event):
                 self._say(event.at, line)
         self._display.show(lambda: describe(self.state, runner_alive=True))
 
+    def is_silent(self) -> bool:
+        """True once for each stretch with no event."""
+        if silent := time.monotonic() - self._heard_at > _SILENCE_SECS:
+            self._heard_at = time.monotonic()
+        return silent
+
     def note(self, line: str) -> None:
-        if line and line != self._last_note:
+        if line != self._last_note:
             self._last_note = line
             self._say(time.time(), printable(line))
 

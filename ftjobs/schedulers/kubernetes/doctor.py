@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Sequence
 
@@ -35,7 +36,6 @@ CLIENT_VERBS = {
 }
 POD_SUBRESOURCE_VERBS = {"exec": ["get", "create"], "log": ["get"]}
 
-_PROBE_SECS = 600
 # Longer than a reader's, since an autoscaler may be bringing up a node.
 _TROUBLE_SECS = 30
 _POLL_SECS = 0.5
@@ -47,7 +47,7 @@ _PROBES = {
 }
 
 
-def kubernetes_checks(config: RunConfig) -> list[Check]:
+def kubernetes_checks(config: RunConfig, wait_secs: float = 300) -> list[Check]:
     """Stops at a failure that later checks would only repeat."""
     what = "the API server answers"
     checks: list[Check] = []
@@ -63,7 +63,7 @@ def kubernetes_checks(config: RunConfig) -> list[Check]:
             checks.append((what, _claim_trouble(cluster, config.kubernetes.pvc or "")))
             if checks[-1][1] is None:
                 what = "two probe pods run"
-                findings = _run_probe(backend)
+                findings = _run_probe(backend, wait_secs)
                 checks += [(what, None), *_probe_checks(findings)]
     except FtjobsError as error:
         checks.append((what, str(error)))
@@ -104,10 +104,10 @@ def _claim_trouble(cluster: Cluster, name: str) -> str | None:
     return None
 
 
-def _run_probe(backend: KubernetesBackend) -> list[Object]:
+def _run_probe(backend: KubernetesBackend, wait_secs: float) -> list[Object]:
     cluster, run_id = backend.cluster, backend.run.run_id
     selector = layout.selector(run_id)
-    job = cluster.create(_probe_job(run_id, backend.config))
+    job = cluster.create(_probe_job(run_id, backend.config, wait_secs))
     try:
         # The Job owns the Service, so both go by themselves if this process is killed.
         service = manifests.service(run_id)
@@ -130,7 +130,7 @@ def _run_probe(backend: KubernetesBackend) -> list[Object]:
         cluster.delete("Service", run_id)
 
 
-def _probe_job(run_id: str, config: RunConfig) -> Object:
+def _probe_job(run_id: str, config: RunConfig, wait_secs: float) -> Object:
     """Placed like a group's pods, with one GPU each at most."""
     gpus = min(1, config.resources.gpu or 0)
     arguments = [probe.__name__, run_id, specs.macros.replica_id, str(gpus)]
@@ -146,7 +146,7 @@ def _probe_job(run_id: str, config: RunConfig) -> Object:
             {"weight": 100, "podAffinityTerm": apart}
         ]
     }
-    return manifests.self_deleting(job, _PROBE_SECS, kept_secs=60)
+    return manifests.self_deleting(job, math.ceil(wait_secs), kept_secs=60)
 
 
 def _findings(log: str) -> Object:

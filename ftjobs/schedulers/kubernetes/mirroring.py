@@ -64,7 +64,7 @@ def changes(
             budget -= len(data)
             if name == HISTORY:  # the next runner drops a record that was cut off
                 data = data[: data.rfind(b"\n") + 1]
-            if data or (mark and mark[0] > offset):
+            if data or mark is None or mark[0] > offset:
                 packed = base64.b64encode(zlib.compress(data, 1)).decode()
                 found.append(Change(path=name, offset=offset, packed=packed))
             if budget <= 0:

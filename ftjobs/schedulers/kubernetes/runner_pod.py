@@ -13,7 +13,7 @@ from ftjobs.history.rundir import RunDir, has_ended, write_atomically
 from ftjobs.schedulers.kubernetes import layout
 
 # A client that follows the run reads its end through this pod, and then needs no reader.
-_LINGER_SECS = 10
+_LINGER_SECS = 3
 _RETRY_SECS = 1
 
 
