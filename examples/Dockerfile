@@ -1,0 +1,17 @@
+# From the repository's root:
+#   docker build -f examples/Dockerfile -t registry.example.com/you/ftjobs:1 .
+#
+# torch's wheels for Linux bring their own CUDA libraries, so the base image needs none.
+FROM python:3.11-slim
+
+COPY pyproject.toml constraints.txt README.md LICENSE /opt/ftjobs-source/
+COPY ftjobs /opt/ftjobs-source/ftjobs
+COPY components /opt/ftjobs-source/components
+COPY examples /opt/ftjobs-source/examples
+RUN pip install --no-cache-dir --constraint /opt/ftjobs-source/constraints.txt \
+        '/opt/ftjobs-source[kubernetes,metrics]' \
+    && rm -r /opt/ftjobs-source
+
+# A relative `script` in the job file is looked for here.
+WORKDIR /workspace
+# COPY train.py .
