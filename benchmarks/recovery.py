@@ -26,7 +26,7 @@ from tests.clusters.slurm_site import SlurmCluster, SlurmSite
 
 STEP_SECS = 0.1
 EVERYONE = range(GROUPS)
-_CALM_STEPS = 150
+_CALM_STEPS = 100
 _MTBF_STEPS = 60
 
 
@@ -48,17 +48,17 @@ class Benchmark:
 
     def ftjobs(self) -> None:
         with fleets.under_ftjobs(STEP_SECS) as (trainers, run):
-            self._calm_then_kills(trainers, self._options.kills)
+            self._kills(trainers, self._options.kills)
         self._calibration = run
 
     def stock(self) -> None:
         with fleets.under_torchrun(self._directory / "stock", []) as trainers:
-            self._calm_then_kills(trainers, self._options.baseline_kills)
+            self._kills(trainers, self._options.baseline_kills)
 
     def stock_1s_heartbeat(self) -> None:
         flags = ["--heartbeat_timeout_ms=1000"]
         with fleets.under_torchrun(self._directory / "tuned", flags) as trainers:
-            self._calm_then_kills(trainers, self._options.baseline_kills)
+            self._kills(trainers, self._options.baseline_kills)
 
     def ray(self) -> None:
         environment = fleets.ROOT / ".venv-ray"
@@ -68,7 +68,18 @@ class Benchmark:
             packages = ["torch", "torchft-nightly", "opentelemetry-sdk", "ray[train]==2.61.0"]
             subprocess.run([environment / "bin/pip", *map(str, install), *packages], check=True)
         with fleets.under_ray(self._directory / "ray", environment / "bin/python") as trainers:
-            self._calm_then_kills(trainers, self._options.baseline_kills)
+            self._kills(trainers, self._options.baseline_kills)
+
+    def no_faults(self) -> None:
+        """In turns, because runs differ from each other by as much as the launchers do."""
+        ours, theirs = [], []
+        for turn in range(3):
+            with fleets.under_ftjobs(STEP_SECS) as (trainers, _):
+                ours.append(_calm_step_secs(trainers))
+            with fleets.under_torchrun(self._directory / f"calm-{turn}", []) as trainers:
+                theirs.append(_calm_step_secs(trainers))
+        for label, medians in (("ftjobs", ours), ("torchrun", theirs)):
+            print(f"  {label}, median step: {', '.join(f'{secs:.4f}' for secs in medians)} s")
 
     def overlaps(self) -> None:
         with fleets.under_ftjobs(STEP_SECS) as (trainers, run):
@@ -127,19 +138,14 @@ class Benchmark:
     def verify_cost(self) -> None:
         """Of the bundled example. Means, because only every 50th step pays."""
         for verify in (False, True, False, True):
-            with api.start(scheduler="local", verify=verify, args=["--steps=210"]) as run:
+            with api.start(scheduler="local", verify=verify, args=["--steps=160"]) as run:
                 run.wait()
             events = read_history(run.directory / "history.jsonl")[1]
             times = [event.at for event in events if isinstance(event, ev.StepCommitted)][9:]
             print(f"  verify {verify}: mean step {(times[-1] - times[0]) / (len(times) - 1):.4f} s")
 
-    def _calm_then_kills(self, trainers: Trainers, kills: int) -> None:
+    def _kills(self, trainers: Trainers, kills: int) -> None:
         trainers.settle(0, steps=20)
-        since = time.time()
-        time.sleep(_CALM_STEPS * STEP_SECS)  # with no polling, which would compete for the cores
-        calm = [at for at in trainers.commits(0) if at > since]
-        step_secs = statistics.median(b - a for a, b in itertools.pairwise(calm))
-        print(f"  no faults, step: median {step_secs:.4f} s ({len(calm) - 1})", flush=True)
         gaps, returns = [], []
         for _ in range(kills):
             victim = self._rng.randrange(GROUPS)
@@ -178,6 +184,14 @@ class Benchmark:
         return time.time()
 
 
+def _calm_step_secs(trainers: Trainers) -> float:
+    trainers.settle(0)
+    since = time.time()
+    time.sleep(_CALM_STEPS * STEP_SECS)  # with no polling, which would compete for the cores
+    calm = [at for at in trainers.commits(0) if at > since]
+    return statistics.median(b - a for a, b in itertools.pairwise(calm))
+
+
 def _goodput(trainers: Trainers) -> float:
     """The report's definition, from the trainers' logs. A life's first commit is its heal."""
     lives = [fleets.commit_times(life) for group in EVERYONE for life in trainers.lives(group)]
@@ -200,6 +214,7 @@ def main() -> None:
         "stock_1s_heartbeat",
         "ray",
         "overlaps",
+        "no_faults",
         "node_loss",
         "goodput",
         "verify_cost",

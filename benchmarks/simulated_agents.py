@@ -40,7 +40,7 @@ class SimulatedAgent:
                     quorum_id=quorum_id,
                     contributors=self._count,
                     members=[(0, self._count - 1)],
-                    urgent=self._group < 4 or self._fresh,
+                    urgent=self._group < 2 or self._fresh,
                 )
             )
             self._fresh = False

@@ -16,6 +16,8 @@ from ftjobs.wire.agents import HOLD, Facts
 
 _RETRY_SECS = 0.05
 _WITHHELD_SECS = 0.1
+# A quorum request counts as a heartbeat, so quick steps need none passed on.
+_HEARTBEAT_GAP_SECS = 0.15
 # Each member vouches for the next few, which covers them all without N x N heartbeats.
 _MAX_VOUCHED = 32
 
@@ -87,7 +89,7 @@ class Relay:
 
     async def _heartbeat(self, body: bytes, context: Any) -> bytes:
         # The lighthouse waits for all who heartbeat, so a slow starter would block the survivors.
-        if self._has_asked:
+        if self._has_asked and time.monotonic() - self._upstream.spoke_at > _HEARTBEAT_GAP_SECS:
             self._upstream.heartbeat(self._alias or self._tag.replica_id)
         return b""
 

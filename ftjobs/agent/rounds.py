@@ -10,7 +10,7 @@ from ftjobs.agent.quorums import Quorum
 from ftjobs.wire.agents import Report, Round, to_ranges
 
 # The members that report each round at once.
-_SPOKESMEN = 4
+_SPOKESMEN = 2
 
 
 class RoundWatcher:

@@ -123,6 +123,8 @@ class RunnerLink:
             sender = asyncio.create_task(self._send_updates(call, vitals))
             try:
                 async for body in call:
+                    if not self.connected:
+                        log.info("connected to the runner at %s", address)
                     self.connected = True
                     order = _ORDER.validate_json(body)
                     if isinstance(order, Ack):

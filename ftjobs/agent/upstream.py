@@ -20,6 +20,7 @@ _VOUCH_GAP_SECS = 0.2
 class Upstream:
     def __init__(self) -> None:
         self.generation = 0
+        self.spoke_at = 0.0
         self._address: str | None = None
         self._channel: grpc.aio.Channel | None = None
         self._changed = asyncio.Event()
@@ -71,6 +72,7 @@ class Upstream:
     async def ask(self, request: bytes) -> bytes | None:
         """None if the lighthouse failed or was replaced before it answered."""
         assert self._channel is not None
+        self.spoke_at = time.monotonic()
         call = asyncio.ensure_future(self._channel.unary_unary(lighthouse.QUORUM)(request))
         changed = asyncio.ensure_future(self._changed.wait())
         try:
@@ -82,6 +84,7 @@ class Upstream:
         return bytes(call.result()) if answered else None
 
     def heartbeat(self, name: str) -> asyncio.Task[None]:
+        self.spoke_at = time.monotonic()
         return self._in_background(self._heartbeat(name))
 
     async def close(self) -> None:

@@ -76,9 +76,9 @@ def _read_job_file(file: Path) -> dict[str, Any]:
     if len(content) > MAX_FILE_BYTES:
         raise UsageError(f"{file}: a job file can hold at most {MAX_FILE_BYTES >> 10} KiB")
     values = parse_yaml(content, str(file))
-    if not isinstance(values, dict | None):
+    if not isinstance(values, dict):  # an empty file would quietly start the bundled trainer
         raise UsageError(f"{file}: expected lines of `key: value`")
-    return values or {}
+    return values
 
 
 def _parse_setting(setting: str) -> dict[str, Any]:

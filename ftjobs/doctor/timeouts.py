@@ -22,8 +22,8 @@ def _relations(config: RunConfig) -> Iterator[tuple[bool, str]]:
     lighthouse, recovery = config.lighthouse, config.recovery
     heartbeat = lighthouse.heartbeat_timeout_secs
     yield (
-        heartbeat >= 3 * _HEARTBEAT_SECS,
-        "raise lighthouse.heartbeat_timeout_secs to 0.3 or more, or healthy groups are dropped",
+        heartbeat >= 5 * _HEARTBEAT_SECS,
+        "raise lighthouse.heartbeat_timeout_secs to 0.5 or more, or healthy groups are dropped",
     )
     yield (
         lighthouse.quorum_tick_ms / 1000 <= heartbeat,

@@ -5,7 +5,11 @@ from ftjobs.doctor.timeouts import check_timeouts
 
 
 def failures(result):
-    return [line.removeprefix("FAIL  ") for line in result.stdout.splitlines() if "FAIL" in line]
+    return [
+        line.removeprefix("FAIL  ")
+        for line in result.stdout.splitlines()
+        if line.startswith("FAIL")
+    ]
 
 
 @pytest.mark.parametrize(

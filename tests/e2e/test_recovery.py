@@ -189,9 +189,10 @@ def test_only_real_hangs_are_blamed_and_only_the_guilty_restart(local):
 
 FAIL_ONE_TRANSFER = """
 from torchft.checkpointing import HTTPTransport
-def fail_once(*args, transport=HTTPTransport, receive=HTTPTransport.recv_checkpoint, **kwargs):
-    transport.recv_checkpoint = receive
-    raise ConnectionError("the planted failure")
+def fail_once(*args, left=[1], receive=HTTPTransport.recv_checkpoint, **kwargs):
+    if left and left.pop():
+        raise ConnectionError("the planted failure")
+    return receive(*args, **kwargs)
 HTTPTransport.recv_checkpoint = fail_once
 """
 ASK_LAST = """
