@@ -20,21 +20,25 @@ def plain_table(*columns: str) -> Table:
     return table
 
 
-def status_table(status: RunStatus, max_rows: int | None = None) -> RenderableType:
+def status_table(status: RunStatus, max_rows: int = 64) -> RenderableType:
     """When rows must go, those of groups that are training go first."""
     training = sum(group.state == "training" for group in status.groups)
     headline = f"{status.run_id} on {status.scheduler}: {status.state}, step {status.step}"
     if not status.ended:
         headline += f", {training} of {status.replica_count} groups training"
     rows = status.groups
-    if max_rows is not None and len(rows) > max_rows:
+    if len(rows) > max_rows:
         rows = sorted(rows, key=lambda group: group.state == "training")[:max_rows]
     table = plain_table("JOB", "STATE", "RESTARTS", "ID", "HOSTS", "DETAIL")
     for group in filter(None, [status.lighthouse, *sorted(rows, key=lambda group: group.group)]):
         table.add_row(*_cells(group))
     lines = [Text(headline, "bold"), *([Text(printable(status.message))] if status.message else [])]
     hidden = len(status.groups) - len(rows)
-    return Group(*lines, table, *([Text(f"and {hidden} more")] if hidden else []))
+    return Group(
+        *lines,
+        table,
+        *([Text(f"and {hidden} more; `status --json` has them all")] if hidden else []),
+    )
 
 
 def _cells(group: GroupStatus) -> list[Text]:

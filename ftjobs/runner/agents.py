@@ -29,6 +29,8 @@ from ftjobs.wire.agents import (
 
 _ACK_EVERY_REPORTS = 20
 _MAX_QUEUED_ORDERS = 256
+_BATCH = 16
+_BATCH_GAP_SECS = 0.004
 # How fast two monotonic clocks are allowed to drift apart.
 _DRIFT = 1e-4
 # Agents find a new runner through the file system, whose caches take their time.
@@ -74,7 +76,7 @@ class AgentHub:
         self._rounds = RoundMerger()
         self._comparer = Comparer()
         self._changed_groups: set[int] = set()
-        self._facts_changed = False
+        self._facts_changed = asyncio.Event()
         self.round_listeners: list[Callable[[Round], None]] = []
         self.contacts: dict[AgentKey, Contact] = {
             (launch.group, launch.number, node): Contact(journal.now() + _FIRST_CONTACT_SECS)
@@ -163,28 +165,44 @@ class AgentHub:
                 if assignment != session.assignment:
                     session.assignment = assignment
                     # An attempt must never start with an old floor.
-                    session.send(orders.current_facts(self._state, self._journal.now()))
+                    self._send_facts([session])
                     session.send(assignment)
 
-    def send_facts(self, tick: bool) -> None:
-        """To every relay after a change. On a tick, the floor to those that may be behind."""
-        to_all, self._facts_changed = self._facts_changed, False
-        if not (to_all or tick):
-            return
+    async def spread_facts(self) -> None:
+        """Tells every relay of each change, a few at a time, so a restart order can overtake."""
+        while True:
+            await self._facts_changed.wait()
+            self._facts_changed.clear()
+            relays = list(self._relays())
+            for first in range(0, len(relays), _BATCH):
+                self._send_facts(relays[first : first + _BATCH])
+                await asyncio.sleep(_BATCH_GAP_SECS)
+
+    def tick(self) -> None:
+        """Only relays that may be behind need each new floor."""
+        groups, floor = self._state.groups, orders.floor(self._state)
+        self._send_facts(
+            [
+                session
+                for session in self._relays()
+                if (session.failed_last_round or not groups[session.key[0]].holds_state)
+                and session.floor_sent != floor
+            ]
+        )
+        for comparison in self._comparer.flush(self._state, self._journal.now()):
+            self._journal.record(comparison)
+
+    def _relays(self) -> Iterator[Session]:
+        for group, sessions in self._sessions.items():
+            if group != ev.LIGHTHOUSE:
+                yield from (session for key, session in sessions.items() if key[2] == 0)
+
+    def _send_facts(self, sessions: list[Session]) -> None:
         facts = orders.current_facts(self._state, self._journal.now())
         body = _encode(facts)
-        for group, sessions in self._sessions.items():
-            holds = self._state.groups[group].holds_state
-            for session in sessions.values():
-                lags = (
-                    session.failed_last_round or not holds
-                ) and session.floor_sent != facts.floor
-                if session.key[2] == 0 and group != ev.LIGHTHOUSE and (to_all or lags):
-                    session.floor_sent = facts.floor
-                    session.send(body)
-        if tick:
-            for comparison in self._comparer.flush(self._state, self._journal.now()):
-                self._journal.record(comparison)
+        for session in sessions:
+            session.floor_sent = facts.floor
+            session.send(body)
 
     def _is_current(self, session: Session) -> bool:
         return self._sessions.get(session.key[0], {}).get(session.key) is session
@@ -213,7 +231,7 @@ class AgentHub:
         if isinstance(event, _CHANGES_FACTS) or (
             isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE
         ):
-            self._facts_changed = True
+            self._facts_changed.set()
 
     def _forget_if_gone(self, group: int, launch: int) -> None:
         if self._state.groups[group].find_launch(launch) is None:

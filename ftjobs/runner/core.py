@@ -69,14 +69,17 @@ class Runner:
 
     async def serve(self) -> None:
         await self._port.start(self._hub, self._handle, self._wake.set)
-        launching = asyncio.create_task(self._launcher.run())
+        tasks = [
+            asyncio.create_task(job) for job in (self._launcher.run(), self._hub.spread_facts())
+        ]
         try:
-            await self._turn(launching)
+            await self._turn(tasks)
             if self.state.ended:
                 with contextlib.suppress(UnreachableError):
                     await self._launcher.cancel_strays()
         finally:
-            launching.cancel()
+            for task in tasks:
+                task.cancel()
             await self._port.stop()
             self._history.close()
             self.lease.release()
@@ -88,23 +91,21 @@ class Runner:
         for file in files:
             file.unlink()
 
-    async def _turn(self, launching: asyncio.Task[None]) -> None:
+    async def _turn(self, tasks: list[asyncio.Task[None]]) -> None:
         ticked_at = time.monotonic()
         while not (self.state.ended or self._leaving):
-            if launching.done():
-                launching.result()
+            for task in tasks:
+                if task.done():
+                    task.result()
             if self._superseded:
                 raise self._superseded
             since_tick = time.monotonic() - ticked_at
-            if tick := since_tick >= _TICK_SECS:
+            if since_tick >= _TICK_SECS:
                 ticked_at = time.monotonic()
                 self._tick(stalled=since_tick > _STALL_SECS)
-            self._wake.clear()
             self.journal.decide()
             self._wake.clear()
             self._hub.send_assignments()
-            await asyncio.sleep(0)  # a restart order goes out before a thousand relays are told
-            self._hub.send_facts(tick)
             timer = asyncio.get_running_loop().call_later(
                 ticked_at + _TICK_SECS - time.monotonic(), self._wake.set
             )
@@ -114,6 +115,7 @@ class Runner:
     def _tick(self, stalled: bool) -> None:
         self.lease.renew()
         self._history.flush()
+        self._hub.tick()
         now = self.journal.now()
         if stalled:
             for contact in self._hub.contacts.values():

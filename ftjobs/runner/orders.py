@@ -28,13 +28,17 @@ def assignment_for(state: RunState, group_number: int, launch_number: int) -> As
     return assignment
 
 
+def floor(state: RunState) -> int:
+    return HOLD if state.rolling_back or not state.gathered else state.step
+
+
 def current_facts(state: RunState, now: float | None = None) -> Facts:
     """With `now`, only the recently dead."""
     address, generation = state.lighthouse()
     return Facts(
         lighthouse=address,
         generation=generation,
-        floor=HOLD if state.rolling_back or not state.gathered else state.step,
+        floor=floor(state),
         dead={
             group: attempt
             for group, (attempt, at) in state.dead.items()

@@ -72,10 +72,14 @@ class LocalBackend(LocalScheduler, Backend):
     def find(self, names: Collection[str]) -> list[Job]:
         if not self._adopted:
             self._adopt()
-        return [self._inspect(name, self._jobs[name]) for name in names if name in self._jobs]
+        jobs = [self._inspect(name, self._jobs[name]) for name in names if name in self._jobs]
+        for job in jobs:
+            if job.ended:
+                del self._jobs[job.name]
+        return jobs
 
     def cancel_all(self, job_ids: Collection[str]) -> None:
-        for job in self._jobs.values():
+        for job in list(self._jobs.values()):  # the punisher cancels from another thread
             if job.job_id in job_ids and job.cancelled_at is None:
                 job.cancelled_at = time.monotonic()
                 _send(job, signal.SIGTERM)

@@ -14,6 +14,7 @@ from ftjobs.events import FaultKind
 from tests import reference_pages
 from tests.harness import ROOT
 from tests.unit.test_history import STORED_RUN
+from tests.unit.test_torchtitan import checkout
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,20 @@ def test_a_dry_run_shows_every_job_and_no_value_of_a_variable(local):
         *(("ftjobs.agent", group) for group in ("-1", "0", "1")),
     ]
     assert "KEY" in shown and "hunter2" not in shown and not local.home.exists()
+
+
+def test_a_torchtitan_checkout_is_recognised(local):
+    checkout(local.directory, "0.2.2")
+    flags = [
+        f"--workspace-dir={local.directory}",
+        "--nproc-per-node=8",
+        "--semi-sync-method=diloco",
+    ]
+    dry_run = [sys.executable, ROOT / "runner.py", "--scheduler=local", "--dry-run", *flags]
+    shown = local.execute(*dry_run).stdout
+    assert "python -m torchtitan.experiments.ft.train" in shown and "diloco" in shown
+    (local.directory / "assets" / "version.txt").write_text("9.9")
+    assert "version 9.9" in local.execute(*dry_run, code=2).stderr
 
 
 @pytest.fixture
