@@ -17,7 +17,7 @@ from ftjobs.history.rundir import RunDir, find_run, home
 from ftjobs.worker.log_pump import LogPump
 from tests.harness import ROOT
 
-# A demo run, with its paths and host name replaced. It must never be regenerated: it is what users have on disk.
+# A demo run, with its paths and host name replaced. Never regenerate it: users have its like.
 STORED = ROOT / "tests" / "fixtures" / "format-1"
 (STORED_RUN,) = STORED.glob("demo-*")
 HISTORY = (STORED_RUN / "history.jsonl").read_bytes()
