@@ -134,6 +134,8 @@ class KubernetesAccess(Access):
         return self._cluster.items("Pod", labelSelector=selector)
 
     def _runner_channel(self) -> Channel:
+        if self._channel and self._channel.fell_silent():
+            raise BrokenChannelError("the runner's pod does not answer; its node may be down")
         if self._channel is None or not self._channel.is_open():
             self._channel, self._last_break = None, ""
             # A pod on a node that is known to be dead still reads as running, but not as ready.

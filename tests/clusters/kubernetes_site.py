@@ -122,10 +122,12 @@ class ThrowAwayCluster(OwnCluster):
         self.apply(
             _object("v1", "Namespace", "ml"),
             _object("v1", "PersistentVolume", "runs", spec=volume),
-            _object("v1", "PersistentVolumeClaim", "runs", spec=claim),
             _object(rbac, "Role", "developer", rules=rules),
         )
         self.kubectl("create", "rolebinding", "developer", "--role=developer", "--user=developer")
+        # A claim that comes too early is looked at again only after 15 s.
+        self.kubectl("wait", "--for=jsonpath={.status.phase}=Available", "pv/runs")
+        self.apply(_object("v1", "PersistentVolumeClaim", "runs", spec=claim))
         super().start()
         self.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "pvc/runs")
 
@@ -189,7 +191,9 @@ class KubernetesSite(Site):
     def configure(self, **keys):
         """Job-file keys for the runs that start after this."""
         # Pods may share two cores, so each keeps to one thread.
-        base = merge(self.cluster.job, {"env": {"OMP_NUM_THREADS": "1"}})
+        # A frozen pod is waited for until its grace period is over.
+        quick = {"env": {"OMP_NUM_THREADS": "1"}, "recovery": {"stop_grace_secs": 5}}
+        base = merge(self.cluster.job, quick)
         self.job_file.write_text(yaml.safe_dump(merge(base, keys)))
 
     def run_flags(self):

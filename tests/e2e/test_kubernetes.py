@@ -46,7 +46,8 @@ def test_pods_come_and_go_and_another_machine_takes_over(kubernetes):
     before = _uids(site.group_pods(run, 1))
     cluster.kubectl("delete", "pod", victim, "--wait=false")
     ended = run.wait_event(ev.JobEnded, group=1, launch=0)
-    assert (ended.cause, ended.detail) == ("cancelled", f"pod {victim} was deleted")
+    assert ended.cause == "cancelled"
+    assert ended.detail in (f"pod {victim} was deleted", "one of its pods was deleted")
     run.wait_rejoined(group=1, attempt=1)
     assert not before & _uids(site.group_pods(run, 1))
 
@@ -127,7 +128,7 @@ def test_a_run_that_ends_unwatched_frees_its_pods_and_can_still_be_read(kubernet
     assert run.exit_code() == 0
 
     def holds_nothing():
-        return not {each.partition("/")[0] for each in site.jobs_of(run)} & {"Pod", "ReplicaSet"}
+        return not site.cluster.get("pods,replicasets", f"ftjobs/run={run.id}")
 
     wait_for(holds_nothing, lambda: f"still there: {site.jobs_of(run)}")
     assert not list(read_history(run.dir.history)[1])  # nothing has refreshed the mirror

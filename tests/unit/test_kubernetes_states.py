@@ -50,6 +50,7 @@ RUNNING = pod("Running", {"running": {}})
             "out-of-memory",
             "OOMKilled",
         ),
+        ([pod("Succeeded", exited(0), 35)] * 2, "cancelled", "one of its pods"),
         ([], "job-failed", "Why"),
     ],
 )

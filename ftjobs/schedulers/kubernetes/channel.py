@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from concurrent import futures
@@ -25,6 +26,7 @@ class BrokenChannelError(UnreachableError):
 class Channel:
     def __init__(self, cluster: Cluster, config: RunConfig, run_id: str, pod: str) -> None:
         self._pod = pod
+        self._silent_at = -math.inf
         command = [config.python or "python", "-m", bridge.__name__, run_id]
         opened: futures.Future[Any] = futures.Future()
 
@@ -44,6 +46,10 @@ class Channel:
             if isinstance(error, RefusedError) and error.status in _NOT_ALLOWED:
                 raise
             raise self._broken(error) from None
+
+    def fell_silent(self) -> bool:
+        """Just now, as on a dead node. A new channel would only wait as long again."""
+        return time.monotonic() - self._silent_at < _OPEN_SECS
 
     def is_open(self) -> bool:
         with contextlib.suppress(Exception):
@@ -73,10 +79,10 @@ class Channel:
                 last_words = self._streams.read_stderr(timeout=0).strip().rpartition("\n")[2]
                 raise ConnectionError(last_words or "the connection was closed")
             if time.monotonic() > deadline:
+                self._silent_at = time.monotonic()
                 raise TimeoutError("no answer in time")
             self._streams.sock.settimeout(_ANSWER_SECS)
             parts.append(self._streams.read_stdout(timeout=1))
-        self._streams.read_all()  # it keeps a copy of everything until then
         return "".join(parts)
 
     def _broken(self, why: object) -> BrokenChannelError:

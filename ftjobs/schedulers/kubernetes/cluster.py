@@ -9,15 +9,17 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import yaml
 
 from ftjobs.config.model import Kubernetes
-from ftjobs.errors import RejectedError, UnreachableError, UsageError
+from ftjobs.errors import FtjobsError, RejectedError, UnreachableError, UsageError
 
 try:
     import kubernetes
     import urllib3
+    import websocket
 except ImportError:
     raise UsageError(
         "Kubernetes needs its Python client: pip install 'ftjobs[kubernetes]'"
@@ -34,6 +36,12 @@ _API_VERSIONS = {
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_AND_READ_SECS = (5, 30)
 _INVALID = (400, 413, 422)
+_NO_ANSWER = (
+    urllib3.exceptions.HTTPError,
+    websocket.WebSocketException,
+    OSError,
+    json.JSONDecodeError,
+)
 
 
 class RefusedError(UnreachableError):
@@ -126,20 +134,15 @@ class Cluster:
 
     def execute(self, pod: str, container: str, command: list[str]) -> Any:
         """The command's open streams, as the client's WSClient."""
+        # Not through CoreV1Api, which takes over a second to import.
+        query = [("container", container), *(("command", part) for part in command)]
+        query += [(stream, "true") for stream in ("stdin", "stdout", "stderr")]
+        configuration = self._configuration
+        host = configuration.host.replace("http", "ws", 1)
+        url = f"{host}{self._path('Pod')}/{pod}/exec?{urlencode(query)}"
+        headers = {each["key"]: each["value"] for each in configuration.auth_settings().values()}
         with self._errors():
-            # Its own client, because `stream` patches the one that it is given.
-            core = kubernetes.client.CoreV1Api(kubernetes.client.ApiClient(self._configuration))
-            return kubernetes.stream.stream(
-                core.connect_get_namespaced_pod_exec,
-                pod,
-                self.namespace,
-                container=container,
-                command=command,
-                stdin=True,
-                stdout=True,
-                stderr=True,
-                _preload_content=False,
-            )
+            return kubernetes.stream.ws_client.WSClient(configuration, url, headers, False)
 
     def request(
         self, method: str, path: str, body: Object | None = None, query: Mapping[str, str] = {}
@@ -183,11 +186,10 @@ class Cluster:
         try:
             yield
         except kubernetes.client.ApiException as error:
-            status, message = _status_and_message(error)
-            if status in _INVALID:
-                raise RejectedError(message) from None
-            raise RefusedError(status, message) from None
-        except (urllib3.exceptions.HTTPError, OSError, json.JSONDecodeError) as error:
+            raise _refusal(error.status or 0, error.body, str(error.reason)) from None
+        except websocket.WebSocketBadStatusException as error:
+            raise _refusal(error.status_code, error.resp_body, "exec was refused") from None
+        except _NO_ANSWER as error:
             cause = error.__cause__ or error
             raise UnreachableError(
                 f"no API server answers at {self._configuration.host}: {cause}"
@@ -203,15 +205,10 @@ def tolerating(status: int) -> Iterator[None]:
             raise
 
 
-def _status_and_message(error: Any) -> tuple[int, str]:
-    # A refused websocket has status 0, with the server's answer at the end of its reason.
-    text = error.body or str(error.reason).rpartition("-+-+- ")[2].removeprefix("b'")
+def _refusal(status: int, body: str | bytes | None, reason: str) -> FtjobsError:
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        if not error.body:
-            text = text.removesuffix("'").encode().decode("unicode_escape")
-        answer = json.loads(text)
-        return answer["code"], answer["message"]
-    return error.status or 0, str(error.reason)
+        reason = json.loads(body or "")["message"]
+    return RejectedError(reason) if status in _INVALID else RefusedError(status, reason)
 
 
 def _kubeconfig() -> str:

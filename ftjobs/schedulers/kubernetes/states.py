@@ -48,6 +48,9 @@ def job_state(
         default = ("cancelled", "its Job was deleted")
         endings = [ending for ending in endings if ending[0] != "cancelled"]
     cause, reason = min(endings, key=lambda ending: _BY_WEIGHT.index(ending[0]), default=default)
+    if cause == "cancelled" and len(endings) > 1:
+        # The Job controller deletes the rest within the second, so the first cannot be told.
+        reason = "one of its pods was deleted"
     state = AppState.CANCELLED if cause == "cancelled" else AppState.FAILED
     return Job(name, name, state, reason, cause)
 
