@@ -16,7 +16,7 @@ from ftjobs.history.log import HistoryReader
 from ftjobs.history.rundir import has_ended
 from ftjobs.runner import fold
 from ftjobs.runner.hosting import Result
-from ftjobs.runner.narration import narrate, printable
+from ftjobs.runner.narration import Narrator, printable, stamped
 from ftjobs.runner.state import RunState
 from ftjobs.runner.status import describe
 
@@ -24,7 +24,6 @@ _SHOWN_LOGS = "logs/group-0/*/rank-0.log"
 _REFRESH_SECS = 0.3
 _RETRY_SECS = 2
 _SILENCE_SECS = 3
-_PROGRESS_SECS = 10
 
 
 def follow(handle: Run, display: Display) -> Result:
@@ -72,7 +71,7 @@ class _Story:
         header = next(events)
         assert isinstance(header, ev.RunCreated)
         self.state: RunState = fold.replay(header, events)
-        self._progress_at = 0.0
+        self._narrate = Narrator(self.state, display.say, progress=not display.is_live)
         self._heard_at = time.monotonic()
         self._last_note = ""
 
@@ -80,8 +79,7 @@ class _Story:
         for event in self._reader.read():
             fold.apply(self.state, event)
             self._heard_at = time.monotonic()
-            if line := narrate(event) or self._progress(event):
-                self._say(event.at, line)
+            self._narrate(event)
         self._display.show(lambda: describe(self.state, runner_alive=True))
 
     def is_silent(self) -> bool:
@@ -93,17 +91,7 @@ class _Story:
     def note(self, line: str) -> None:
         if line != self._last_note:
             self._last_note = line
-            self._say(time.time(), printable(line))
-
-    def _progress(self, event: ev.Event) -> str | None:
-        is_due = not self._display.is_live and event.at - self._progress_at > _PROGRESS_SECS
-        if not (is_due and isinstance(event, ev.StepCommitted)):
-            return None
-        self._progress_at = event.at
-        return f"step {event.step}, {event.contributors} of {self.state.replica_count} groups"
-
-    def _say(self, at: float, line: str) -> None:
-        self._display.say(f"{time.strftime('%H:%M:%S', time.localtime(at))} {line}")
+            self._display.say(stamped(time.time(), printable(line)))
 
 
 @contextlib.contextmanager

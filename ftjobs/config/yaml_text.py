@@ -25,16 +25,31 @@ _TAG = "tag:yaml.org,2002:"
 
 def parse_yaml(text: str | bytes, source: str, under: KeyPath = ()) -> Any:
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        root = yaml.compose(text, Loader=_ShallowLoader)
     except yaml.MarkedYAMLError as error:
         # Not str(error): it quotes the line, which can hold a secret.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{source}{line}: not valid YAML: {error.problem}") from None
+        hint = "; indent with spaces" if "'\\t'" in (error.problem or "") else ""
+        raise UsageError(f"{source}{line}: not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UsageError(f"{source}: not UTF-8 text that YAML allows: {error}") from None
     except RecursionError:
         raise UsageError(f"{source}: nested more than {MAX_DEPTH} deep") from None
     return None if root is None else _Converter(source).convert(root, under, 0)
+
+
+class _ShallowLoader(yaml.SafeLoader):
+    """PyYAML would take seconds to reach Python's own limit."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH + 1:
+            raise RecursionError
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
 
 def is_typed(path: KeyPath) -> bool:

@@ -20,7 +20,9 @@ def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
         if config.scheduler == "kubernetes":
             from ftjobs.schedulers.kubernetes.doctor import kubernetes_checks
 
-            yield from (Finding(*check) for check in kubernetes_checks(with_scheduler(config)))
+            yield from (
+                Finding(*check) for check in kubernetes_checks(with_scheduler(config), wait_secs)
+            )
             return
         config = with_scheduler(config)
         preflight.check_config(config)

@@ -123,6 +123,8 @@ def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
                 group.rejection = event.message
                 _note_trouble(launch, Reason("job-failed", event.message, event.at))
         case ev.JobSeen():
+            if launch.waiting_reason and not event.reason:
+                launch.running_since = None  # its last node starts only now
             launch.waiting_reason = event.reason
             launch.expires_at, launch.time_limit_secs = event.expires_at, event.time_limit_secs
             launch.running_since = (launch.running_since or event.at) if event.running else None

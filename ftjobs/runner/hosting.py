@@ -6,18 +6,15 @@ import asyncio
 import resource
 import signal
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ftjobs import events as ev
 from ftjobs.runner.core import Runner
 from ftjobs.runner.metrics import serve_metrics
-from ftjobs.runner.narration import narrate
+from ftjobs.runner.narration import Narrator
 from ftjobs.runner.state import RunState
 from ftjobs.schedulers.base import Backend
-
-_PROGRESS_SECS = 10
 
 
 @dataclass
@@ -64,18 +61,7 @@ def tell_story(
     runner: Runner, backend: Backend, say: Callable[[str], None], progress: bool
 ) -> None:
     """Has the runner's events said as they happen, and starts its metrics if they are wanted."""
-    said_at = 0.0
-
-    def on_event(event: ev.Event) -> None:
-        nonlocal said_at
-        line = narrate(event)
-        if progress and isinstance(event, ev.StepCommitted) and event.at - said_at > _PROGRESS_SECS:
-            said_at = event.at
-            line = f"step {event.step}, {event.contributors} of {runner.state.replica_count} groups"
-        if line:
-            say(f"{time.strftime('%H:%M:%S', time.localtime(event.at))} {line}")
-
-    runner.journal.listeners.append(on_event)
+    runner.journal.listeners.append(Narrator(runner.state, say, progress))
     if backend.config.metrics_port is not None:
         try:
             say(f"metrics at {serve_metrics(runner, backend.config)}")

@@ -16,7 +16,7 @@ from ftjobs.wire.control import GetStatus
 from ftjobs.wire.rpc import call_runner
 
 _RENEW_SECS = 1
-_EXPIRY_SECS = 8
+_EXPIRY_SECS = 5
 
 
 class SupersededError(FtjobsError):

@@ -13,7 +13,7 @@ def require_prometheus() -> None:
     try:
         import prometheus_client  # noqa: F401
     except ImportError:
-        raise UsageError("metrics_port needs prometheus-client: install ftjobs[metrics]") from None
+        raise UsageError("metrics_port needs a client: pip install prometheus-client") from None
 
 
 def serve_metrics(runner: Runner, config: RunConfig) -> str:

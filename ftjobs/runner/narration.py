@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
+import time
+from collections.abc import Callable
 
 from ftjobs import events as ev
+from ftjobs.runner.state import RunState
 
+_PROGRESS_SECS = 10
 _QUIET_CAUSES = ("run-ended", "abandoned")
 
 
@@ -14,7 +19,28 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", re.sub(r"\x1b\[[0-9;]*m", "", text))
 
 
-def narrate(event: ev.Event) -> str | None:
+def stamped(at: float, line: str) -> str:
+    return f"{time.strftime('%H:%M:%S', time.localtime(at))} {line}"
+
+
+class Narrator:
+    """With `progress`, it also mentions a step now and then, where no table shows them."""
+
+    def __init__(self, state: RunState, say: Callable[[str], None], progress: bool) -> None:
+        self._state = state
+        self._say = say
+        self._progress_at = 0.0 if progress else math.inf
+
+    def __call__(self, event: ev.Event) -> None:
+        line = _line_for(event)
+        if isinstance(event, ev.StepCommitted) and event.at - self._progress_at > _PROGRESS_SECS:
+            self._progress_at = event.at
+            line = f"step {event.step}, {event.contributors} of {self._state.replica_count} groups"
+        if line:
+            self._say(stamped(event.at, line))
+
+
+def _line_for(event: ev.Event) -> str | None:
     line = _narrate(event)
     if line and isinstance(event, ev.LaunchEvent | ev.AttemptEvent | ev.GroupAbandoned):
         line = f"{ev.group_label(event.group)}: {line}"

@@ -37,6 +37,7 @@ if __name__ == "__main__":
         "cwd": os.getcwd(),
         "start_method": multiprocessing.get_start_method(allow_none=True),
         "signals": [str(signal.getsignal(number)) for number in (2, 10, 12, 13, 15, 17)],
+        "cpu_policy": os.sched_getscheduler(0),
         "threads": torch.get_num_threads(),
         "sum": total.item(),
         "loader": [int(x) for x in torch.utils.data.DataLoader(range(3), num_workers=1)],

@@ -109,6 +109,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("version: 2", "version: should be less than or equal to 1"),
         ("network: {ports: 30-20}", "network.ports: must run from a lower to a higher port"),
         ("", "expected lines of `key: value`"),
+        ("env:\n\tA: 1", "cannot start any token; indent with spaces"),
         ("- a", "expected lines of `key: value`"),
         (b"name: caf\xe9", "not UTF-8"),
         pytest.param(BOMB, "once aliases are expanded", id="aliases"),

@@ -190,7 +190,7 @@ def test_only_kubernetes_needs_its_client():
     assert without_client("run", "--scheduler=local", "--dry-run").returncode == 0
     assert without_client("list").returncode == 0
     refused = without_client("run", "--scheduler=kubernetes")
-    assert refused.returncode == 2 and "pip install 'ftjobs[kubernetes]'" in refused.stderr
+    assert refused.returncode == 2 and "pip install kubernetes" in refused.stderr
 
 
 def test_the_guide_lists_the_rights_that_the_doctor_asks_for():

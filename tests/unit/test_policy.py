@@ -98,6 +98,13 @@ def test_a_running_job_whose_agent_never_calls_is_replaced():
     assert kinds(run.after(101)) == ["launch_retired", "launch_requested"]
 
 
+def test_a_job_with_some_nodes_still_queued_is_not_timed():
+    run = Driver(nodes=2, startup_timeout_secs=100)
+    run.tell(ev.AgentConnected(**run.launch(0), node=0, host="first"))
+    run.tell(ev.JobSeen(**run.launch(0), running=True, reason="Unschedulable"))
+    assert run.after(1000) == run.tell(ev.JobSeen(**run.launch(0), running=True)) == []
+
+
 def test_a_lost_node_is_avoided_for_a_while_and_its_launch_is_fenced_off():
     run = Driver().train()
     assert run.tell(ev.AgentLost(**run.launch(1), node=0, cause="node-lost"))[-1].exclude == [

@@ -42,6 +42,7 @@ def retire_broken_launches(state: RunState, now: float) -> Iterator[ev.Event]:
             yield retire(launch, trouble.cause, trouble.detail, lost_host)
         elif (
             launch.running_since is not None
+            and not launch.waiting_reason  # some of its nodes are still queued
             and now - launch.running_since > timeout
             and len(launch.hosts) < state.nodes_of(launch.group)
         ):

@@ -21,9 +21,7 @@ try:
     import urllib3
     import websocket
 except ImportError:
-    raise UsageError(
-        "Kubernetes needs its Python client: pip install 'ftjobs[kubernetes]'"
-    ) from None
+    raise UsageError("Kubernetes needs its Python client: pip install kubernetes") from None
 
 Object = dict[str, Any]
 
