@@ -69,7 +69,7 @@ GroupRanges = list[tuple[int, int]]
 
 
 class BaseEvent(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     at: float = 0.0
 

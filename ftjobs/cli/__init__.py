@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -35,6 +37,9 @@ for _command in (
 
 
 def main(command: click.Command = ftjobs, args: Sequence[str] | None = None) -> None:
+    # Collecting during the imports, and again at exit, would take a third of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         sys.exit(command.main(args, standalone_mode=False))
     except click.ClickException as error:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from ftjobs.errors import UsageError
 from ftjobs.events import FORMAT, Event, RunCreated, StepCommitted
 
-_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+_EVENT: TypeAdapter[Event] = TypeAdapter(Event, config={"defer_build": True})
 _MAX_UNWRITTEN_STEP_BYTES = 16 << 20
 
 
@@ -28,6 +28,7 @@ class HistoryReader:
         self.offset = 0
 
     def read(self) -> Iterator[Event]:
+        _EVENT.rebuild()
         decode = _EVENT.validator.validate_json
         with self._path.open("rb") as file:
             file.seek(self.offset)
