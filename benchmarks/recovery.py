@@ -138,7 +138,7 @@ class Benchmark:
     def verify_cost(self) -> None:
         """Of the bundled example. Means, because only every 50th step pays."""
         for verify in (False, True, False, True):
-            with api.start(scheduler="local", verify=verify, args=["--steps=160"]) as run:
+            with api.start(scheduler="local", verify=verify, args=["--steps=110"]) as run:
                 run.wait()
             events = read_history(run.directory / "history.jsonl")[1]
             times = [event.at for event in events if isinstance(event, ev.StepCommitted)][9:]

@@ -49,7 +49,7 @@ class ForkClient:
         self._socket, theirs = socket.socketpair()
         command = interpreter_command("ftjobs.worker.fork_server", "main")
         with theirs:
-            self._process = subprocess.Popen(
+            self._process = subprocess.Popen(  # kept, or its finaliser would warn
                 [*command, str(theirs.fileno()), json.dumps(settings)],
                 env=env,
                 cwd=cwd,

@@ -23,7 +23,7 @@ from ftjobs.agent.worker_links import Message
 from ftjobs.jobs import apps, gpus
 from ftjobs.wire import addresses
 from ftjobs.wire.agents import Assignment, Facts, Fingerprint, Interrupt, Report, Stop, Vitals
-from ftjobs.worker.processes import DUMP_STACKS
+from ftjobs.worker.processes import request_stacks
 
 _DUMP_SECS = 0.5
 _GPU_RELEASE_SECS = 30
@@ -119,8 +119,9 @@ class TrainingAttempt(Attempt):
         """Into each rank's log. A stopped process takes the signal as soon as it is continued."""
         if not self.place.config.no_python:
             for worker in self.workers.values():
-                worker.send(DUMP_STACKS)
-                worker.send(signal.SIGCONT)
+                if not worker.exit.done():
+                    request_stacks(worker.pid)
+                    worker.send(signal.SIGCONT)
             await asyncio.sleep(_DUMP_SECS)
 
     async def sweep(self, spare: list[int]) -> list[int]:

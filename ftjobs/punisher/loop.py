@@ -17,19 +17,17 @@ _IDLE_CHECK_SECS = 2
 
 
 class Punisher:
-    """`status` must answer with or without a runner. `done` can end the punishment early."""
+    """`status` must answer with or without a runner."""
 
     def __init__(
         self,
         call: Callable[[Request], Reply],
         status: Callable[[], RunStatus],
         say: Callable[[str], object],
-        done: Callable[[RunStatus], bool] = lambda status: False,
     ) -> None:
         self._call = call
         self._status = status
         self._say = say
-        self._done = done
         self._deadline = math.inf
 
     def punish(
@@ -93,7 +91,7 @@ class Punisher:
     def _live_status(self) -> RunStatus | None:
         status = self._status()
         over = status.ended or status.state == "ending" or time.monotonic() >= self._deadline
-        return None if over or self._done(status) else status
+        return None if over else status
 
 
 def _describe(hit: Hit) -> str:

@@ -38,6 +38,11 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
+def request_stacks(pid: int) -> None:
+    """Aimed at the main thread, so that a stopped one prints where it stood before it moves on."""
+    ctypes.CDLL(None).tgkill(pid, pid, DUMP_STACKS)
+
+
 def signal_descendants(number: int, spare: Collection[int] = ()) -> list[int]:
     """Returns the pids that it found, zombies included."""
     found = [child for child in psutil.Process().children(recursive=True) if child.pid not in spare]

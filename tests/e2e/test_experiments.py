@@ -87,7 +87,7 @@ def test_the_report_matches_the_trainer_and_its_faults_can_be_replayed(local, st
 
     page = local.directory / "report.html"
     gate = local.cli("report", "--json", "--html", page, "--min-goodput=0.99", code=1)
-    assert "goodput" in gate.stderr and json.loads(gate.stdout)["goodput"] == report.goodput
+    assert "minimum of 0.99" in gate.stderr and json.loads(gate.stdout)["goodput"] == report.goodput
     assert "<svg" in page.read_text()
     local.cli("report", "--min-goodput=0.01")
 

@@ -210,6 +210,17 @@ def test_a_full_queue_is_waited_for_and_a_strangers_job_is_left_alone(slurm):
     assert "PENDING (Resources)" in slurm.cli("status").stdout
     assert len(run.events(ev.LaunchRequested)) == 3
 
+    through_torchx = (
+        "from ftjobs.history.rundir import find_run\n"
+        "from ftjobs.schedulers.slurm import SlurmBackend\n"
+        "backend = SlurmBackend(run := find_run(None), run.config())\n"
+        "print(sorted(backend.describe(job.app_id).state.name for job in backend.list()))"
+    )
+    assert (
+        slurm.execute(sys.executable, "-c", through_torchx).stdout
+        == "['PENDING', 'PENDING', 'RUNNING']\n"
+    )
+
     run.punish("kill_all")
     run.wait(lambda: len(run.events(ev.LaunchSubmitted)) == 5, "both to be submitted again")
     assert {event.cause for event in run.events(ev.JobEnded)} == {"cancelled"}
