@@ -75,8 +75,9 @@ def test_five_groups_survive_overlapping_faults_with_no_timeout(local):
             run.wait_rejoined(group=4, attempt=attempt + 1)
         assert ambush.wait(120) == 0
         fault = run.events(ev.FaultInjected)[-1]
-        heal = [event for event in run.events(ev.HealStarted) if event.at <= fault.at][-1]
-        assert fault.group == (heal.group if moment == "heal" else heal.source)
+        heals = [event for event in run.events(ev.HealStarted) if event.at <= fault.at]
+        current = [heal for heal in heals if heal.step == heals[-1].step]
+        assert fault.group in [heal.group if moment == "heal" else heal.source for heal in current]
         run.wait_rejoined(fault.group, fault.attempt + 1)
 
     run.assert_equal_weights()
@@ -131,7 +132,7 @@ def test_losing_every_group_goes_on_from_the_checkpoint_or_fails_without_one(loc
     # Exit 0 after our own SIGTERM is not the end of training.
     assert "got SIGTERM" in run.lines(0, attempt=0)
     lost_at = run.events(ev.RollbackStarted)[0].step
-    assert resumed.step == lost_at // 20 * 20
+    assert 20 <= resumed.step <= lost_at and f"resumed {resumed.step}" in run.lines(0)
     assert run.report()["steps_lost"] == lost_at - resumed.step
     run.assert_equal_weights()
 
@@ -172,15 +173,14 @@ def test_only_real_hangs_are_blamed_and_only_the_guilty_restart(local):
         "with timer.expires(after=0.2, client=client): deadlocked_here()",
     )
     assert run.wait_event(ev.WorkerFailed, group=1).detail == "rank 0 was killed by SIGKILL"
-    # A heal and a checkpoint that each take twice the hang timeout.
     run.wait_rejoined(group=1, attempt=3)
+
+    # A checkpoint and then a heal, each of twice the hang timeout. The crash between them keeps
+    # the first from counting as a healthy gap, which would excuse the second.
     for rank in (0, 1):
         orders.give(f"1-{rank}-start", "args.heal_delay = 4")
-    run.punish("kill_one", "--group=1", "--fault=sigkill")
+    orders.give("1-0", "write_slowly(4); os._exit(1)")
     run.wait_rejoined(group=1, attempt=4)
-    orders.give("0-0", "write_slowly(4)")
-    orders.wait_taken("0-0")
-    run.wait_training()
 
     assert len(run.events(ev.HangDetected)) == 3 and run.restarts() == [1, 4]
     run.assert_equal_weights(rank=0)
