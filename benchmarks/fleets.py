@@ -5,6 +5,7 @@ Every figure comes from the `commit STEP DIGEST TIME` lines that the trainers pr
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import itertools
 import os
@@ -15,7 +16,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import psutil
 
@@ -27,12 +27,18 @@ TRAINER = ROOT / "tests" / "scripts" / "trainer.py"
 BIN = Path(sys.executable).parent
 
 
-class Fleet(Protocol):
+class Fleet(abc.ABC):
+    @abc.abstractmethod
     def logs(self, group: int) -> Sequence[Path]:
         """One for each of the group's lives, in order."""
 
+    @abc.abstractmethod
     def relaunch(self, group: int) -> None:
         """Called right after its worker was killed."""
+
+    def casualties(self) -> list[int]:
+        """Groups that died by themselves, and that nothing else will relaunch."""
+        return []
 
 
 class Trainers:
@@ -46,7 +52,7 @@ class Trainers:
         return [t for life in self.lives(group) for t in commit_times(life)]
 
     def pid(self, group: int) -> int:
-        return int(re.findall(r"^pid (\d+)$", "".join(self.lives(group)), re.MULTILINE)[-1])
+        return int(re.findall(r"^pid (\d+)$", "\n".join(self.lives(group)), re.MULTILINE)[-1])
 
     def kill(self, group: int) -> float:
         pid = self.pid(group)
@@ -62,6 +68,9 @@ class Trainers:
             while sum(at > since for at in self.commits(group)) < steps:
                 if time.time() > deadline:
                     raise TimeoutError(f"group {group} did not train again in {timeout_secs:g} s")
+                for casualty in self._fleet.casualties():
+                    print(f"  group {casualty}, a survivor, died too", flush=True)
+                    self._fleet.relaunch(casualty)
                 time.sleep(0.2)
 
     def longest_gap(self, groups: Sequence[int], since: float) -> float:
@@ -76,7 +85,7 @@ def commit_times(log: str) -> list[float]:
     return [float(at) for at in re.findall(r"^commit \d+ \w+ (\d+\.\d{4})$", log, re.MULTILINE)]
 
 
-class FtjobsFleet:
+class FtjobsFleet(Fleet):
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
@@ -95,12 +104,13 @@ def under_ftjobs(step_secs: float) -> Iterator[tuple[Trainers, api.Run]]:
         yield Trainers(FtjobsFleet(run.directory)), run
 
 
-class StockFleet:
+class StockFleet(Fleet):
     """The stock lighthouse and one torchrun for each group, relaunched at once."""
 
     def __init__(self, directory: Path, lighthouse_flags: Sequence[str]) -> None:
         self._directory = directory
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._latest: dict[int, subprocess.Popen[bytes]] = {}
         self._lives = [0] * GROUPS
         self._lighthouse_flags = lighthouse_flags
         self._url = ""
@@ -128,6 +138,10 @@ class StockFleet:
         env = {"TORCHFT_LIGHTHOUSE": self._url, "REPLICA_GROUP_ID": str(group), "RUST_LOG": "warn"}
         command: list[str | Path] = [BIN / "torchrun", *rendezvous, TRAINER, "--step-secs=0.1"]
         self._spawn(command, self.logs(group)[-1], env)
+        self._latest[group] = self._processes[-1]
+
+    def casualties(self) -> list[int]:
+        return [group for group, process in self._latest.items() if process.poll() is not None]
 
     def close(self) -> None:
         for process in self._processes:
@@ -147,7 +161,7 @@ def under_torchrun(directory: Path, lighthouse_flags: Sequence[str]) -> Iterator
         yield Trainers(fleet)
 
 
-class RayFleet:
+class RayFleet(Fleet):
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
