@@ -1,4 +1,4 @@
-"""Five groups of the test trainer, under each launcher that is compared.
+"""Groups of the test trainer, under each launcher that is compared.
 
 Every figure comes from the `commit STEP DIGEST TIME` lines that the trainers print themselves.
 """
@@ -6,6 +6,7 @@ Every figure comes from the `commit STEP DIGEST TIME` lines that the trainers pr
 from __future__ import annotations
 
 import abc
+import compileall
 import contextlib
 import itertools
 import os
@@ -22,9 +23,15 @@ import psutil
 from ftjobs import api
 
 GROUPS = 5
+PATIENCE_SECS = 200
 ROOT = Path(__file__).parent.parent
 TRAINER = ROOT / "tests" / "scripts" / "trainer.py"
 BIN = Path(sys.executable).parent
+
+
+def precompile() -> None:
+    """As pip does for a wheel. A checkout may be kept from caching its bytecode."""
+    compileall.compile_dir(ROOT / "ftjobs", quiet=1)
 
 
 class Fleet(abc.ABC):
@@ -42,8 +49,9 @@ class Fleet(abc.ABC):
 
 
 class Trainers:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, groups: int = GROUPS) -> None:
         self._fleet = fleet
+        self._groups = groups
 
     def lives(self, group: int) -> list[str]:
         return [log.read_text(errors="replace") for log in self._fleet.logs(group)]
@@ -61,15 +69,15 @@ class Trainers:
         self._fleet.relaunch(group)
         return killed_at
 
-    def settle(self, since: float, steps: int = 5, timeout_secs: float = 400) -> None:
+    def settle(self, since: float, steps: int = 5) -> None:
         """Until every group has committed `steps` times after `since`."""
-        deadline = time.time() + timeout_secs
-        for group in range(GROUPS):
+        deadline = time.time() + PATIENCE_SECS
+        for group in range(self._groups):
             while sum(at > since for at in self.commits(group)) < steps:
                 if time.time() > deadline:
-                    raise TimeoutError(f"group {group} did not train again in {timeout_secs:g} s")
+                    raise TimeoutError(f"group {group} did not train again in {PATIENCE_SECS} s")
                 for casualty in self._fleet.casualties():
-                    print(f"  group {casualty}, a survivor, died too", flush=True)
+                    print(f"    group {casualty}, a survivor, died too", flush=True)
                     self._fleet.relaunch(casualty)
                 time.sleep(0.2)
 
@@ -98,31 +106,31 @@ class FtjobsFleet(Fleet):
 
 
 @contextlib.contextmanager
-def under_ftjobs(step_secs: float) -> Iterator[tuple[Trainers, api.Run]]:
+def under_ftjobs(step_secs: float, groups: int = GROUPS) -> Iterator[tuple[Trainers, api.Run]]:
     args = [f"--step-secs={step_secs}"]
-    with api.start(script=TRAINER, args=args, replica_count=GROUPS, scheduler="local") as run:
-        yield Trainers(FtjobsFleet(run.directory)), run
+    with api.start(script=TRAINER, args=args, replica_count=groups, scheduler="local") as run:
+        yield Trainers(FtjobsFleet(run.directory), groups), run
 
 
 class StockFleet(Fleet):
     """The stock lighthouse and one torchrun for each group, relaunched at once."""
 
-    def __init__(self, directory: Path, lighthouse_flags: Sequence[str]) -> None:
+    def __init__(self, directory: Path, groups: int, args: Sequence[str]) -> None:
         self._directory = directory
+        self._args = args
         self._processes: list[subprocess.Popen[bytes]] = []
         self._latest: dict[int, subprocess.Popen[bytes]] = {}
-        self._lives = [0] * GROUPS
-        self._lighthouse_flags = lighthouse_flags
+        self._lives = [0] * groups
         self._url = ""
 
-    def start(self) -> None:
+    def start(self, lighthouse_flags: Sequence[str]) -> None:
         log = self._directory / "lighthouse.log"
-        flags = ["--min_replicas=1", "--bind=127.0.0.1:0", *self._lighthouse_flags]
+        flags = ["--min_replicas=1", "--bind=127.0.0.1:0", *lighthouse_flags]
         self._spawn([BIN / "torchft_lighthouse", *flags], log, {})
         while not (port := re.search(r"listening on: \S+:(\d+)", log.read_text())):
             time.sleep(0.2)
         self._url = f"http://127.0.0.1:{port[1]}"
-        for group in range(GROUPS):
+        for group in range(len(self._lives)):
             self.relaunch(group)
 
     def logs(self, group: int) -> list[Path]:
@@ -136,7 +144,7 @@ class StockFleet(Fleet):
             "--local-addr=127.0.0.1",
         ]
         env = {"TORCHFT_LIGHTHOUSE": self._url, "REPLICA_GROUP_ID": str(group), "RUST_LOG": "warn"}
-        command: list[str | Path] = [BIN / "torchrun", *rendezvous, TRAINER, "--step-secs=0.1"]
+        command: list[str | Path] = [BIN / "torchrun", *rendezvous, TRAINER, *self._args]
         self._spawn(command, self.logs(group)[-1], env)
         self._latest[group] = self._processes[-1]
 
@@ -154,11 +162,12 @@ class StockFleet(Fleet):
 
 
 @contextlib.contextmanager
-def under_torchrun(directory: Path, lighthouse_flags: Sequence[str]) -> Iterator[Trainers]:
-    directory.mkdir()
-    with contextlib.closing(StockFleet(directory, lighthouse_flags)) as fleet:
-        fleet.start()
-        yield Trainers(fleet)
+def under_torchrun(
+    directory: Path, args: Sequence[str], lighthouse_flags: Sequence[str] = (), groups: int = GROUPS
+) -> Iterator[Trainers]:
+    with contextlib.closing(StockFleet(directory, groups, args)) as fleet:
+        fleet.start(lighthouse_flags)
+        yield Trainers(fleet, groups)
 
 
 class RayFleet(Fleet):
@@ -175,7 +184,6 @@ class RayFleet(Fleet):
 @contextlib.contextmanager
 def under_ray(directory: Path, python: Path) -> Iterator[Trainers]:
     """In a network namespace with only loopback, because Ray listens on every interface."""
-    directory.mkdir()
     driver = [python, Path(__file__).with_name("ray_driver.py"), TRAINER, directory, str(GROUPS)]
     isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
     with (directory / "driver.log").open("wb") as output:

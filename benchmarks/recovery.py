@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import math
 import os
 import random
 import statistics
@@ -13,7 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +28,17 @@ from tests.clusters.slurm_site import SlurmCluster, SlurmSite
 
 STEP_SECS = 0.1
 EVERYONE = range(GROUPS)
-_CALM_STEPS = 100
+_OUR_HEARTBEAT = "--heartbeat_timeout_ms=1000"
+# Groups, step, turns, steps a turn.
+_CALM_RUNS = ((GROUPS, STEP_SECS, 3, 120), (2, STEP_SECS, 3, 80), (GROUPS, 1.0, 1, 25))
 _MTBF_STEPS = 60
 
 
 def say(label: str, values: Sequence[float]) -> None:
-    figures = f"median {statistics.median(values):.3f} s, max {max(values):.3f} s"
-    print(f"  {label}: {figures} ({len(values)})", flush=True)
+    figures = (
+        f"min {min(values):.3f}, median {statistics.median(values):.3f}, max {max(values):.3f}"
+    )
+    print(f"  {label}: {figures} s ({len(values)})", flush=True)
 
 
 def others(*victims: int) -> list[int]:
@@ -47,18 +53,25 @@ class Benchmark:
         self._calibration: api.Run | None = None
 
     def ftjobs(self) -> None:
-        with fleets.under_ftjobs(STEP_SECS) as (trainers, run):
-            self._kills(trainers, self._options.kills)
-        self._calibration = run
+        @contextlib.contextmanager
+        def fleet() -> Iterator[Trainers]:
+            with fleets.under_ftjobs(STEP_SECS) as (trainers, self._calibration):
+                yield trainers
+
+        self._kills(fleet, self._options.kills)
 
     def stock(self) -> None:
-        with fleets.under_torchrun(self._directory / "stock", []) as trainers:
-            self._kills(trainers, self._options.baseline_kills)
+        self._kills_under_torchrun([], [])
 
     def stock_1s_heartbeat(self) -> None:
-        flags = ["--heartbeat_timeout_ms=1000"]
-        with fleets.under_torchrun(self._directory / "tuned", flags) as trainers:
-            self._kills(trainers, self._options.baseline_kills)
+        self._kills_under_torchrun([], [_OUR_HEARTBEAT])
+
+    def stock_aborting(self) -> None:
+        """Stock's good case: the script itself closes its connections after a failed commit."""
+        self._kills_under_torchrun(["--abort"], [])
+
+    def stock_aborting_1s_heartbeat(self) -> None:
+        self._kills_under_torchrun(["--abort"], [_OUR_HEARTBEAT])
 
     def ray(self) -> None:
         environment = fleets.ROOT / ".venv-ray"
@@ -67,19 +80,23 @@ class Benchmark:
             install = ["install", "--quiet", "--constraint", fleets.ROOT / "constraints.txt"]
             packages = ["torch", "torchft-nightly", "opentelemetry-sdk", "ray[train]==2.61.0"]
             subprocess.run([environment / "bin/pip", *map(str, install), *packages], check=True)
-        with fleets.under_ray(self._directory / "ray", environment / "bin/python") as trainers:
-            self._kills(trainers, self._options.baseline_kills)
+        python = environment / "bin/python"
+        self._kills(lambda: fleets.under_ray(self._scratch(), python), self._options.baseline_kills)
 
     def no_faults(self) -> None:
         """In turns, because runs differ from each other by as much as the launchers do."""
-        ours, theirs = [], []
-        for turn in range(3):
-            with fleets.under_ftjobs(STEP_SECS) as (trainers, _):
-                ours.append(_calm_step_secs(trainers))
-            with fleets.under_torchrun(self._directory / f"calm-{turn}", []) as trainers:
-                theirs.append(_calm_step_secs(trainers))
-        for label, medians in (("ftjobs", ours), ("torchrun", theirs)):
-            print(f"  {label}, median step: {', '.join(f'{secs:.4f}' for secs in medians)} s")
+        for groups, step_secs, turns, steps in _CALM_RUNS:
+            ours, theirs = [], []
+            for _ in range(turns):
+                with fleets.under_ftjobs(step_secs, groups) as (trainers, _run):
+                    ours.append(_calm_step_secs(trainers, steps * step_secs))
+                args = [f"--step-secs={step_secs}"]
+                with fleets.under_torchrun(self._scratch(), args, groups=groups) as trainers:
+                    theirs.append(_calm_step_secs(trainers, steps * step_secs))
+            over = statistics.median(ours) / statistics.median(theirs) - 1
+            print(f"  {groups} groups, {step_secs:g} s steps: {over:+.1%}")
+            for label, medians in (("ftjobs", ours), ("torchrun", theirs)):
+                print(f"    {label}: {', '.join(f'{secs:.4f}' for secs in medians)} s", flush=True)
 
     def overlaps(self) -> None:
         with fleets.under_ftjobs(STEP_SECS) as (trainers, run):
@@ -100,11 +117,9 @@ class Benchmark:
 
     def node_loss(self) -> None:
         gaps = []
-        directory = self._directory / "slurm"
-        directory.mkdir()
         with (
             SlurmCluster(nodes=11) as cluster,
-            contextlib.closing(SlurmSite(directory, cluster)) as site,
+            contextlib.closing(SlurmSite(self._scratch(), cluster)) as site,
         ):
             placement = ["--set=resources.gpu=8", "--set=slurm.control_sbatch.nodelist=sln11"]
             run = site.train(f"--replica-count={GROUPS}", *placement, "--", "--step-secs=0.1")
@@ -144,21 +159,41 @@ class Benchmark:
             times = [event.at for event in events if isinstance(event, ev.StepCommitted)][9:]
             print(f"  verify {verify}: mean step {(times[-1] - times[0]) / (len(times) - 1):.4f} s")
 
-    def _kills(self, trainers: Trainers, kills: int) -> None:
-        trainers.settle(0, steps=20)
-        gaps, returns = [], []
-        for _ in range(kills):
-            victim = self._rng.randrange(GROUPS)
-            self._at_random_phase()
-            killed_at = trainers.kill(victim)
-            time.sleep(0.5)
-            trainers.settle(killed_at + 0.05)
-            gaps.append(trainers.longest_gap(others(victim), killed_at))
-            returns.append(
-                min(t for t in trainers.commits(victim) if t > killed_at + 0.05) - killed_at
-            )
-        say("SIGKILL, survivors' gap", gaps)
-        say("SIGKILL to that group's next commit", returns)
+    def _scratch(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._directory))
+
+    def _kills_under_torchrun(self, args: list[str], lighthouse_flags: list[str]) -> None:
+        args = [f"--step-secs={STEP_SECS}", *args]
+        self._kills(
+            lambda: fleets.under_torchrun(self._scratch(), args, lighthouse_flags),
+            self._options.baseline_kills,
+        )
+
+    def _kills(self, fleet: Callable[[], AbstractContextManager[Trainers]], kills: int) -> None:
+        """A kill that is not recovered from counts as infinite, and the next gets a new fleet."""
+        costs: list[tuple[float, float]] = []
+        while len(costs) < kills:
+            with fleet() as trainers:
+                trainers.settle(0, steps=20)
+                try:
+                    while len(costs) < kills:
+                        costs.append(self._kill(trainers))
+                        print("    gap {:.2f} s, back in {:.2f} s".format(*costs[-1]), flush=True)
+                except TimeoutError as error:
+                    print(f"    {error}", flush=True)
+                    costs.append((math.inf, math.inf))
+        say("SIGKILL, survivors' gap", [gap for gap, _ in costs])
+        say("SIGKILL to that group's next commit", [back for _, back in costs])
+
+    def _kill(self, trainers: Trainers) -> tuple[float, float]:
+        victim = self._rng.randrange(GROUPS)
+        self._at_random_phase()
+        killed_at = trainers.kill(victim)
+        time.sleep(0.5)
+        dead_by = killed_at + 0.05
+        trainers.settle(dead_by)
+        back_at = min(at for at in trainers.commits(victim) if at > dead_by)
+        return trainers.longest_gap(others(victim), killed_at), back_at - killed_at
 
     def _two_kills(self, trainers: Trainers) -> float:
         victims = self._rng.sample(EVERYONE, 2)
@@ -184,10 +219,10 @@ class Benchmark:
         return time.time()
 
 
-def _calm_step_secs(trainers: Trainers) -> float:
+def _calm_step_secs(trainers: Trainers, secs: float) -> float:
     trainers.settle(0)
     since = time.time()
-    time.sleep(_CALM_STEPS * STEP_SECS)  # with no polling, which would compete for the cores
+    time.sleep(secs)  # with no polling, which would compete for the cores
     calm = [at for at in trainers.commits(0) if at > since]
     return statistics.median(b - a for a, b in itertools.pairwise(calm))
 
@@ -212,6 +247,8 @@ def main() -> None:
         "ftjobs",
         "stock",
         "stock_1s_heartbeat",
+        "stock_aborting",
+        "stock_aborting_1s_heartbeat",
         "ray",
         "overlaps",
         "no_faults",
@@ -222,14 +259,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--baseline-kills", type=int, default=3)
-    parser.add_argument("--slow-kills", type=int, default=3, help="with 1 s steps; a minute each")
+    parser.add_argument("--baseline-kills", type=int, default=5)
+    parser.add_argument("--slow-kills", type=int, default=5, help="with 1 s steps; a minute each")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(cases):
         parser.error(f"no such case: {unknown.pop()}")
     directory = Path(tempfile.mkdtemp(prefix="ftjobs-benchmark-"))
     os.environ["FTJOBS_HOME"] = str(directory / "home")
     print(f"{os.cpu_count()} cores; logs in {directory}")
+    fleets.precompile()
     benchmark = Benchmark(directory, options)
     for name in options.cases or cases:
         print(name, flush=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 import resource
@@ -21,13 +22,13 @@ from typing import Any
 import psutil
 from torchx import specs
 
-from benchmarks.fleets import BIN, kill_tree
+from benchmarks.fleets import BIN, kill_tree, precompile
 from ftjobs import api
 from ftjobs import events as ev
 from ftjobs.config.model import RunConfig
 from ftjobs.history.log import encode
 from ftjobs.history.rundir import RunDir, home
-from ftjobs.runner.hosting import host_runner
+from ftjobs.runner.hosting import collect_garbage_rarely, host_runner
 from ftjobs.schedulers.base import Job, NamedJobsBackend
 from tests.clusters.slurm_site import SlurmCluster, SlurmSite
 
@@ -75,6 +76,7 @@ def new_run(name: str, groups: int) -> RunDir:
 
 
 def serve(run: RunDir) -> None:
+    collect_garbage_rarely()
     host_runner(SimulatedScheduler(run), lambda runner: None)
 
 
@@ -94,6 +96,7 @@ def timed(*command: str | Path) -> float:
 
 def groups(options: argparse.Namespace) -> None:
     for count in options.groups:
+        secs = options.longest_secs if count == max(options.groups) else options.secs
         run = new_run(f"groups-{count}", count)
         with contextlib.ExitStack() as stack:
             runner = start_runner(stack, run)
@@ -116,18 +119,20 @@ def groups(options: argparse.Namespace) -> None:
             time.sleep(5)
             since, cpu_before = time.time(), sum(runner.cpu_times()[:2])
             memory_before, bytes_before = runner.memory_info().rss, run.history.stat().st_size
-            time.sleep(options.secs)
-            cores = (sum(runner.cpu_times()[:2]) - cpu_before) / options.secs
+            time.sleep(secs)
+            cores = (sum(runner.cpu_times()[:2]) - cpu_before) / secs
             memory, grown = runner.memory_info().rss, run.history.stat().st_size - bytes_before
-            status_secs = max(timed("status", run.run_id) for _ in range(3))
+            status_secs = [timed("status", run.run_id) for _ in range(10)]
         assert agents[1].stdout is not None
         samples = [map(float, line.split()) for line in agents[1].stdout]
-        latencies = [secs * 1000 for at, secs in samples if since < at < since + options.secs]
+        latencies = sorted(took * 1000 for at, took in samples if since < at < since + secs)
+        p99 = latencies[math.ceil(0.99 * len(latencies)) - 1]
         print(
             f"  {count} groups: {cores:.3f} cores; {memory_before >> 20} then {memory >> 20} MB; "
             f"failure to restart order median {statistics.median(latencies):.0f} ms, "
-            f"max {max(latencies):.0f} ms ({len(latencies)}); status {status_secs:.2f} s; "
-            f"history {grown / options.secs:.0f} bytes/s",
+            f"p99 {p99:.0f} ms, max {latencies[-1]:.0f} ms ({len(latencies)}); status median "
+            f"{statistics.median(status_secs):.2f} s, max {max(status_secs):.2f} s; "
+            f"history {grown / secs:.0f} bytes/s",
             flush=True,
         )
 
@@ -205,10 +210,12 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")
     parser.add_argument("--groups", type=int, nargs="+", default=[10, 100, 1000])
     parser.add_argument("--secs", type=float, default=60, help="to measure each size for")
+    parser.add_argument("--longest-secs", type=float, default=520, help="for the largest: a p99")
     parser.add_argument("--jobs", type=int, default=200)
     options = parser.parse_args()
     if unknown := set(options.cases) - set(cases):
         parser.error(f"no such case: {unknown.pop()}")
+    precompile()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory(prefix="ftjobs-benchmark-") as directory:

@@ -40,7 +40,7 @@ class SimulatedAgent:
                     quorum_id=quorum_id,
                     contributors=self._count,
                     members=[(0, self._count - 1)],
-                    urgent=self._group < 2 or self._fresh,
+                    send_after_secs=0 if self._group < 2 or self._fresh else None,
                 )
             )
             self._fresh = False

@@ -17,6 +17,10 @@ class UsageError(FtjobsError):
     exit_code = 2
 
 
+class AmbiguousRunError(UsageError):
+    """Several runs fit the name, or the lack of one."""
+
+
 class UnreachableError(FtjobsError):
     """A scheduler, runner or lighthouse did not answer, so the outcome is unknown."""
 

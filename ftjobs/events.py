@@ -105,7 +105,7 @@ class RunCreated(BaseEvent):
     external_lighthouse: str | None = None
     join_timeout_secs: float = 60
     verify: bool = False
-    recovery: Recovery = Recovery()
+    recovery: Recovery = Recovery.model_construct()
 
 
 class RunnerStarted(BaseEvent):

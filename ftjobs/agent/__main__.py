@@ -76,8 +76,6 @@ def main() -> None:
     args = parse_arguments()
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s agent {args.node}: %(message)s")
     processes.adopt_orphans()
-    # The agent wakes at every commit. This keeps its fair share, but lets the workers go first.
-    processes.set_cpu_policy(os.SCHED_BATCH)
     code = 1
     try:
         serve = serve_run if args.run_dir else serve_alone

@@ -9,8 +9,10 @@ from ftjobs import events
 from ftjobs.agent.quorums import Quorum
 from ftjobs.wire.agents import Report, Round, to_ranges
 
-# The members that report each round at once.
+# The members that report each round promptly.
 _SPOKESMEN = 2
+# Not at the commit itself, when every worker on the node wants a core to begin its next step.
+_SPOKESMAN_DELAY_SECS = 0.03
 
 
 class RoundWatcher:
@@ -66,7 +68,7 @@ class RoundWatcher:
             self._report(events.Notice(message=message))
             return
         members = self._members[quorum_id]
-        is_spokesman = self._whose["group"] in members[:_SPOKESMEN]
+        delay = _SPOKESMAN_DELAY_SECS if self._whose["group"] in members[:_SPOKESMEN] else None
         self._report(
             Round(
                 **self._whose,
@@ -75,7 +77,7 @@ class RoundWatcher:
                 quorum_id=quorum_id,
                 contributors=contributors,
                 members=to_ranges(members),
-                urgent=is_spokesman or not self._in_step,
+                send_after_secs=delay if self._in_step else 0,
             )
         )
         self._in_step |= committed

@@ -68,8 +68,10 @@ class RunnerLink:
     def report(self, report: Report) -> None:
         report.at = time.monotonic()
         self._outbox.add(report)
-        if not isinstance(report, Round) or report.urgent:
+        if not isinstance(report, Round):
             self._news.set()
+        elif report.send_after_secs is not None:
+            asyncio.get_running_loop().call_later(report.send_after_secs, self._news.set)
         if not isinstance(report, Round | Fingerprint):  # those are acknowledged in batches
             self._drained.clear()
 

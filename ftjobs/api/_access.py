@@ -20,11 +20,8 @@ class Access:
     def __init__(self, run: RunDir) -> None:
         self.run = run
 
-    def refresh(self, logs: bool | str = False) -> None:
-        """Updates the history in `run`, and all logs or those that match a glob.
-
-        Here they always are up to date.
-        """
+    def refresh(self, logs: str | None = None) -> None:
+        """Updates the history in `run`, and the logs that match a glob. Here they are current."""
 
     def call(self, request: Request) -> Reply:
         record = self.run.runner_record()

@@ -16,6 +16,7 @@ from ftjobs.api._access import Access, timeout_for
 from ftjobs.config.model import Kubernetes, RunConfig
 from ftjobs.errors import FtjobsError, UnreachableError, UsageError
 from ftjobs.history.log import encode, read_history
+from ftjobs.history.logs import ALL_LOGS
 from ftjobs.history.rundir import RunDir, has_ended, home, write_atomically
 from ftjobs.jobs import apps
 from ftjobs.runner import fold
@@ -46,13 +47,11 @@ class KubernetesAccess(Access):
         self._channel: Channel | None = None
         self._talking = threading.RLock()
         self._last_break = ""
-        self._read_at: dict[bool | str, float] = {}
+        self._read_at: dict[str | None, float] = {}
 
-    def refresh(self, logs: bool | str = False) -> None:
+    def refresh(self, logs: str | None = None) -> None:
         """While the runner's pod is on its way, the mirror stays as it is."""
-        patterns = [mirroring.HISTORY]
-        if logs:
-            patterns.append(mirroring.ALL_LOGS if logs is True else logs)
+        patterns = [mirroring.HISTORY, logs] if logs else [mirroring.HISTORY]
         with self._exclusively():
             ended = has_ended(self.run)
             if ended and (not logs or (self.run.path / _HAS_ALL_LOGS).exists()):
@@ -157,7 +156,7 @@ class KubernetesAccess(Access):
                 mirroring.apply(self.run.path, change)
             more = answer.more
         # The history is read first, so logs that came after its end are whole.
-        if mirroring.ALL_LOGS in patterns and has_ended(self.run):
+        if ALL_LOGS in patterns and has_ended(self.run):
             (self.run.path / _HAS_ALL_LOGS).touch()
 
     def _last_records(self, ending: ev.RunEnding) -> bytes:

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ftjobs.api._access import access_to, is_mirror
-from ftjobs.config.loading import load_config
-from ftjobs.errors import FtjobsError, UnreachableError, UsageError
+from ftjobs.errors import AmbiguousRunError, FtjobsError, UnreachableError, UsageError
 from ftjobs.events import RunCreated
 from ftjobs.history.log import HistoryReader, read_history
 from ftjobs.history.logs import LogReader
@@ -35,6 +34,7 @@ _STOP_RETRY_SECS = 5
 
 def start(config: str | os.PathLike[str] | None = None, /, **keys: Any) -> Run:
     """Starts a detached run from a job file, from job-file keys, or from both."""
+    from ftjobs.config.loading import load_config
     from ftjobs.runner.creation import plan_run
 
     flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keys.items()}
@@ -60,11 +60,8 @@ def start_detached(backend: Backend) -> Run:
 
 
 def _find(reference: str | None) -> RunDir:
-    try:
+    with contextlib.suppress(AmbiguousRunError):
         return find_run(reference)
-    except UsageError as error:
-        if not str(error).startswith("several runs"):
-            raise
     # A mirror does not know that its run has ended until it is refreshed.
     for run in all_runs():
         if is_mirror(run) and not has_ended(run):
@@ -165,8 +162,9 @@ class Run:
     def logs(
         self, group: int | None = None, attempt: int | None = None, rank: int | None = None
     ) -> list[str]:
-        self._access.refresh(logs=True)
-        return [line.text for line in LogReader(self._dir, group, attempt, rank).read(final=True)]
+        reader = LogReader(self._dir, group, attempt, rank)
+        self._access.refresh(logs=reader.pattern)
+        return [line.text for line in reader.read(final=True)]
 
     def report(self) -> Report:
         from ftjobs.report.build import build_report

@@ -38,7 +38,7 @@ def follow(handle: Run, display: Display) -> Result:
                     stop_sent = True
                 # A run that never had a runner has no logs, and may have no way to read any.
                 never_ran = story.state.generation == 0 and has_ended(handle._dir)
-                access.refresh(logs=not never_ran and _SHOWN_LOGS)
+                access.refresh(logs=None if never_ran else _SHOWN_LOGS)
                 story.tell()
                 if story.is_silent() and not _has_runner_or_awaits_one(handle, story):
                     break

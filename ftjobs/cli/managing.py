@@ -115,12 +115,10 @@ def logs(
     handle = Run(run)
     reader = LogReader(handle._dir, group, attempt, rank)
     count = handle.status().replica_count
-    numbers = ["*" if number is None else number for number in (group, attempt, rank)]
-    wanted = numbers == ["*"] * 3 or "logs/group-{}/attempt-{}/rank-{}.log".format(*numbers)
     found = False
     while True:
         final = not follow or handle.status().ended
-        handle._access.refresh(logs=wanted)
+        handle._access.refresh(logs=reader.pattern)
         for line in reader.read(final):
             found = True
             click.echo(str(line))

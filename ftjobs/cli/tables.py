@@ -20,7 +20,7 @@ def plain_table(*columns: str) -> Table:
     return table
 
 
-def status_table(status: RunStatus, max_rows: int = 64) -> RenderableType:
+def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
     """When rows must go, those of groups that are training go first."""
     training = sum(group.state == "training" for group in status.groups)
     headline = f"{status.run_id} on {status.scheduler}: {status.state}, step {status.step}"

@@ -82,7 +82,12 @@ PortRange = Annotated[
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        # With `model_construct` for defaults, a command that reads no config starts sooner.
+        defer_build=True,
     )
 
 
@@ -223,12 +228,12 @@ class RunConfig(Section):
     """Size at which a rank's log is rotated. One older part is kept."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
     """Serve Prometheus metrics from the runner. 0 picks a free port."""
-    resources: Resources = Resources()
-    slurm: Slurm = Slurm()
-    kubernetes: Kubernetes = Kubernetes()
-    network: Network = Network()
-    lighthouse: Lighthouse = Lighthouse()
-    recovery: Recovery = Recovery()
+    resources: Resources = Resources.model_construct()
+    slurm: Slurm = Slurm.model_construct()
+    kubernetes: Kubernetes = Kubernetes.model_construct()
+    network: Network = Network.model_construct()
+    lighthouse: Lighthouse = Lighthouse.model_construct()
+    recovery: Recovery = Recovery.model_construct()
 
     @model_validator(mode="after")
     def _check_combinations(self) -> RunConfig:

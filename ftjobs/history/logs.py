@@ -11,6 +11,9 @@ from pathlib import Path
 
 from ftjobs.history.rundir import RunDir
 
+# The services' too. Globs are relative to the run's directory.
+ALL_LOGS = "logs/*/*/*.log"
+
 _MAX_LINE_BYTES = 1 << 16
 
 
@@ -35,16 +38,17 @@ class LogReader:
         attempt: int | None = None,
         rank: int | None = None,
     ) -> None:
-        self._logs = run.logs
+        self._run = run
         numbers = ["*" if number is None else number for number in (group, attempt, rank)]
-        self._pattern = "group-{}/attempt-{}/rank-{}.log".format(*numbers)
+        chosen = "logs/group-{}/attempt-{}/rank-{}.log".format(*numbers)
+        self.pattern = ALL_LOGS if numbers == ["*"] * 3 else chosen
         # By inode, so that a log is not read again after it has been rotated.
         self._offsets: dict[tuple[Path, int], int] = {}
 
     def read(self, final: bool = False, at_most_bytes: int | None = None) -> Iterator[LogLine]:
         """`final` includes a last line with no end. `at_most_bytes` skips ahead in each file."""
         found = {}
-        for path in self._logs.glob(self._pattern):
+        for path in self._run.path.glob(self.pattern):
             if match := re.search(r"group-(\d+)/attempt-(\d+)/rank-(\d+)\.log$", str(path)):
                 found[int(match[1]), int(match[2]), int(match[3])] = path
         for numbers, path in sorted(found.items()):

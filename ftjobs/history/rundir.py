@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ftjobs.config.model import RunConfig
-from ftjobs.errors import UsageError
+from ftjobs.errors import AmbiguousRunError, UsageError
 from ftjobs.events import RunCreated, group_label
 from ftjobs.history.log import encode, read_history
 
@@ -172,7 +172,7 @@ def find_run(reference: str | None) -> RunDir:
     candidates = [run for run in runs if not has_ended(run)] or runs
     if len(candidates) > 1:
         ids = ", ".join(run.run_id for run in reversed(candidates[-10:]))
-        raise UsageError(f"several runs fit; name one of them: {ids}")
+        raise AmbiguousRunError(f"several runs fit; name one of them: {ids}")
     return candidates[0]
 
 

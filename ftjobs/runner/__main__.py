@@ -16,7 +16,7 @@ from ftjobs.history.rundir import RunDir, has_ended, home
 from ftjobs.jobs import apps, handoff
 from ftjobs.runner.core import Runner
 from ftjobs.runner.creation import create_run, plan_run
-from ftjobs.runner.hosting import host_runner, tell_story
+from ftjobs.runner.hosting import collect_garbage_rarely, host_runner, tell_story
 from ftjobs.runner.lease import RunnerAliveError
 from ftjobs.runner.narration import printable
 from ftjobs.schedulers.base import Backend
@@ -67,6 +67,7 @@ def serve(run: RunDir) -> int:
     if has_ended(run):
         return 0
     backend = open_backend(run, run.config())
+    collect_garbage_rarely()
 
     def prepare(runner: Runner) -> None:
         tell_story(runner, backend, say, progress=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import resource
 import signal
 import threading
@@ -21,6 +22,12 @@ from ftjobs.schedulers.base import Backend
 class Result:
     state: RunState
     interrupted: bool = False
+
+
+def collect_garbage_rarely() -> None:
+    """At Python's usual rate, a thousand agents' messages pause the runner every second."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def host_runner(

@@ -27,8 +27,8 @@ class Round(events.AttemptEvent):
     quorum_id: int
     contributors: int
     members: events.GroupRanges
-    # Others wait for the agent's next pulse, or a thousand would arrive in the same instant.
-    urgent: bool = Field(True, exclude=True)
+    # None waits for the agent's next pulse, or a thousand would arrive in the same instant.
+    send_after_secs: float | None = Field(0, exclude=True)
 
 
 class Fingerprint(events.AttemptEvent):

@@ -37,7 +37,6 @@ def main() -> None:
     for number in _LEFT_TO_THE_AGENT:
         signal.signal(number, signal.SIG_IGN)
     processes.adopt_orphans()
-    processes.set_cpu_policy(os.SCHED_OTHER)  # not the agent's
     sys.path.insert(0, settings["first_path"])
     warnings = warm_start.preload(settings["preload"])
     task = _Server(agent, settings["log_limit_bytes"]).serve(warnings)

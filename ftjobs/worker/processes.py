@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import signal
 import sys
 from collections.abc import Collection
@@ -27,11 +26,6 @@ def interpreter_command(module: str, function: str) -> list[str]:
 def adopt_orphans() -> None:
     """Even a descendant that daemonised itself then stays in this process's tree."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def set_cpu_policy(policy: int) -> None:
-    with contextlib.suppress(OSError):  # a sandbox may forbid it, and it is only a courtesy
-        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def die_with_parent() -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ftjobs.api._access import access_to
 from ftjobs.errors import FtjobsError
+from ftjobs.history.logs import ALL_LOGS
 from ftjobs.history.rundir import RunDir
 
 if __name__ == "__main__":
@@ -14,7 +15,7 @@ if __name__ == "__main__":
     for line in sys.stdin:
         path, logs = json.loads(line)
         try:
-            access(RunDir(Path(path))).refresh(logs)
+            access(RunDir(Path(path))).refresh(ALL_LOGS if logs else None)
             print(flush=True)
         except FtjobsError as error:
             print(json.dumps(str(error)), flush=True)

@@ -23,6 +23,7 @@ parser.add_argument("--orders", type=Path, help="a directory of GROUP-RANK files
 parser.add_argument("--crash-at", type=int, help="group 1's first attempt raises at this step")
 parser.add_argument("--restart-delay", type=float, default=0)
 parser.add_argument("--heal-delay", type=float, default=0)
+parser.add_argument("--abort", action="store_true", help="its process group after a failed commit")
 args = parser.parse_args()
 
 group, rank = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ["RANK"])
@@ -82,8 +83,9 @@ def load_state_dict(state):
 
 
 timeout = timedelta(seconds=args.timeout_secs)
+process_group = torchft.ProcessGroupGloo(timeout=timeout)
 manager = torchft.Manager(
-    pg=torchft.ProcessGroupGloo(timeout=timeout),
+    pg=process_group,
     load_state_dict=load_state_dict,
     state_dict=state_dict,
     min_replica_size=1,
@@ -111,6 +113,8 @@ while manager.current_step() < args.steps:
     (net(x) - x.sum(1, keepdim=True)).pow(2).mean().backward()
     if not manager.should_commit():
         print(f"failed {manager.current_step() + 1} {time.time():.4f}")
+        if args.abort:
+            process_group.abort(errored=False)
         continue
     committed_at, step = time.time(), manager.current_step()
     # The planted bug decays by a counter that is not part of the healed state.

@@ -1,11 +1,11 @@
 import pytest
 
-from ftjobs.history.logs import LogReader
+from ftjobs.history.logs import ALL_LOGS, LogReader
 from ftjobs.history.rundir import RunDir
 from ftjobs.schedulers.kubernetes import mirroring
 
 LOG = "logs/group-0/attempt-0/rank-0.log"
-PATTERNS = [mirroring.HISTORY, mirroring.ALL_LOGS]
+PATTERNS = [mirroring.HISTORY, ALL_LOGS]
 
 
 @pytest.fixture

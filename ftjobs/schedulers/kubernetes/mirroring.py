@@ -13,7 +13,6 @@ from typing import BinaryIO
 from pydantic import BaseModel
 
 HISTORY = "history.jsonl"
-ALL_LOGS = "logs/*/*/*.log"
 
 _BATCH_BYTES = 4 << 20
 _MARK_BYTES = 512
