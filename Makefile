@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo lint test test-local test-slurm test-kubernetes test-gpu test-torchtitan docs
+.PHONY: install bytecode demo lint test test-local test-slurm test-kubernetes test-gpu test-torchtitan docs
 
 install: $(INSTALLED)
 
@@ -21,14 +21,18 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Tests start a thousand interpreters, and PYTHONDONTWRITEBYTECODE may be set.
+bytecode: install
+	$(BIN)/python -m compileall -q ftjobs examples
+
 # Tests whose cluster or GPU is missing skip, and say why.
-test: install
+test: bytecode
 	$(BIN)/pytest $(PYTEST_ARGS)
 
-test-local: install
+test-local: bytecode
 	$(BIN)/pytest -m 'not slurm and not kubernetes' $(PYTEST_ARGS)
 
-test-slurm test-kubernetes: install
+test-slurm test-kubernetes: bytecode
 	FTJOBS_TEST_CLUSTERS=required $(BIN)/pytest -m $(@:test-%=%) $(PYTEST_ARGS)
 
 test-gpu: install

@@ -144,6 +144,8 @@ class StockFleet(Fleet):
             "--local-addr=127.0.0.1",
         ]
         env = {"TORCHFT_LIGHTHOUSE": self._url, "REPLICA_GROUP_ID": str(group), "RUST_LOG": "warn"}
+        # In the baseline's favour: at the default, waiting survivors die, and then others do.
+        env["TORCHFT_QUORUM_TIMEOUT_SEC"] = "600"
         command: list[str | Path] = [BIN / "torchrun", *rendezvous, TRAINER, *self._args]
         self._spawn(command, self.logs(group)[-1], env)
         self._latest[group] = self._processes[-1]

@@ -20,8 +20,18 @@ FORMAT = 1
 # The lighthouse is launched and restarted like a group, so it has a group number.
 LIGHTHOUSE = -1
 
+# The runner's own reasons to stop something. They count against no budget.
+PlannedCause = Literal[
+    "time-limit",
+    "bad-node",
+    "requeued",
+    "rollback",
+    "scaled-down",
+    "abandoned",
+    "completed",
+    "run-ended",
+]
 Cause = Literal[
-    # Failures
     "crashed",  # a worker exited with an error, or after a signal that ftjobs passed on
     "hung",
     "startup-timeout",
@@ -32,16 +42,8 @@ Cause = Literal[
     "cancelled",  # by someone else
     "terminated",  # the agent was signalled, and the scheduler has not yet said why
     "preempted",
-    # Decisions and bookkeeping
-    "time-limit",
-    "bad-node",
     "not-submitted",
-    "requeued",
-    "rollback",
-    "scaled-down",
-    "abandoned",
-    "completed",
-    "run-ended",
+    PlannedCause,
 ]
 Outcome = Literal["succeeded", "failed", "stopped"]
 FaultKind = Literal[

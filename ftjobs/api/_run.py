@@ -32,13 +32,13 @@ _POLL_SECS = 0.1
 _STOP_RETRY_SECS = 5
 
 
-def start(config: str | os.PathLike[str] | None = None, /, **keys: Any) -> Run:
+def start(job_file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Run:
     """Starts a detached run from a job file, from job-file keys, or from both."""
     from ftjobs.config.loading import load_config
     from ftjobs.runner.creation import plan_run
 
     flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keys.items()}
-    return start_detached(plan_run(load_config(Path(config) if config else None, flags=flags)))
+    return start_detached(plan_run(load_config(Path(job_file) if job_file else None, flags=flags)))
 
 
 def start_detached(backend: Backend) -> Run:

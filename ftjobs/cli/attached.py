@@ -10,14 +10,14 @@ from ftjobs.cli.display import Display
 from ftjobs.cli.kubernetes_following import follow
 from ftjobs.config.model import RunConfig
 from ftjobs.errors import EXIT_DIVERGED, EXIT_FAILED, EXIT_INTERRUPTED, UsageError
-from ftjobs.history.rundir import RunDir, find_run
+from ftjobs.history.rundir import RunDir
 from ftjobs.runner.core import Runner
 from ftjobs.runner.creation import create_run, plan_run, preview_run
 from ftjobs.runner.hosting import Result, host_runner, tell_story
-from ftjobs.runner.narration import printable
 from ftjobs.runner.status import describe
 from ftjobs.schedulers.base import Backend
 from ftjobs.schedulers.choice import open_backend
+from ftjobs.terminal import printable
 
 
 def run(config: RunConfig, detach: bool, dry_run: bool) -> int:
@@ -33,9 +33,8 @@ def run(config: RunConfig, detach: bool, dry_run: bool) -> int:
 
 
 def resume(reference: str | None, detach: bool) -> int:
-    run_dir = find_run(reference)
-    handle = Run(run_dir)
-    status = handle.status()
+    handle = Run(reference)
+    run_dir, status = handle._dir, handle.status()
     if status.ended:
         raise UsageError(f"{handle.id} is over: it has {status.state}")
     if status.runner_alive:

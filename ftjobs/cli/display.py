@@ -17,7 +17,7 @@ from rich.live import Live
 from ftjobs.cli.tables import status_table
 from ftjobs.history.logs import LogReader
 from ftjobs.history.rundir import RunDir
-from ftjobs.runner.narration import printable
+from ftjobs.terminal import printable
 from ftjobs.wire.control import RunStatus
 
 _REFRESH_SECS = 0.25

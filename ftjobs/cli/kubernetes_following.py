@@ -16,9 +16,10 @@ from ftjobs.history.log import HistoryReader
 from ftjobs.history.rundir import has_ended
 from ftjobs.runner import fold
 from ftjobs.runner.hosting import Result
-from ftjobs.runner.narration import Narrator, printable, stamped
+from ftjobs.runner.narration import Narrator, stamped
 from ftjobs.runner.state import RunState
 from ftjobs.runner.status import describe
+from ftjobs.terminal import printable
 
 _SHOWN_LOGS = "logs/group-0/*/rank-0.log"
 _REFRESH_SECS = 0.3

@@ -68,6 +68,8 @@ def predict(
         raise UsageError(f"--duration-secs can be at most {_MAX_FAILURES} times --mtbf-secs")
     given = dict(map(_parse_phase, phases))
     measured = _measured_costs(report) if report else []
+    if report and report.step_secs:
+        measured = [cost.with_longer_steps(step_secs - report.step_secs) for cost in measured]
     if not measured and not given:
         raise UsageError(
             "the run has no finished restart to learn from; punish it, or give --phase"

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ftjobs.events import group_label
-from ftjobs.runner.narration import printable
+from ftjobs.terminal import printable
 from ftjobs.wire.control import GroupStatus, RunStatus
 
 _COLOURS = {"training": "green", "ready": "green", "completed": "green", "abandoned": "red"}

@@ -16,14 +16,12 @@ from ftjobs.schedulers.choice import with_scheduler
 
 def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
     yield from check_timeouts(config)
-    try:
-        if config.scheduler == "kubernetes":
-            from ftjobs.schedulers.kubernetes.doctor import kubernetes_checks
+    if config.scheduler == "kubernetes":
+        from ftjobs.doctor.kubernetes import check_cluster
 
-            yield from (
-                Finding(*check) for check in kubernetes_checks(with_scheduler(config), wait_secs)
-            )
-            return
+        yield from check_cluster(config, wait_secs)
+        return
+    try:
         config = with_scheduler(config)
         preflight.check_config(config)
         yield from check_software(config)

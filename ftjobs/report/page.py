@@ -8,6 +8,7 @@ from markupsafe import Markup
 from ftjobs.report import charts, wording
 from ftjobs.report.incidents import percentiles
 from ftjobs.report.model import PHASES, Report
+from ftjobs.terminal import printable
 
 _MAX_INCIDENTS = 30
 _MAX_SETBACKS = 5
@@ -51,4 +52,4 @@ def render_page(report: Report) -> str:
 def _harmless(value: object) -> object:
     """Escaping handles markup, but not control characters or those that reorder text."""
     is_plain_text = isinstance(value, str) and not isinstance(value, Markup)
-    return wording.harmless(str(value), keep="\n") if is_plain_text else value
+    return printable(str(value)) if is_plain_text else value

@@ -6,7 +6,8 @@ from collections import Counter
 
 from ftjobs.report import wording
 from ftjobs.report.model import Incident, Percentiles, Report
-from ftjobs.report.wording import counted, duration, harmless, percent
+from ftjobs.report.wording import counted, duration, percent
+from ftjobs.terminal import printable
 
 _MAX_INCIDENTS = 12
 _MAX_MISSED_REASONS = 5
@@ -17,7 +18,9 @@ _LINE_WIDTH = 160
 def render_text(report: Report) -> str:
     verdict = f"Verdict: {report.verdict.result.upper()}: {report.verdict.reason}"
     sections = [_summary(report), _incidents(report), _faults(report), [verdict]]
-    return "\n\n".join("\n".join(map(harmless, lines)) for lines in sections if lines)
+    return "\n\n".join(
+        "\n".join(printable(line, keep="") for line in lines) for lines in sections if lines
+    )
 
 
 def _summary(report: Report) -> list[str]:

@@ -6,21 +6,12 @@ import re
 
 from ftjobs.events import group_label
 from ftjobs.report.model import Incident, Report
-
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def harmless(text: str, keep: str = "") -> str:
-    """Spell out whatever could move a terminal's cursor, hide text or reorder it."""
-    return "".join(
-        char if char.isprintable() or char in keep else ascii(char)[1:-1]
-        for char in _COLOUR.sub("", text)
-    )
+from ftjobs.terminal import printable
 
 
 def log_lines(log_tail: str) -> list[str]:
     lines = re.split(r"\r*\n", log_tail) if log_tail else []
-    return [harmless(line.expandtabs()) for line in lines]
+    return [printable(line.expandtabs()) for line in lines]
 
 
 def target(group: int | None) -> str:

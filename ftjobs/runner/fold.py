@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import get_args
 
 from ftjobs import events as ev
 from ftjobs.runner.state import Attempt, Group, Launch, Reason, RunState
@@ -11,16 +12,7 @@ from ftjobs.runner.state import Attempt, Group, Launch, Reason, RunState
 _NO_STRIKE = {"node-lost", "cancelled", "terminated", "preempted", "not-submitted"}
 # Not failures of the run, so they leave max_restarts alone too.
 _FREE = {"terminated", "preempted", "not-submitted"}
-_PLANNED = {
-    "time-limit",
-    "bad-node",
-    "requeued",
-    "rollback",
-    "scaled-down",
-    "abandoned",
-    "completed",
-    "run-ended",
-}
+_PLANNED = set(get_args(ev.PlannedCause))
 # After these the workers are gone or stuck, even before they are reported to have exited.
 FATAL = {"crashed", "hung", "startup-timeout", "agent-died", "job-failed", "node-lost"}
 

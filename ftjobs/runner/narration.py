@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 from collections.abc import Callable
 
 from ftjobs import events as ev
 from ftjobs.runner.state import RunState
+from ftjobs.terminal import printable
 
 _PROGRESS_SECS = 10
 _QUIET_CAUSES = ("run-ended", "abandoned")
-
-
-def printable(text: str) -> str:
-    """A script's or a scheduler's words must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", re.sub(r"\x1b\[[0-9;]*m", "", text))
 
 
 def stamped(at: float, line: str) -> str:

@@ -8,7 +8,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ftjobs import events as ev
 from ftjobs.config.model import Recovery
@@ -30,6 +30,11 @@ class FailureCost:
     start: float = 0
     join: float = 0
     heal: float = 0
+
+    def with_longer_steps(self, extra_secs: float) -> FailureCost:
+        """The survivors lose a step. The failed group waits out one, and heals during the next."""
+        stall, join, heal = (max(0, s + extra_secs) for s in (self.stall, self.join, self.heal))
+        return replace(self, stall=stall, join=join, heal=heal)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import pytest
 import yaml
 
 from ftjobs.config.loading import merge
-from ftjobs.schedulers.kubernetes.doctor import client_rules
+from ftjobs.doctor.kubernetes import client_rules
 from tests.harness import ROOT, TRAINER, Site, wait_for
 
 SCRIPT = Path(__file__).with_name("kubernetes.sh")

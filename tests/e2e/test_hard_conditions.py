@@ -9,6 +9,7 @@ import pytest
 
 from ftjobs import api
 from ftjobs import events as ev
+from ftjobs.runner.supervisor import CRASHED
 from ftjobs.wire import rpc
 from ftjobs.wire.agents import Hello, Update
 from ftjobs.wire.control import GetStatus, Inject, ScaleRun, StopRun
@@ -135,6 +136,22 @@ def test_agents_with_no_runner_leave_when_training_ends_and_resume_learns_of_it(
     local.cli("resume")
     assert (run.status().state, run.status().step) == ("succeeded", run.commits(0)[-1].step)
     assert run.restarts() == [0]
+
+
+def test_a_runner_that_keeps_crashing_is_given_up_and_its_run_can_be_stopped(local):
+    (local.directory / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if '--supervised' in sys.orig_argv:\n"
+        "    print('crash', flush=True)\n"
+        f"    os._exit({CRASHED})\n"
+    )
+    local.env["PYTHONPATH"] = str(local.directory)
+    run = local.train("--detach")
+    assert run.exit_code() == 0
+    wait_for(lambda: not local.own_processes(), "the supervisor to give up")
+    assert run.dir.job_log(f"{run.id}-runner").read_text() == "crash\n" * 5
+    run.stop()
+    assert run.status().state == "stopped"
 
 
 def test_a_hook_that_does_not_fit_turns_itself_off(local):

@@ -194,9 +194,14 @@ def test_jobs_are_replaced_in_turn_before_their_time_limit(slurm):
         == 0
     )
 
+    # Slurm looks at time limits every 30 s, so the runner's own would be enforced only at 90.
+    run.wait(lambda: min(run.restarts()) >= 1, "both groups to be replaced")
+    runner_job = run.dir.runner_record(1).job_id
+    slurm.execute("scontrol", "update", f"JobId={runner_job}", "EndTime=now+1", code=None)
     run.wait_event(ev.RunnerStarted, generation=2)
     run.wait_training()
-    assert min(run.restarts()) >= 1 and run.events(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
+    run.wait(lambda: job_fields(slurm, runner_job)["JobState"] == "TIMEOUT", "its time to be up")
+    assert run.events(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
     assert all("got SIGUSR1" in run.lines(group, attempt=0) for group in (0, 1))
     assert not run.events(ev.RollbackStarted) and not run.events(ev.GroupAbandoned)
     run.assert_equal_weights()

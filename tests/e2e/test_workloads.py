@@ -81,8 +81,7 @@ def test_diloco_ends_equal_after_a_kill_and_a_long_interval_is_no_hang(local):
 def stable_torchft(tmp_path_factory):
     """First on PYTHONPATH, it hides the nightly."""
     target = tmp_path_factory.mktemp("torchft-stable")
-    install = ["pip", "install", "--quiet", "--no-deps", f"--target={target}", "torchft==0.2.0"]
-    subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
+    pip_install(target, "torchft==0.2.0")
     return target
 
 
@@ -100,7 +99,7 @@ def test_survivors_live_on_stable_torchft(local, stable_torchft):
 
 
 def pip_install(target, source):
-    install = ["pip", "install", "--quiet", "--no-deps", f"--target={target}", source]
+    install = ["pip", "install", "--no-deps", "--no-build-isolation", f"--target={target}", source]
     subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
     return {path.relative_to(target) for path in (target / "ftjobs").rglob("*") if path.is_file()}
 
@@ -114,7 +113,9 @@ def test_the_demo_runs_from_a_wheel_and_a_git_install_is_the_same(local):
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
         subprocess.run(["git", *command], cwd=clone, check=True, capture_output=True)
     # By way of an sdist, which is what `build` does.
-    subprocess.run([sys.executable, "-m", "build", clone], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", clone], check=True, capture_output=True
+    )
     installed = local.directory / "installed"
     from_wheel = pip_install(installed, next(clone.glob("dist/*.whl")))
     assert from_wheel == pip_install(local.directory / "from-git", f"git+file://{clone}")

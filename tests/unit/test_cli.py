@@ -112,6 +112,9 @@ def test_simulate_learns_from_a_run_or_from_given_phases(with_stored_run):
     given = json.loads(with_stored_run.cli(*common, "--step-secs=1", "--phase=stall=60").stdout)
     assert learnt["goodput"] > 0.99 > 0.93 > given["goodput"] > 0.85
     assert learnt["restart_from_checkpoint_goodput"] < 0.8
+    # Each failure wastes a step, which is a tenth of this MTBF.
+    slow = json.loads(with_stored_run.cli(*common, "--step-secs=60").stdout)
+    assert slow["goodput"] == pytest.approx(given["goodput"], abs=0.01)
     assert "expected NAME=SECS" in with_stored_run.cli(*common, "--phase=nap=1", code=2).stderr
 
 

@@ -7,11 +7,11 @@ import pytest
 import yaml
 
 from ftjobs.config.loading import load_config
+from ftjobs.doctor.kubernetes import client_rules
 from ftjobs.errors import UnreachableError, UsageError
 from ftjobs.events import LIGHTHOUSE
 from ftjobs.jobs import apps
 from ftjobs.runner.creation import create_run, plan_run, preview_run
-from ftjobs.schedulers.kubernetes.doctor import client_rules
 from ftjobs.schedulers.kubernetes.pods import merged
 from tests.harness import ROOT
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from torchx import specs
-from torchx.schedulers.kubernetes_scheduler import role_to_pod
 
 from ftjobs.config.model import RunConfig
 from ftjobs.errors import UsageError
@@ -73,6 +72,9 @@ def merged(base: Any, patch: Any) -> Any:
 
 
 def _from_torchx(run_id: str, config: RunConfig, role: specs.Role) -> Object:
+    # Here, because it imports Docker's client, which would slow every command down.
+    from torchx.schedulers.kubernetes_scheduler import role_to_pod
+
     values = specs.macros.Values(img_root="", app_id=run_id, replica_id=_NODE_INDEX, rank0_env="")
     role = values.apply(role)
     role.mounts = [specs.VolumeMount(config.kubernetes.pvc or "", str(layout.CLAIM_MOUNT))]

@@ -5,20 +5,20 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from torchx import specs
 
 from ftjobs.config.model import RunConfig
+from ftjobs.doctor import probe_pod
+from ftjobs.doctor.findings import Finding
 from ftjobs.errors import FtjobsError
 from ftjobs.history.rundir import RunDir, home, new_run_id
 from ftjobs.jobs import apps
-from ftjobs.schedulers.kubernetes import layout, manifests, probe, states, teardown
+from ftjobs.schedulers.choice import with_scheduler
+from ftjobs.schedulers.kubernetes import layout, manifests, states, teardown
 from ftjobs.schedulers.kubernetes.backend import KubernetesBackend
-from ftjobs.schedulers.kubernetes.cluster import Cluster, Object, api_group, pinned, plural
-
-# What was checked, and what to do if it failed.
-Check = tuple[str, str | None]
+from ftjobs.schedulers.kubernetes.cluster import Cluster, Object, api_group, plural
 
 # A user can grant the runner only the rights that they have, so these include the runner's.
 CLIENT_VERBS = {
@@ -47,27 +47,32 @@ _PROBES = {
 }
 
 
-def kubernetes_checks(config: RunConfig, wait_secs: float = 300) -> list[Check]:
+def check_cluster(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
     """Stops at a failure that later checks would only repeat."""
-    what = "the API server answers"
-    checks: list[Check] = []
+    subject = "the API server answers"
     try:
-        config = config.model_copy(update={"kubernetes": pinned(config.kubernetes)})
+        config = with_scheduler(config)
         cluster = Cluster(config.kubernetes)
-        checks.append((f"{what} ({cluster.request('GET', '/version')['gitVersion']})", None))
-        what = f"you have the needed rights in namespace {cluster.namespace}"
-        checks.append((what, _missing_rights(cluster)))
-        if checks[-1][1] is None:
-            what = "the claim exists and can be shared"
-            backend = KubernetesBackend(RunDir(home() / new_run_id("doctor")), config)
-            checks.append((what, _claim_trouble(cluster, config.kubernetes.pvc or "")))
-            if checks[-1][1] is None:
-                what = "two probe pods run"
-                findings = _run_probe(backend, wait_secs)
-                checks += [(what, None), *_probe_checks(findings)]
+        yield Finding(f"{subject} ({cluster.request('GET', '/version')['gitVersion']})")
+
+        subject = f"you have the needed rights in namespace {cluster.namespace}"
+        _require_rights(cluster)
+        yield Finding(subject)
+
+        subject = "the claim exists and can be shared"
+        backend = KubernetesBackend(RunDir(home() / new_run_id("doctor")), config)
+        _require_shared_claim(cluster, config.kubernetes.pvc or "")
+        yield Finding(subject)
+
+        subject = "two probe pods run"
+        reports = _run_probe(backend, wait_secs)
+        yield Finding(subject)
     except FtjobsError as error:
-        checks.append((what, str(error)))
-    return checks
+        yield Finding(subject, str(error))
+        return
+    for key, subject in _PROBES.items():
+        if problems := [report[key] for report in reports if key in report]:
+            yield Finding(subject, next(filter(None, problems), None))
 
 
 def client_rules() -> list[tuple[str, str, list[str]]]:
@@ -76,14 +81,15 @@ def client_rules() -> list[tuple[str, str, list[str]]]:
     return rules + [("", f"pods/{part}", verbs) for part, verbs in POD_SUBRESOURCE_VERBS.items()]
 
 
-def _missing_rights(cluster: Cluster) -> str | None:
+def _require_rights(cluster: Cluster) -> None:
     missing = [
         f"{verb} {resource}"
         for group, resource, verbs in client_rules()
         for verb in verbs
         if not _is_allowed(cluster, group, resource, verb)
     ]
-    return f"ask the cluster's administrator for: {', '.join(missing)}" if missing else None
+    if missing:
+        raise FtjobsError(f"ask the cluster's administrator for: {', '.join(missing)}")
 
 
 def _is_allowed(cluster: Cluster, group: str, resource: str, verb: str) -> bool:
@@ -94,14 +100,15 @@ def _is_allowed(cluster: Cluster, group: str, resource: str, verb: str) -> bool:
     return bool(cluster.request("POST", path, review)["status"]["allowed"])
 
 
-def _claim_trouble(cluster: Cluster, name: str) -> str | None:
+def _require_shared_claim(cluster: Cluster, name: str) -> None:
     claim = cluster.get("PersistentVolumeClaim", name)
     if claim is None:
-        return f"create a ReadWriteMany claim named {name}, or change kubernetes.pvc"
+        raise FtjobsError(f"create a ReadWriteMany claim named {name}, or change kubernetes.pvc")
     modes = claim["spec"]["accessModes"]
     if "ReadWriteMany" not in modes:
-        return f"{name} is {', '.join(modes)}; use a ReadWriteMany claim, such as one on NFS"
-    return None
+        raise FtjobsError(
+            f"{name} is {', '.join(modes)}; use a ReadWriteMany claim, such as one on NFS"
+        )
 
 
 def _run_probe(backend: KubernetesBackend, wait_secs: float) -> list[Object]:
@@ -124,7 +131,7 @@ def _run_probe(backend: KubernetesBackend, wait_secs: float) -> list[Object]:
                 raise FtjobsError(state.reason)
             time.sleep(_POLL_SECS)
         pods = cluster.items("Pod", labelSelector=selector)
-        return [_findings(cluster.pod_log(pod["metadata"]["name"])) for pod in pods]
+        return [_report_in(cluster.pod_log(pod["metadata"]["name"])) for pod in pods]
     finally:
         teardown.delete_jobs(cluster, selector)
         cluster.delete("Service", run_id)
@@ -133,7 +140,7 @@ def _run_probe(backend: KubernetesBackend, wait_secs: float) -> list[Object]:
 def _probe_job(run_id: str, config: RunConfig, wait_secs: float) -> Object:
     """Placed like a group's pods, with one GPU each at most."""
     gpus = min(1, config.resources.gpu or 0)
-    arguments = [probe.__name__, run_id, specs.macros.replica_id, str(gpus)]
+    arguments = [probe_pod.__name__, run_id, specs.macros.replica_id, str(gpus)]
     app = apps.python_app(run_id, config, apps.GROUP_ROLE, arguments)
     app.roles[0].num_replicas = 2
     app.roles[0].resource.gpu = gpus
@@ -149,16 +156,8 @@ def _probe_job(run_id: str, config: RunConfig, wait_secs: float) -> Object:
     return manifests.self_deleting(job, math.ceil(wait_secs), kept_secs=60)
 
 
-def _findings(log: str) -> Object:
+def _report_in(log: str) -> Object:
     for line in log.splitlines():
-        if line.startswith(probe.PREFIX):
-            return dict(json.loads(line.removeprefix(probe.PREFIX)))
+        if line.startswith(probe_pod.PREFIX):
+            return dict(json.loads(line.removeprefix(probe_pod.PREFIX)))
     raise FtjobsError(f"a probe pod reported nothing; its log ends with: {log[-300:]}")
-
-
-def _probe_checks(findings: Sequence[Object]) -> list[Check]:
-    return [
-        (what, next(filter(None, (each.get(key) for each in findings)), None))
-        for key, what in _PROBES.items()
-        if any(key in each for each in findings)
-    ]
