@@ -15,7 +15,7 @@ from ftjobs.events import RunCreated
 from ftjobs.history.log import HistoryReader, read_history
 from ftjobs.history.logs import LogReader
 from ftjobs.history.rundir import RunDir, all_runs, find_run, has_ended
-from ftjobs.punisher.loop import Punisher
+from ftjobs.punisher.loop import WARM_UP_STEPS, Punisher
 from ftjobs.punisher.mixes import parse_mix
 from ftjobs.punisher.schedule import Distribution, Strike, draw_strikes
 from ftjobs.punisher.targets import Aim
@@ -157,7 +157,8 @@ class Run:
         aim = Aim(groups, protect, node, rank, burst, during, fault_secs, allow_last_holder)
         spread = distribution if mtbf_secs else "fixed"
         strikes = draw_strikes(parse_mix(fault), mtbf_secs or 0, spread, seed)
-        return self._punish(strikes, aim, lambda line: None, num_failures, duration_secs)
+        from_step = WARM_UP_STEPS if mtbf_secs else 0
+        return self._punish(strikes, aim, lambda line: None, num_failures, duration_secs, from_step)
 
     def logs(
         self, group: int | None = None, attempt: int | None = None, rank: int | None = None
@@ -178,11 +179,12 @@ class Run:
         aim: Aim,
         say: Callable[[str], None],
         num_failures: int | None,
-        duration_secs: float | None,
+        duration_secs: float | None = None,
+        from_step: int = 0,
     ) -> list[Hit]:
         self._require_live()
         punisher = Punisher(self._access.call, self.status, say)
-        return punisher.punish(strikes, aim, num_failures, duration_secs)
+        return punisher.punish(strikes, aim, num_failures, duration_secs, from_step)
 
     def _require_live(self) -> None:
         if (status := self.status()).ended:

@@ -40,6 +40,7 @@ def run(config: RunConfig, detach: bool, dry_run: bool) -> int:
     if dry_run:
         return attached.run(config, detach, dry_run)
     backend = attached.plan(config)
+    click.echo(f"{len(_STRIKES)} faults will be injected. Expect tracebacks, from survivors too.")
     if detach:
         with start_detached(backend) as handle:
             attached.announce(handle._dir)

@@ -106,7 +106,7 @@ def kill_loop(
     """Hit groups again and again, until stopped or until the run ends."""
     from ftjobs.api import Run
     from ftjobs.history.log import read_history
-    from ftjobs.punisher import mixes, schedule, targets
+    from ftjobs.punisher import loop, mixes, schedule, targets
 
     strikes: Any = schedule.draw_strikes(mixes.parse_mix(fault), mtbf_secs, distribution, seed)
     handle = Run(run)
@@ -116,9 +116,9 @@ def kill_loop(
         strikes = schedule.recorded_strikes(read_history(past._dir.history)[1])
         if not strikes:
             raise UsageError(f"--replay: no fault was injected into {past.id}")
-        handle.wait(lambda status: status.step > 0)
     _say(f"punishing {handle.id}")
-    hits = handle._punish(strikes, targets.Aim(**aim), _say, num_failures, duration_secs)
+    from_step = 1 if replay else loop.WARM_UP_STEPS
+    hits = handle._punish(strikes, targets.Aim(**aim), _say, num_failures, duration_secs, from_step)
     _say(f"done: {sum(hit.missed is None for hit in hits)} fault(s) delivered")
 
 
@@ -131,7 +131,7 @@ def _strike_once(run: str | None, fault: str, seed: int | None, **aim: Any) -> i
     status = handle.status()
     if not (status.ended or status.runner_alive) and status.state != "starting":
         raise UnreachableError(f"no runner answers for {handle.id}; `ftjobs resume` starts one")
-    hits = handle._punish(strikes, targets.Aim(**aim), _say, 1, None)
+    hits = handle._punish(strikes, targets.Aim(**aim), _say, num_failures=1)
     if not hits:
         raise FtjobsError(f"{handle.id} ended before the fault could be injected")
     return EXIT_FAILED if all(hit.missed for hit in hits) else 0

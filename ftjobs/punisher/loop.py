@@ -14,6 +14,8 @@ from ftjobs.wire.control import Hit, Reply, Request, RunStatus
 
 _RETRY_SECS = 0.2
 _IDLE_CHECK_SECS = 2
+# By then the groups have been compared twice, which is the verdict's baseline.
+WARM_UP_STEPS = 3
 
 
 class Punisher:
@@ -36,9 +38,13 @@ class Punisher:
         aim: Aim,
         num_failures: int | None = None,
         duration_secs: float | None = None,
+        from_step: int = 0,
     ) -> list[Hit]:
         """Returns when the strikes, the time or the run is over. It outlasts a runner."""
         self._deadline = time.monotonic() + (duration_secs or math.inf)
+        if from_step > self._status().step:
+            self._say(f"waiting: the schedule begins at step {from_step}")
+            self.wait_until(lambda status: status.step >= from_step)
         hits: list[Hit] = []
         last_at = time.monotonic()
         for strike in itertools.islice(strikes, num_failures):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import shlex
 
 from ftjobs.config.model import RunConfig
-from ftjobs.events import LIGHTHOUSE
+from ftjobs.errors import RejectedError
+from ftjobs.events import LIGHTHOUSE, group_label
 from ftjobs.history.rundir import RunDir, home, new_run_id
 from ftjobs.jobs import apps, preflight, workload
 from ftjobs.runner.metrics import require_prometheus
@@ -31,9 +32,14 @@ def create_run(backend: Backend, detached: bool) -> None:
         advertised_host(config)
     if config.scheduler != "kubernetes":  # there only the pods need to reach it
         preflight.check_lighthouse(config)
-    backend.check(apps.launch_app(run, config, 0, 0))
-    if not config.lighthouse.address:
-        backend.check(apps.launch_app(run, config, LIGHTHOUSE, 0))
+    for group in [0] if config.lighthouse.address else [0, LIGHTHOUSE]:
+        try:
+            backend.check(apps.launch_app(run, config, group, 0))
+        except RejectedError as error:
+            raise RejectedError(
+                f"{config.scheduler} refuses the job for {group_label(group)}: {error}\n"
+                "--dry-run shows what it asks for"
+            ) from None
     run.create(config)
 
 

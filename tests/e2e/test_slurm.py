@@ -236,6 +236,7 @@ def test_a_full_queue_is_waited_for_and_a_strangers_job_is_left_alone(slurm):
 def test_a_rejection_is_shown_in_slurms_words_and_leaves_nothing(slurm):
     refused = slurm.cli("run", "--scheduler=slurm", "--set=slurm.sbatch.partition=nope", code=2)
     assert "Invalid partition name specified" in refused.stderr and not slurm.home.exists()
+    assert "slurm refuses the job for group 0" in refused.stderr
 
     # Refused only once the run has begun: the second group asks for more than a node has.
     shim(slurm, "sbatch", 'case "$*" in *-g1-*) exec $real "$@" --mem=9T;; esac; exec $real "$@"')

@@ -6,10 +6,12 @@ import pytest
 
 from ftjobs import events as ev
 from ftjobs.errors import UsageError
+from ftjobs.punisher.loop import Punisher
 from ftjobs.punisher.mixes import parse_mix
 from ftjobs.punisher.schedule import Strike, draw_strikes, recorded_strikes
 from ftjobs.punisher.targets import Aim, aim_strike
 from ftjobs.runner.status import describe
+from ftjobs.wire.control import Hit, Reply
 from tests.unit.driver import Driver
 
 
@@ -74,6 +76,23 @@ def test_with_only_queued_groups_kill_one_waits_and_kill_all_cancels_them():
     run.tell(*(ev.LaunchSubmitted(**run.launch(group), job_id=str(group)) for group in (0, 1)))
     assert targets(run) == {"no group that can be hit is up"}
     assert targets(run, burst=None) == {(0, 1)}
+
+
+def test_a_loop_makes_no_strike_before_its_first_step():
+    training = describe(Driver().train().state, runner_alive=True)
+    statuses = (training.model_copy(update={"step": step}) for step in itertools.count())
+    seen, struck_at = [], []
+
+    def status():
+        seen.append(next(statuses))
+        return seen[-1]
+
+    def call(request):
+        struck_at.append(seen[-1].step)
+        return Reply(hits=[Hit(kind="cancel", group=0)])
+
+    Punisher(call, status, print).punish([Strike(0, "cancel")], Aim(), from_step=3)
+    assert len(struck_at) == 1 and struck_at[0] >= 3
 
 
 def test_a_replay_keeps_the_times_and_keeps_bursts_together():
