@@ -92,6 +92,8 @@ manager = torchft.Manager(
     replica_id=f"trainer_{group}",
     timeout=timeout,
     quorum_timeout=timeout,
+    # With no collective to wait in, the source can commit before the others have fetched from it.
+    init_sync=args.bug != "no-average",
 )
 if args.checkpoint_every and checkpoint.exists():
     saved = torch.load(checkpoint)
