@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
-import math
 import multiprocessing
 import os
 import resource
@@ -28,6 +27,7 @@ from ftjobs import events as ev
 from ftjobs.config.model import RunConfig
 from ftjobs.history.log import encode
 from ftjobs.history.rundir import RunDir, home
+from ftjobs.report.incidents import percentiles
 from ftjobs.runner.hosting import collect_garbage_rarely, host_runner
 from ftjobs.schedulers.base import Job, NamedJobsBackend
 from tests.clusters.slurm_site import SlurmCluster, SlurmSite
@@ -125,12 +125,13 @@ def groups(options: argparse.Namespace) -> None:
             status_secs = [timed("status", run.run_id) for _ in range(10)]
         assert agents[1].stdout is not None
         samples = [map(float, line.split()) for line in agents[1].stdout]
-        latencies = sorted(took * 1000 for at, took in samples if since < at < since + secs)
-        p99 = latencies[math.ceil(0.99 * len(latencies)) - 1]
+        latencies = [took * 1000 for at, took in samples if since < at < since + secs]
+        tail = percentiles(latencies)
+        assert tail is not None
         print(
             f"  {count} groups: {cores:.3f} cores; {memory_before >> 20} then {memory >> 20} MB; "
             f"failure to restart order median {statistics.median(latencies):.0f} ms, "
-            f"p99 {p99:.0f} ms, max {latencies[-1]:.0f} ms ({len(latencies)}); status median "
+            f"p99 {tail.p99:.0f} ms, max {tail.max:.0f} ms ({len(latencies)}); status median "
             f"{statistics.median(status_secs):.2f} s, max {max(status_secs):.2f} s; "
             f"history {grown / secs:.0f} bytes/s",
             flush=True,

@@ -1,7 +1,8 @@
-"""Text from a script or a scheduler, made safe to show."""
+"""Showing text safely, whoever wrote it and wherever it goes."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -13,3 +14,8 @@ def printable(text: str, keep: str = "\n\t") -> str:
         char if char.isprintable() or char in keep else ascii(char)[1:-1]
         for char in _COLOUR.sub("", text)
     )
+
+
+def say(line: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not stop the runner
+        print(line, flush=True)

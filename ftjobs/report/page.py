@@ -52,4 +52,4 @@ def render_page(report: Report) -> str:
 def _harmless(value: object) -> object:
     """Escaping handles markup, but not control characters or those that reorder text."""
     is_plain_text = isinstance(value, str) and not isinstance(value, Markup)
-    return printable(str(value)) if is_plain_text else value
+    return printable(str(value), keep="\n") if is_plain_text else value

@@ -8,19 +8,24 @@ from pathlib import Path
 
 from ftjobs.errors import EXIT_FAILED, FtjobsError
 from ftjobs.runner.supervisor import CRASHED, supervise
+from ftjobs.terminal import say
 
 
 def _run(args: argparse.Namespace) -> int:
-    if args.supervised or args.create:
-        from ftjobs.runner import job
+    """`job` is imported late, so that a supervisor that only waits stays small."""
+    if args.supervised:
+        from ftjobs.runner.job import serve
 
-        if args.supervised:
-            return job.serve(args.run_dir)
-        args.run_dir = job.create_or_find(args.create)
-    if (code := supervise(args.run_dir)) is None:
+        return serve(args.run_dir)
+    run_dir = args.run_dir
+    if args.create:
+        from ftjobs.runner.job import create_or_find
+
+        run_dir = create_or_find(args.create)
+    if (code := supervise(run_dir)) is None:
         from ftjobs.runner.job import cancel_successors
 
-        cancel_successors(args.run_dir)
+        cancel_successors(run_dir)
         return EXIT_FAILED
     return code
 
@@ -33,7 +38,7 @@ def main() -> int:
     try:
         return _run(parser.parse_args())
     except FtjobsError as error:
-        print(f"Error: {error}", flush=True)
+        say(f"Error: {error}")
         return error.exit_code
     except Exception:
         sys.excepthook(*sys.exc_info())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 
 from ftjobs import events as ev
@@ -15,12 +14,7 @@ from ftjobs.runner.hosting import collect_garbage_rarely, host_runner, tell_stor
 from ftjobs.runner.lease import RunnerAliveError
 from ftjobs.schedulers.base import Backend
 from ftjobs.schedulers.choice import open_backend
-from ftjobs.terminal import printable
-
-
-def say(line: str) -> None:
-    with contextlib.suppress(OSError):  # a full disk must not stop the runner
-        print(line, flush=True)
+from ftjobs.terminal import printable, say
 
 
 def serve(run_dir: Path) -> int:
