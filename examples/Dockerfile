@@ -4,6 +4,12 @@
 # torch's wheels for Linux bring their own CUDA libraries, so the base image needs none.
 FROM python:3.11-slim
 
+# Without libibverbs and its providers, NCCL finds no InfiniBand or RoCE card and falls back to TCP.
+# torch.compile needs a C and a C++ compiler, and g++ brings both.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers g++ \
+    && rm -r /var/lib/apt/lists/*
+
 COPY pyproject.toml constraints.txt README.md LICENSE /opt/ftjobs-source/
 COPY ftjobs /opt/ftjobs-source/ftjobs
 COPY components /opt/ftjobs-source/components
