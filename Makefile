@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+KIT_PYTHON ?= 3.12
+IMAGE_PYTHON ?= $(BIN)/python
 
 .PHONY: install bytecode demo lint test test-local test-slurm test-kubernetes test-gpu test-torchtitan docs
+.PHONY: gpu-kit test-gpu-kit
 
 install: $(INSTALLED)
 
@@ -40,6 +43,18 @@ test-gpu: install
 
 test-torchtitan: install
 	tests/torchtitan/check.sh
+
+gpu-kit: install
+	$(BIN)/python -m gpu_kit.build $(KIT_PYTHON) dist
+
+# Rehearses a kit on the CPU, where loopback is the only network.
+test-gpu-kit: install
+	rm -rf build/gpu-kit
+	$(BIN)/python -m gpu_kit.build \
+		$$($(IMAGE_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())') build/gpu-kit
+	tar -xzf build/gpu-kit/*.tar.gz -C build/gpu-kit --strip-components=1
+	PYTHON=$(IMAGE_PYTHON) unshare --net --map-root-user \
+		sh -c 'ip link set lo up && exec build/gpu-kit/run --cpu'
 
 # Rewrites the reference pages from the code.
 docs: install
