@@ -75,21 +75,37 @@ def batch_request(app: specs.AppDef, run: RunDir, config: RunConfig) -> BatchReq
     }
     if "cpus-per-task" in options:  # Slurm 22.05's srun does not inherit it
         srun = {"cpus-per-task": options["cpus-per-task"]} | srun
+    elif role.name == apps.GROUP_ROLE:  # or the one task may be bound to one of the step's CPUs
+        srun = {"cpu-bind": "none"} | srun
     return BatchRequest(_flags(fixed | defaults | options), _script(app, _flags(srun)))
 
 
 def _resources(
     resource: specs.Resource, config: RunConfig, chosen: Mapping[str, str]
 ) -> dict[str, str]:
-    options = {}
-    cpus = resource.cpu if resource.cpu > 0 else config.nproc_per_node
-    if isinstance(cpus, int) and "cpus-per-gpu" not in chosen:
-        options["cpus-per-task"] = str(cpus)
+    options = _cpus(resource, config, chosen)
     if resource.gpu > 0 and not asks_for_gpus(config):
         options["gres"] = f"gpu:{resource.gpu}"
     if resource.memMB > 0 and not any(key in chosen for key in _MEMORY_OPTIONS):
         options["mem"] = f"{resource.memMB}M"
     return options
+
+
+def _cpus(resource: specs.Resource, config: RunConfig, chosen: Mapping[str, str]) -> dict[str, str]:
+    """A node's agent is one task, so by Slurm's default all its workers would share one CPU."""
+    if "cpus-per-gpu" in chosen:
+        return {}
+    per_node = resource.cpu if resource.cpu > 0 else config.nproc_per_node
+    if chosen.get("exclusive", "").lower() == "true":
+        # --cpus-per-task would make srun withhold the rest of the node.
+        return {"mincpus": str(per_node)} if isinstance(per_node, int) else {}
+    if isinstance(per_node, int):
+        return {"cpus-per-task": str(per_node)}
+    if per_node == "cpu" or "cpus-per-task" in chosen:
+        return {}
+    if asks_for_gpus(config):  # only Slurm knows how many that comes to
+        return {"cpus-per-gpu": "1"}
+    return {"cpus-per-task": str(resource.gpu)} if resource.gpu > 0 else {}
 
 
 def _flags(options: Mapping[str, str]) -> list[str]:
