@@ -1,7 +1,8 @@
 """Everything that can happen to a run. A history is a list of these, one JSON object a line.
 
-Stored histories must open in every later release: add events and optional fields freely, but
-never rename or remove one without raising FORMAT and migrating.
+Stored histories must open in every later release, so never rename or remove anything without a
+migration. Optional fields can be added freely. A new event or cause raises FORMAT, because the
+previous release cannot read it.
 
 `at` is Unix time on the runner's clock. An agent's events can arrive late, so a history is in
 order of arrival and only nearly in order of `at`.
@@ -15,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ftjobs.config.model import Recovery
 
-FORMAT = 1
+FORMAT = 2
 
 # The lighthouse is launched and restarted like a group, so it has a group number.
 LIGHTHOUSE = -1
@@ -35,6 +36,7 @@ Cause = Literal[
     "crashed",  # a worker exited with an error, or after a signal that ftjobs passed on
     "hung",
     "startup-timeout",
+    "cannot-commit",  # its heals or rounds kept failing, with no fault behind them
     "agent-died",
     "job-failed",
     "out-of-memory",
@@ -261,6 +263,25 @@ class HealStarted(AttemptEvent):
     source: int | None = None
 
 
+class StateFetched(AttemptEvent):
+    """One rank has received its part of a heal, in `secs` from its request to its last tensor."""
+
+    type: Literal["state_fetched"] = "state_fetched"
+    rank: int
+    step: int
+    quorum_id: int
+    size_bytes: int
+    secs: float
+
+
+class RoundsFailing(AttemptEvent):
+    """The attempt has failed several rounds in a row. `error` is the latest round's first."""
+
+    type: Literal["rounds_failing"] = "rounds_failing"
+    rank: int
+    error: str
+
+
 class StateHeld(AttemptEvent):
     """The attempt's first commit, or its first after falling behind."""
 
@@ -328,11 +349,15 @@ class StepCommitted(BaseEvent):
 
 
 class StepFailed(BaseEvent):
-    """Some group failed to commit `step` in this quorum. Others may have committed it."""
+    """Some group failed to commit `step` in this quorum. Others may have committed it.
+
+    `unexplained` is False if the script may just be waiting for groups that are down.
+    """
 
     type: Literal["step_failed"] = "step_failed"
     step: int
     quorum_id: int
+    unexplained: bool = False
 
 
 class RollbackStarted(BaseEvent):
@@ -426,6 +451,8 @@ Event = Annotated[
     | StepOffered
     | QuorumJoined
     | HealStarted
+    | StateFetched
+    | RoundsFailing
     | StateHeld
     | HangDetected
     | WorkerFailed

@@ -25,6 +25,9 @@ SCRIPTS = ROOT / "tests" / "scripts"
 TRAINER = SCRIPTS / "trainer.py"
 PATIENCE_SECS = float(os.environ.get("FTJOBS_TEST_PATIENCE_SECS", 120))
 
+# Longer than a test may take, so that a test which needs this timeout to fire cannot pass.
+NO_TIMEOUT = "--timeout-secs=3600"
+
 _ROUTINE = (ev.StepCommitted, ev.StateCompared, ev.HooksInstalled)
 
 
@@ -47,6 +50,22 @@ class Commit(NamedTuple):
     step: int
     digest: str
     at: float
+
+
+class Orders:
+    """Python for one rank of a test script to run at its next step, or at its next start."""
+
+    def __init__(self, site):
+        self.directory = site.directory / "orders"
+        self.directory.mkdir()
+        self.flag = f"--orders={self.directory}"
+
+    def give(self, target, code):
+        (self.directory / "draft").write_text(code)
+        (self.directory / "draft").replace(self.directory / target)
+
+    def wait_taken(self, target):
+        wait_for(lambda: not (self.directory / target).exists(), f"{target} to take its order")
 
 
 class Site:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ftjobs.config.model import RunConfig
+from ftjobs.config.nccl import SURVIVAL_SETTINGS
 from ftjobs.events import LIGHTHOUSE
 from ftjobs.history.rundir import RunDir
 from ftjobs.jobs import gpus
@@ -87,6 +88,15 @@ class Placement:
             "log_limit_bytes": None if self.standalone else self.config.log_limit_mb << 20,
         }
 
+    def hook_settings(self) -> dict[str, Any]:
+        config = self.config
+        return {
+            "assist": config.recovery.assist,
+            "verify_every": config.verify_every if config.verify else None,
+            "hang_timeout_secs": config.recovery.hang_timeout_secs,
+            "host": addresses.in_url(self.host) if config.network.interface else None,
+        }
+
     def node_env(self) -> dict[str, str]:
         """Set before torch is imported. The user's own settings win over every default."""
         if self.group == LIGHTHOUSE:
@@ -125,13 +135,9 @@ class Placement:
             # Only rank 0's manager dials it, so nodes without a relay get a dead end.
             "TORCHFT_LIGHTHOUSE": relay_url or f"http://{addresses.LOOPBACK}:0",
         }
-        defaults: dict[str, object] = {}
-        if self.visible_gpus:
-            defaults["TORCH_FR_DUMP_TEMP_FILE"] = logs / "flight-recorder" / "rank_"
-        if rank == 0 and self.config.network.ports:
-            defaults["TORCHFT_MANAGER_PORT"] = _free_port(self.config.network.ports)
-        chosen = {**os.environ, **self.config.env}
-        env |= {name: value for name, value in defaults.items() if name not in chosen}
+        ports, chosen = self.config.network.ports, {**os.environ, **self.config.env}
+        if rank == 0 and ports and "TORCHFT_MANAGER_PORT" not in chosen:
+            env["TORCHFT_MANAGER_PORT"] = _free_port(ports)
         return {name: str(value) for name, value in env.items()}
 
     def redact(self, text: str) -> str:
@@ -147,10 +153,7 @@ class Placement:
             "FTJOBS_CHECKPOINT_DIR": str(self.run.checkpoints),
             "FTJOBS_MIN_REPLICAS": str(config.min_replicas),
             "RUST_LOG": "warn",  # at `info` a manager logs six lines a step, and every member
-            # NCCL's watchdog would end a survivor for a dead peer's error. torchft aborts the
-            # communicator itself, and hangs are the runner's to find.
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-            "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+            **SURVIVAL_SETTINGS,
             "TORCH_FR_BUFFER_SIZE": "2000",
         }
         if config.process_group:
@@ -160,11 +163,13 @@ class Placement:
             env["FTJOBS_NUM_FRAGMENTS"] = str(config.num_fragments)
         if self.workers > 1 or config.scheduler == "local":
             env["OMP_NUM_THREADS"] = "1"
-        if config.scheduler == "local" and self.visible_gpus:
-            # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+        if gpus.are_shared(config, self.visible_gpus, self.group, self.node):
+            # NCCL refuses two ranks on one GPU unless it takes them for different hosts. That
+            # also turns NVLink and shared memory off, so it is not done otherwise.
             env["NCCL_HOSTID"] = f"{self.run.run_id}-{self.group}-{self.node}"
         if interface := self._collective_interface():
-            env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = interface
+            env["GLOO_SOCKET_IFNAME"] = interface
+            env["NCCL_SOCKET_IFNAME"] = f"={interface}"  # or ib1 would match ib10 too
         return env
 
     def _collective_interface(self) -> str | None:

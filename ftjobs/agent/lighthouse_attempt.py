@@ -14,10 +14,9 @@ from ftjobs.wire.agents import Stop
 class LighthouseAttempt(Attempt):
     async def start(self) -> None:
         config = self.place.config
-        host = addresses.bind_host(config)
         port = await self.start_service(
             "lighthouse",
-            host=f"[{host}]" if ":" in host else host,
+            host=addresses.in_url(addresses.bind_host(config)),
             ports=addresses.candidate_ports(config.network.ports),
             options={
                 "min_replicas": config.min_replicas,

@@ -19,7 +19,8 @@ class Tag(BaseModel):
     floor: int
     # The manager's own id. The lighthouse may know the member by another.
     replica_id: str
-    addresses: list[str]
+    # Unused, but a relay of release 0.1 in the same run takes a tag without it for a stranger's.
+    addresses: list[str] = []
 
 
 @dataclass(frozen=True)

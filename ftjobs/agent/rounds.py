@@ -23,7 +23,7 @@ class RoundWatcher:
         group: int,
         attempt: int,
         report: Callable[[Report], None],
-        interrupt: Callable[[int, list[str]], None],
+        interrupt: Callable[[int], None],
     ) -> None:
         self._whose: dict[str, Any] = {"group": group, "attempt": attempt}
         self._report = report
@@ -32,6 +32,7 @@ class RoundWatcher:
         # A rank's report can arrive after the next quorum has.
         self._members: dict[int, list[int]] = {}
         self._in_step = False
+        self._failures = 0
         self.hooks_report_rounds = False
         self.healing = False
 
@@ -41,6 +42,10 @@ class RoundWatcher:
             best = self._last.best_step
             ahead = sum(member_step == best for member_step in self._last.steps.values())
             self.round_ended(best + 1, step > best, self._last.quorum_id, ahead)
+            self._failures = 0 if step > best else self._failures + 1
+            if self._failures == 2:
+                error = "without hooks, only the program's own log can say why"
+                self._report(events.RoundsFailing(**self._whose, rank=0, error=error))
 
     def offered(self, step: int) -> None:
         self._report(events.StepOffered(**self._whose, step=step))
@@ -59,10 +64,16 @@ class RoundWatcher:
             self._report(events.HealStarted(**self._whose, step=quorum.best_step, source=source))
 
     def doomed(self, quorum: Quorum) -> None:
-        peers = {address for tag in quorum.tags for address in tag.addresses}
-        self._interrupt(quorum.quorum_id, sorted(peers))
+        self._interrupt(quorum.quorum_id)
 
-    def round_ended(self, step: int, committed: bool, quorum_id: int, contributors: int) -> None:
+    def round_ended(
+        self,
+        step: int,
+        committed: bool,
+        quorum_id: int,
+        contributors: int,
+        had_enough_groups: bool = False,
+    ) -> None:
         if quorum_id not in self._members:
             message = "the script ignores TORCHFT_LIGHTHOUSE, so ftjobs cannot see its steps"
             self._report(events.Notice(message=message))
@@ -76,6 +87,7 @@ class RoundWatcher:
                 committed=committed,
                 quorum_id=quorum_id,
                 contributors=contributors,
+                had_enough_groups=had_enough_groups,
                 members=to_ranges(members),
                 send_after_secs=delay if self._in_step else 0,
             )

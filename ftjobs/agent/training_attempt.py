@@ -27,6 +27,7 @@ from ftjobs.worker.processes import request_stacks
 
 _DUMP_SECS = 0.5
 _GPU_RELEASE_SECS = 30
+_MAX_ERROR_CHARACTERS = 300
 _TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 
 
@@ -58,7 +59,7 @@ class TrainingAttempt(Attempt):
             self.relay.learn(facts)
 
     def interrupt(self, order: Interrupt) -> None:
-        self.links.broadcast({"interrupt": {"quorum_id": order.quorum_id, "peers": order.peers}})
+        self.links.broadcast({"interrupt": {"quorum_id": order.quorum_id}})
 
     def in_use(self) -> bool:
         return bool(self.workers) and not self.exited
@@ -98,8 +99,7 @@ class TrainingAttempt(Attempt):
                 "socket": self.links.address,
                 "first_path": self.place.first_path,
                 "warm": self.place.starts_warm,
-                "assist": config.recovery.assist,
-                "verify_every": config.verify_every if config.verify else None,
+                "hooks": self.place.hook_settings(),
             }
             self.workers[rank] = await self.forks.spawn(task, self.logs / f"rank-{rank}.log")
             self._vitals[rank] = vitals.RankVitals(self.workers[rank].pid)
@@ -108,6 +108,8 @@ class TrainingAttempt(Attempt):
         if self.relay and stop.failed:
             await self.relay.close()
         if stop.dump_stacks:
+            for rank in self.workers:
+                self.links.send(rank, {"dump": str(self.logs / f"flight-recorder-{rank}")})
             await self.dump_stacks()
         for worker in self.workers.values():
             worker.send(signal.Signals[stop.signal], to_group=stop.signal == "SIGTERM")
@@ -142,6 +144,11 @@ class TrainingAttempt(Attempt):
             self._vitals[rank].note_pulse(message["idle_secs"], message["waiting"])
         elif "round" in message:
             self._rounds.round_ended(**message["round"])
+        elif "error" in message:
+            error = self.place.redact(message["error"]).partition("\n")[0][:_MAX_ERROR_CHARACTERS]
+            self.report(events.RoundsFailing(**self.whose, rank=rank, error=error))
+        elif "healed" in message:
+            self.report(events.StateFetched(**self.whose, rank=rank, **message["healed"]))
         elif "fingerprint" in message:
             self.report(Fingerprint(**self.whose, **message["fingerprint"]))
         elif "hooks" in message and rank == 0:
@@ -161,15 +168,8 @@ class TrainingAttempt(Attempt):
 
     def _make_relay(self) -> Relay:
         place = self.place
-        own_addresses = [each for entries in addresses.interfaces().values() for each in entries]
-        on_one_machine = addresses.is_loopback(place.host)
         tag = Tag(
-            run_id=place.run.run_id,
-            group=place.group,
-            attempt=self.number,
-            floor=0,
-            replica_id="",
-            addresses=[a for a in own_addresses if on_one_machine or not addresses.is_loopback(a)],
+            run_id=place.run.run_id, group=place.group, attempt=self.number, floor=0, replica_id=""
         )
         # Someone else's lighthouse may serve managers with no relay to undo an alias.
         aliased = place.config.recovery.assist and not place.config.lighthouse.address
@@ -187,8 +187,8 @@ class TrainingAttempt(Attempt):
         await self.start_service("watchdog", ports=[0], file=self._timer_file, run_id=run_id)
         return {_TIMER_FILE: self._timer_file}
 
-    def _give_up_quorum(self, quorum_id: int, peers: list[str]) -> None:
-        order = Interrupt(**self.whose, quorum_id=quorum_id, peers=peers)
+    def _give_up_quorum(self, quorum_id: int) -> None:
+        order = Interrupt(**self.whose, quorum_id=quorum_id)
         self.interrupt(order)
         if self.place.config.nodes > 1:
             self.report(order)

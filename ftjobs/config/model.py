@@ -138,7 +138,7 @@ class Kubernetes(Section):
 
 class Network(Section):
     interface: Line | None = None
-    """The interface whose address is advertised, and the default for Gloo and NCCL."""
+    """The interface for all traffic between nodes: heals, managers, Gloo, NCCL and ftjobs' own."""
     ports: PortRange | None = None
     """Ports for the runner, the lighthouse, the stores and the managers, as `20000-20100`."""
 
@@ -162,7 +162,7 @@ class Recovery(Section):
     startup_timeout_secs: Seconds = 1800
     """Time from a worker's start to its first quorum request."""
     hang_timeout_secs: Seconds = 600
-    """How long a rank may keep the others waiting."""
+    """How long a rank may keep the others waiting, and how long rounds may keep failing."""
     node_timeout_secs: Seconds = 3
     """Silence after which an agent's node counts as lost."""
     stop_grace_secs: Seconds = 30

@@ -118,8 +118,8 @@ def _judge(reports: list[NodeReport], config: RunConfig, address: str) -> Iterat
 
     problems = [report.address_problem for report in reports if report.address_problem]
     problems += [
-        f"{report.host} cannot resolve or reach {peer}; torchft needs every node's host name to "
-        "resolve on the others, and their ephemeral ports open to each other"
+        f"{report.host} cannot resolve or reach {peer}; torchft needs the nodes' ephemeral ports "
+        "open to each other, and their host names to resolve unless network.interface is set"
         for report in reports
         for peer in report.unreachable_peers
     ]

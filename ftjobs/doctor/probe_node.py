@@ -21,6 +21,8 @@ _PEER_WAIT_SECS = 60
 
 class NodeReport(BaseModel):
     host: str
+    # What torchft's servers on this node will advertise.
+    advertised: str
     port: int
     gpus: int
     address_problem: str | None = None
@@ -35,15 +37,18 @@ def read_reports(run: RunDir) -> list[NodeReport]:
 
 def probe(run: RunDir, node: int, runner_address: str) -> None:
     config = run.config()
-    with socket.create_server(("", 0)) as listener:
+    with _listen_everywhere() as listener:
         report = NodeReport(
             host=socket.gethostname(),
+            advertised=socket.gethostname(),
             port=listener.getsockname()[1],
             gpus=len(gpus.visible_gpus(config)),
             reaches_runner=_reaches(*addresses.split_host_port(runner_address)),
         )
         try:
-            addresses.advertised_host(config)
+            address = addresses.advertised_host(config)
+            if config.network.interface and not config.no_python:
+                report.advertised = address
         except UsageError as error:
             report.address_problem = str(error)
         # Its listener stays open until the last node has tried it.
@@ -51,8 +56,14 @@ def probe(run: RunDir, node: int, runner_address: str) -> None:
             report.finished = finished
             write_atomically(run.path / f"node-{node}", report.model_dump_json().encode())
             peers = _wait_for_peers(run, config.nodes, finished)
-            # By name, because that is what torchft's managers advertise.
-            report.unreachable_peers = [p.host for p in peers if not _reaches(p.host, p.port)]
+            report.unreachable_peers = [
+                peer.advertised for peer in peers if not _reaches(peer.advertised, peer.port)
+            ]
+
+
+def _listen_everywhere() -> socket.socket:
+    """As torchft's servers do."""
+    return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
 
 
 def _wait_for_peers(run: RunDir, count: int, finished: bool) -> list[NodeReport]:

@@ -39,11 +39,22 @@ def gpus_for(config: RunConfig, gpus: list[str], group: int, node: int) -> list[
     """A cluster's scheduler has chosen. Local groups take turns, and share once they run out."""
     if config.scheduler != "local" or not gpus:
         return gpus
+    return [gpus[turn % len(gpus)] for turn in _turns(config, gpus, group, node)[: len(gpus)]]
+
+
+def are_shared(config: RunConfig, gpus: list[str], group: int, node: int) -> bool:
+    """Whether this node gets a GPU that an earlier one has."""
+    if config.scheduler != "local" or not gpus:
+        return False
+    return _turns(config, gpus, group, node).stop > len(gpus)
+
+
+def _turns(config: RunConfig, gpus: list[str], group: int, node: int) -> range:
     each = config.resources.gpu
     if each is None:
         each = workers_per_node(config, gpus)
     first = (group * config.nodes + node) * each
-    return [gpus[(first + offset) % len(gpus)] for offset in range(min(each, len(gpus)))]
+    return range(first, first + each)
 
 
 def _ask_nvidia_smi(query: str) -> list[str]:

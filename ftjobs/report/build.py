@@ -9,6 +9,7 @@ from ftjobs import events as ev
 from ftjobs.errors import UsageError
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
+from ftjobs.report.heals import describe_heals
 from ftjobs.report.incidents import describe, figures_by_fault, undelivered
 from ftjobs.report.ledger import Ledger
 from ftjobs.report.model import Report, Span, Timeline
@@ -32,6 +33,7 @@ class _Run:
         self._commits = Commits()
         self._ledger = Ledger()
         self._comparisons = Comparisons()
+        self._transfers: list[ev.StateFetched] = []
         self._requested = [(header.at, header.replica_count)]
         self._versions: defaultdict[str, set[str]] = defaultdict(set)
         self._hooks: set[str] = set()
@@ -54,6 +56,8 @@ class _Run:
             self._comparisons.add(event)
         elif event.type == "step_failed":
             self._commits.add_failure(event)
+        elif event.type == "state_fetched":
+            self._transfers.append(event)
         elif event.type == "rollback_ended":
             self._ledger.blame_rollback(self._commits.roll_back(event.step))
             self._comparisons.roll_back()
@@ -92,6 +96,7 @@ class _Run:
             duration_secs=round(self._last_at - origin, 3),
             stall_secs=_rounded(progress.total_stall(), 3),
             incidents=incidents,
+            heals=describe_heals(self._transfers, origin),
             faults=figures_by_fault(ledger.faults.values(), incidents),
             undelivered_faults=undelivered(ledger.faults.values(), outages, origin),
             versions={name: ", ".join(sorted(seen)) for name, seen in self._versions.items()},

@@ -58,6 +58,17 @@ class Incident(BaseModel):
     setbacks: list[Setback]
 
 
+class Heal(BaseModel):
+    """The state that one group fetched in one quorum, over all its ranks."""
+
+    at_secs: float
+    group: int
+    step: int
+    bytes: int
+    secs: float
+    bytes_per_sec: int | None
+
+
 class Percentiles(BaseModel):
     p50: float
     p90: float
@@ -122,6 +133,7 @@ class Report(BaseModel):
     duration_secs: float
     stall_secs: float | None
     incidents: list[Incident]
+    heals: list[Heal]
     faults: dict[FaultKind, FaultFigures]
     undelivered_faults: list[UndeliveredFault]
     versions: dict[str, str]

@@ -28,10 +28,12 @@ def render_page(report: Report) -> str:
         cause=wording.cause,
         counted=wording.counted,
         duration=wording.duration,
+        heals_during=wording.heals_during,
         log_lines=wording.log_lines,
         percent=wording.percent,
         recovery=wording.recovery,
         target=wording.target,
+        transfer=wording.transfer,
     )
     shown = wording.worst(report.incidents, _MAX_INCIDENTS)
     return environment.get_template("page.html.j2").render(

@@ -39,6 +39,7 @@ def _summary(report: Report) -> list[str]:
         ["steps", steps],
         ["start-up", duration(report.startup_secs)],
         ["incidents", incidents],
+        *([["heals", wording.heal_tally(report)]] if report.heals else []),
         ["software", wording.software(report)],
     ]
     title = (
@@ -69,17 +70,19 @@ def _incidents(report: Report) -> list[str]:
     )
     lines = [header]
     for incident, row in zip(shown, rows, strict=True):
-        lines += [row, *(f"    {note}"[:_LINE_WIDTH] for note in _notes(incident))]
+        lines += [row, *(f"    {note}"[:_LINE_WIDTH] for note in _notes(incident, report))]
     if hidden := len(report.incidents) - len(shown):
         lines.append(f"These are the worst; --json has the other {hidden:,}.")
     return lines
 
 
-def _notes(incident: Incident) -> list[str]:
+def _notes(incident: Incident, report: Report) -> list[str]:
     notes = []
     if incident.cause != "fault":
         phases = [f"{phase} {secs:.2f}" for phase, secs in incident.phases if secs is not None]
         notes += [", ".join(phases) + " s"] if phases else []
+    if heals := wording.heals_during(incident, report):
+        notes.append("healed " + "; then ".join(map(wording.transfer, heals)))
     if incident.steps_lost:
         notes.append(f"the rollback lost {counted(incident.steps_lost, 'step')}")
     if incident.setbacks:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 
+from rich import filesize
+
 from ftjobs.events import group_label
-from ftjobs.report.model import Incident, Report
+from ftjobs.report.model import Heal, Incident, Report
 from ftjobs.terminal import printable
 
 
@@ -35,6 +38,25 @@ def duration(secs: float | None) -> str:
     if secs < 600:
         return f"{secs:.2f} s" if secs < 10 else f"{secs:.1f} s"
     return f"{secs / 60:.1f} min" if secs < 7200 else f"{secs / 3600:.1f} h"
+
+
+def size(count: int | None) -> str:
+    return "n/a" if count is None else filesize.decimal(count)
+
+
+def transfer(heal: Heal) -> str:
+    return f"{size(heal.bytes)} in {duration(heal.secs)}, {size(heal.bytes_per_sec)}/s"
+
+
+def heals_during(incident: Incident, report: Report) -> list[Heal]:
+    end = incident.at_secs + (math.inf if incident.total_secs is None else incident.total_secs)
+    own = (heal for heal in report.heals if heal.group == incident.group)
+    return [heal for heal in own if incident.at_secs <= heal.at_secs <= end]
+
+
+def heal_tally(report: Report) -> str:
+    median = sorted(report.heals, key=lambda heal: heal.secs)[(len(report.heals) - 1) // 2]
+    return f"{len(report.heals):,}; the median took {transfer(median)}"
 
 
 def recovery(incident: Incident) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import get_args
 
 from ftjobs import events as ev
-from ftjobs.runner.state import Attempt, Group, Launch, Reason, RunState
+from ftjobs.runner.state import Attempt, FailedRounds, Group, Launch, Reason, RunState
 
 # Not the script's fault, so they leave the no-progress budget alone.
 _NO_STRIKE = {"node-lost", "cancelled", "terminated", "preempted", "not-submitted"}
@@ -14,7 +14,16 @@ _NO_STRIKE = {"node-lost", "cancelled", "terminated", "preempted", "not-submitte
 _FREE = {"terminated", "preempted", "not-submitted"}
 _PLANNED = set(get_args(ev.PlannedCause))
 # After these the workers are gone or stuck, even before they are reported to have exited.
-FATAL = {"crashed", "hung", "startup-timeout", "agent-died", "job-failed", "node-lost"}
+FATAL = {
+    "crashed",
+    "hung",
+    "startup-timeout",
+    "cannot-commit",
+    "agent-died",
+    "job-failed",
+    "node-lost",
+}
+_MAX_ERRORS_KEPT = 3
 
 
 def replay(header: ev.RunCreated, events: Iterable[ev.Event]) -> RunState:
@@ -44,6 +53,8 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
         state.longest_healthy_gap = max(state.longest_healthy_gap, event.at - state.step_at)
     state.step, state.step_at, state.quorum_id = event.step, event.at, event.quorum_id
     state.high_water = max(state.high_water, event.step)
+    if state.failed_rounds.rounds or state.failed_rounds.errors:
+        state.failed_rounds = FailedRounds()
     if event.members is not None:
         state.members = event.members
         inside = {number for first, last in event.members for number in range(first, last + 1)}
@@ -67,6 +78,10 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             state.replica_count = event.replica_count
         case ev.GroupAbandoned():
             state.groups[event.group].abandoned = event.reason
+        case ev.StepFailed() if event.step > state.step:
+            failed = state.failed_rounds
+            failed.since = failed.since if failed.rounds else event.at
+            failed.rounds = failed.rounds + 1 if event.unexplained else 0
         case ev.GroupsGathered():
             state.gathered = True
         case ev.RollbackStarted():
@@ -181,9 +196,13 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             attempt.joined, attempt.offer = True, None
         case ev.HealStarted():
             attempt.healing, attempt.holds, attempt.offer = True, False, None
+            attempt.heals += 1
+        case ev.RoundsFailing():
+            return _note_error(state, attempt, event)
         case ev.StateHeld():
             attempt.committed = attempt.holds = True
             attempt.healing, attempt.offer = False, None
+            attempt.heals, attempt.error = 0, ""
         case ev.HangDetected():
             attempt.trouble = attempt.trouble or Reason(event.cause, event.detail, event.at)
         case ev.WorkerFailed():
@@ -201,6 +220,7 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
         case ev.AttemptStopping():
             attempt.stopping = Reason(event.cause, event.detail, event.at)
             _charge(state, group, attempt.launch, attempt.stopping)
+            _excuse_failed_rounds(state)
             if event.cause in FATAL:
                 _note_dead(state, group, attempt, event.at)
         case ev.AttemptEnded():
@@ -208,6 +228,27 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             if attempt.stopping and attempt.stopping.cause != "completed":
                 _note_dead(state, group, attempt, event.at)
     return True
+
+
+def _note_error(state: RunState, attempt: Attempt, event: ev.RoundsFailing) -> bool:
+    """False if it is not worth a record. A thousand groups would all report the same failure."""
+    errors = state.failed_rounds.errors
+    is_among_first = event.group not in errors and len(errors) < _MAX_ERRORS_KEPT
+    if is_among_first:
+        errors[event.group] = event.error
+    elif attempt.holds or attempt.error:
+        return False
+    if not attempt.holds:
+        attempt.error = event.error
+    return True
+
+
+def _excuse_failed_rounds(state: RunState) -> None:
+    """Rounds and heals fail whenever a member goes, so the count starts again."""
+    state.failed_rounds.rounds = 0
+    for group in state.groups.values():
+        if group.attempt:
+            group.attempt.heals = 0
 
 
 def _note_trouble(launch: Launch, reason: Reason) -> bool:

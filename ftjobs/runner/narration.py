@@ -60,6 +60,10 @@ def _narrate(event: ev.Event) -> str | None:
             return f"listening at http://{event.address}"
         case ev.StateHeld():
             return f"training, at step {event.step}"
+        case ev.RoundsFailing():
+            return f"its rounds keep failing: {event.error}"
+        case ev.AttemptStopping(cause="cannot-commit"):
+            return event.detail
         case ev.WorkerFailed():
             return event.detail + _last_error(event.log_tail)
         case ev.HangDetected():

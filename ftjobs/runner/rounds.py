@@ -29,7 +29,11 @@ class RoundMerger:
         step, quorum_id = report.step, report.quorum_id
         if not report.committed:
             if _is_new(self._failed, step, quorum_id) and step >= state.step:
-                yield ev.StepFailed(at=report.at, step=step, quorum_id=quorum_id)
+                present = sum(last - first + 1 for first, last in report.members)
+                unexplained = report.had_enough_groups or present >= len(state.trainers())
+                yield ev.StepFailed(
+                    at=report.at, step=step, quorum_id=quorum_id, unexplained=unexplained
+                )
             return
 
         # A step that this runner has no memory of, and is not news, is an agent's backlog.

@@ -57,6 +57,10 @@ class Attempt:
     has_asked: bool = False
     joined: bool = False
     healing: bool = False
+    # Heals begun since its last commit, and since any attempt was last stopped.
+    heals: int = 0
+    # Why its rounds fail, while it has no state.
+    error: str = ""
     committed: bool = False
     holds: bool = False
     trouble: Reason | None = None
@@ -113,6 +117,18 @@ class Group:
 
 
 @dataclass
+class FailedRounds:
+    """Rounds that failed since the last commit."""
+
+    # Those with no fault behind them, in a row, and when the first one ended.
+    rounds: int = 0
+    since: float = 0.0
+    # From the first few groups that had an error. The first is the likeliest culprit, because
+    # the others fail only once it has closed its connections.
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass
 class RunState:
     plan: RunCreated
     replica_count: int
@@ -125,6 +141,7 @@ class RunState:
     quorum_id: int = -1
     members: GroupRanges = field(default_factory=list)
     longest_healthy_gap: float = 0.0
+    failed_rounds: FailedRounds = field(default_factory=FailedRounds)
     failures: int = 0
     rollbacks: int = 0
     gathered: bool = False

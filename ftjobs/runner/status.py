@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ftjobs.events import LIGHTHOUSE
+from ftjobs.runner.policy import failed_rounds
 from ftjobs.runner.state import Group, RunState
 from ftjobs.wire.control import GroupStatus, RunStatus
 
@@ -21,7 +22,7 @@ def describe(state: RunState, runner_alive: bool) -> RunStatus:
         name=state.plan.name,
         scheduler=state.plan.scheduler,
         state=_run_state(state, groups),
-        message=state.ending.message if state.ending else "",
+        message=state.ending.message if state.ending else failed_rounds.summary(state),
         runner_alive=runner_alive,
         created_at=state.plan.at,
         step=state.step,
@@ -40,7 +41,8 @@ def _run_state(state: RunState, groups: list[GroupStatus]) -> Any:
     if state.high_water == 0:
         return "starting"
     training = sum(group.state == "training" for group in groups)
-    return "training" if training >= state.plan.min_replicas else "recovering"
+    commits = training >= state.plan.min_replicas and not state.failed_rounds.errors
+    return "training" if commits else "recovering"
 
 
 def _describe_group(state: RunState, group: Group) -> GroupStatus:
@@ -65,8 +67,8 @@ def _group_state(state: RunState, group: Group) -> tuple[Any, str]:
         if attempt.holds and attempt.committed:
             return "training", ""
         if attempt.healing and attempt.offer is None:
-            return "healing", ""
-        return ("joining" if attempt.has_asked else "starting"), ""
+            return "healing", attempt.error
+        return ("joining" if attempt.has_asked else "starting"), attempt.error
     if attempt and attempt.stopping and attempt.stopping.cause == "completed":
         return "completed", ""
     if attempt and attempt.stopping and not attempt.ended:

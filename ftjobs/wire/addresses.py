@@ -74,8 +74,12 @@ def bind_host(config: RunConfig) -> str:
     return advertised_host(config) if stays_on_this_machine(config) else "::"
 
 
+def in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
 def join_host_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"{in_url(host)}:{port}"
 
 
 def split_host_port(address: str) -> tuple[str, int]:

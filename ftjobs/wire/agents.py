@@ -26,6 +26,8 @@ class Round(events.AttemptEvent):
     committed: bool
     quorum_id: int
     contributors: int
+    # For the script's own minimum. False too where no hook can tell.
+    had_enough_groups: bool = False
     members: events.GroupRanges
     # None waits for the agent's next pulse, or a thousand would arrive in the same instant.
     send_after_secs: float | None = Field(0, exclude=True)
@@ -46,7 +48,8 @@ class Interrupt(events.AttemptEvent):
 
     type: Literal["interrupt"] = "interrupt"
     quorum_id: int
-    peers: list[str]
+    # Agents of release 0.1 send and need this, and a newer runner can take over their run.
+    peers: tuple[str, ...] = ()
 
 
 Report = Annotated[
@@ -59,6 +62,8 @@ Report = Annotated[
     | events.StepOffered
     | events.QuorumJoined
     | events.HealStarted
+    | events.StateFetched
+    | events.RoundsFailing
     | events.WorkerFailed
     | events.WorkersExited
     | events.FaultDelivered

@@ -32,20 +32,20 @@ def abort_after_failed_commit(manager: Any) -> None:
     patching.after_commit(manager, abort)
 
 
-def heal_all_ranks_or_none(manager: Any) -> None:
-    """A rank takes on the new step as soon as its own shard arrives, and the group's step is
-    whichever rank's asks last. So a rank whose transfer failed could train on with stale weights.
+def fail_with_the_child(manager: Any) -> None:
+    """On a GPU, a Baby group's wait returns once its child has queued the collective.
+
+    If the child dies after that, torchft sees no error and commits half-reduced gradients.
     """
-    asked_with: dict[str, int] = {}
+    group = patching.innermost_group(manager)
 
-    def undo_heal(committed: bool) -> None:
-        if not committed and asked_with:
-            manager._step = asked_with["step"]
+    def errored(original: Callable[[], Exception | None]) -> Exception | None:
+        if group._p is not None and not group._p.is_alive():
+            return RuntimeError("the process group's child process has died")
+        return original()
 
-    if manager._group_world_size > 1:
-        patching.require(manager, "_step")
-        patching.before(manager, "start_quorum", lambda: asked_with.update(step=manager._step))
-        patching.after_commit(manager, undo_heal)
+    if hasattr(group, "_p"):
+        patching.wrap(group, "errored", errored)
 
 
 def wait_patiently_for_quorums(manager: Any) -> None:

@@ -74,7 +74,7 @@ def fingerprint(state: Any) -> tuple[dict[str, int], list[str]]:
     tensors = []
     for name, value in _leaves(state, ""):
         if isinstance(value, torch.Tensor):
-            shard = value.to_local() if hasattr(value, "to_local") else value
+            shard = _local_shard(value)
             sums.setdefault(shard.device, {})[name] = _sum_bits(shard)
             if shard.numel() > 1:
                 tensors.append(name)
@@ -83,6 +83,17 @@ def fingerprint(state: Any) -> tuple[dict[str, int], list[str]]:
     for by_name in sums.values():  # one transfer per device, not one per tensor
         entries.update(zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True))
     return entries, tensors
+
+
+def tensor_bytes(state: Any) -> int:
+    import torch
+
+    leaves = (value for _, value in _leaves(state, ""))
+    return sum(_local_shard(leaf).nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def _local_shard(tensor: Any) -> Any:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _sum_bits(tensor: Any) -> Any:

@@ -11,17 +11,30 @@ import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from ftjobs.worker import assist, fingerprints, patching, progress
+from ftjobs.worker import assist, fingerprints, interface, nccl, patching, progress
 from ftjobs.worker.agent_link import AgentLink, Message
+from ftjobs.worker.doom import DoomedQuorums
 from ftjobs.worker.faults import InProcessFaults
+from ftjobs.worker.heals import WholeHeals
 from ftjobs.worker.interrupts import Interrupts
+from ftjobs.worker.transfers import Transfers
 
 
-def install_when_imported(link: AgentLink, use_assist: bool, verify_every: int | None) -> None:
-    hooks = _Hooks(link, use_assist, verify_every)
+@dataclass(frozen=True)
+class Settings:
+    assist: bool
+    verify_every: int | None
+    hang_timeout_secs: float
+    # The address of `network.interface`, as written in a URL.
+    host: str | None
+
+
+def install_when_imported(link: AgentLink, settings: Settings) -> None:
+    hooks = _Hooks(link, settings)
     if "torchft" in sys.modules:
         hooks.install()
     else:
@@ -30,22 +43,26 @@ def install_when_imported(link: AgentLink, use_assist: bool, verify_every: int |
 
 
 class _Hooks:
-    def __init__(self, link: AgentLink, use_assist: bool, verify_every: int | None) -> None:
+    def __init__(self, link: AgentLink, settings: Settings) -> None:
         self._link = link
-        self._use_assist = use_assist
-        self._verify_every = verify_every
+        self._settings = settings
+        self._nccl_settings = nccl.current_settings()  # before the script can change them
         self._activity = progress.Activity()
-        self._handlers: dict[str, Callable[[Any], None]] = {}
+        self._handlers: dict[str, Callable[[Any], None]] = {"dump": nccl.dump_flight_recorder}
         self._listening = False
 
     def install(self) -> None:
         import torchft
 
         patching.wrap(torchft.Manager, "__init__", self._construct)
+        if self._settings.assist:
+            nccl.survive_a_full_disk(torchft.Manager)
 
     def _construct(
         self, init: Callable[..., None], manager: Any, *args: Any, **kwargs: Any
     ) -> None:
+        if self._settings.host:
+            kwargs["hostname"] = self._settings.host
         init(manager, *args, **kwargs)
         names = []
         for name, attach in self._wanted().items():
@@ -59,27 +76,38 @@ class _Hooks:
             self._listening = True
             self._link.listen(self._handle, self._activity.pulse)
 
-    def _wanted(self) -> dict[str, Callable[[Any], None]]:
-        hooks: dict[str, Callable[[Any], None]] = {
-            "rounds": lambda manager: progress.report_rounds(manager, self._link),
-            "phases": self._activity.watch,
+    def _wanted(self) -> dict[str, Callable[[Any], object]]:
+        """Each hook wraps those before it."""
+        link, settings, doomed = self._link, self._settings, DoomedQuorums()
+        transfers = Transfers(link, doomed)
+
+        def attach_interrupts(manager: Any) -> None:
+            self._handlers["interrupt"] = Interrupts(manager, doomed, transfers).interrupt
+
+        hooks: dict[str, Callable[[Any], object]] = {
+            "rounds": lambda manager: progress.RoundReporter(manager, link),
+            "transfers": transfers.watch,
         }
-        if self._use_assist:
+        if host := settings.host:
+            hooks["interface"] = lambda manager: interface.advertise(manager, host)
+        if settings.assist:
+            patience = settings.hang_timeout_secs
             hooks |= {
                 "abort-after-failed-commit": assist.abort_after_failed_commit,
-                "interrupts": self._attach_interrupts,
-                "whole-heals": assist.heal_all_ranks_or_none,
+                "interrupts": attach_interrupts,
+                "whole-heals": lambda manager: WholeHeals(manager, doomed, transfers, patience),
                 "patient-quorum": assist.wait_patiently_for_quorums,
                 "ddp-survives-errors": assist.let_ddp_survive_errors,
+                "fail-with-the-child": assist.fail_with_the_child,
+                "nccl-settings": lambda manager: nccl.keep_settings(manager, self._nccl_settings),
             }
-        if every := self._verify_every:
-            hooks["fingerprints"] = lambda manager: fingerprints.attach(manager, self._link, every)
+        # Outside `whole-heals`, so that a rank which waits for a heal counts as waiting.
+        hooks["phases"] = self._activity.watch
+        if every := settings.verify_every:
+            hooks["fingerprints"] = lambda manager: fingerprints.attach(manager, link, every)
         # Last, so that it is outermost: a rank that it holds up must not look as if it waits.
         hooks["faults"] = self._attach_faults
         return hooks
-
-    def _attach_interrupts(self, manager: Any) -> None:
-        self._handlers["interrupt"] = Interrupts(manager).interrupt
 
     def _attach_faults(self, manager: Any) -> None:
         self._handlers["fault"] = InProcessFaults(manager, self._link).receive

@@ -11,6 +11,16 @@ from typing import Any
 _ORIGINALS: dict[tuple[object, str], Any] = {}
 
 
+class Patchable:
+    """Stands in for a native object, whose own methods cannot be replaced."""
+
+    def __init__(self, native: Any) -> None:
+        self._native = native
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._native, name)
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls to `owner.name(...)` become `wrapper(original, ...)`."""
     original = getattr(owner, name)

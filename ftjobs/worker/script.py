@@ -46,7 +46,7 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
     # faulthandler needs no GIL, so it shows a crash or a deadlock that Python cannot.
     faulthandler.enable()
     faulthandler.register(processes.DUMP_STACKS)
-    hooks.install_when_imported(link, task["assist"], task["verify_every"])
+    hooks.install_when_imported(link, hooks.Settings(**task["hooks"]))
     sys.argv = [task["target"], *task["args"]]
     sys.excepthook = _show_only_the_scripts_frames
     # The existing module, because multiprocessing has already aliased it as __mp_main__.

@@ -1,12 +1,20 @@
-"""Finding and cutting TCP connections that native code opened."""
+"""Finding and cutting connections, including those that native code opened.
+
+A connection is known by its inode, because a descriptor's number is soon used again.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import socket
 import stat
-from collections.abc import Callable, Collection
+import struct
+from collections.abc import Collection, Iterator
+from datetime import timedelta
+
+_TIMEVAL = struct.Struct("ll")
 
 
 def open_sockets() -> dict[int, int]:
@@ -20,20 +28,37 @@ def open_sockets() -> dict[int, int]:
     return found
 
 
-def cut_connections(peers: Collection[str], is_ours: Callable[[int, int], bool]) -> None:
-    """Wakes whatever waits on a connection to `peers` for which `is_ours(inode, local port)`.
+def of_gloo(candidates: Collection[int], timeout: timedelta) -> set[int]:
+    """Gloo sets SO_RCVTIMEO to its group's timeout, which tells its connections from others."""
+    found = set()
+    for inode, connection in _borrow(candidates):
+        option = connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEVAL.size)
+        secs, microseconds = _TIMEVAL.unpack(option)
+        # The kernel rounds it up to its own ticks.
+        if math.isclose(secs + microseconds / 1e6, timeout.total_seconds(), abs_tol=0.02):
+            found.add(inode)
+    return found
 
-    shutdown(2), unlike close, interrupts other threads and leaves the descriptor to its owner.
-    """
-    for inode, fd in open_sockets().items():
+
+def cut(inodes: Collection[int]) -> None:
+    """shutdown(2), unlike close, wakes other threads and leaves the descriptor to its owner."""
+    for _, connection in _borrow(inodes):
         with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def _borrow(inodes: Collection[int]) -> Iterator[tuple[int, socket.socket]]:
+    for inode, fd in open_sockets().items():
+        if inode not in inodes:
+            continue
+        try:
             copy = os.dup(fd)
-            if os.fstat(copy).st_ino != inode:  # closed and reused meanwhile
-                os.close(copy)
-                continue
-            with socket.socket(fileno=copy) as connection:
-                if connection.family not in (socket.AF_INET, socket.AF_INET6):
-                    continue
-                peer = connection.getpeername()[0].removeprefix("::ffff:")
-                if peer in peers and is_ours(inode, connection.getsockname()[1]):
-                    connection.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            continue
+        if os.fstat(copy).st_ino != inode:  # closed and reused meanwhile
+            os.close(copy)
+            continue
+        # Without this flag, a default timeout set by the script would make the owner's socket
+        # non-blocking too.
+        with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=copy) as borrowed:
+            yield inode, borrowed

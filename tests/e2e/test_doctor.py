@@ -22,10 +22,22 @@ def failures(result):
         ("recovery.assist=false", "set TORCHFT_QUORUM_TIMEOUT_SEC above"),
         ("env.TORCHFT_QUORUM_TIMEOUT_SEC=300", "set TORCHFT_QUORUM_TIMEOUT_SEC above"),
         ("env.TORCHFT_QUORUM_TIMEOUT_SEC=900", None),
+        ("env.TORCH_NCCL_ASYNC_ERROR_HANDLING=1", "unset TORCH_NCCL_ASYNC_ERROR_HANDLING"),
+        ("env.TORCH_DISTRIBUTED_DEBUG=DETAIL", "unset TORCH_NCCL_DESYNC_DEBUG and"),
+        ("env.TORCH_NCCL_DUMP_ON_TIMEOUT=1", None),
+        ("env.TORCH_NCCL_ENABLE_MONITORING=1", "raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"),
+        (
+            "env.TORCH_NCCL_ENABLE_MONITORING=1 env.TORCH_NCCL_DUMP_ON_TIMEOUT=1",
+            "unset TORCH_NCCL_ENABLE_MONITORING or",
+        ),
+        ("env.TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=15000", "lower TORCH_NCCL_WAIT_TIMEOUT_DUMP"),
+        ("env.TORCH_NCCL_NONBLOCKING_TIMEOUT=0.5", "set TORCH_NCCL_NONBLOCKING_TIMEOUT"),
+        ("env.TORCH_NCCL_NONBLOCKING_TIMEOUT=1800", "set TORCH_NCCL_NONBLOCKING_TIMEOUT"),
+        ("env.TORCH_NCCL_ASYNC_ERROR_HANDLING=1 process_group=gloo", None),
     ],
 )
 def test_timeouts(setting, advice):
-    (finding,) = check_timeouts(load_config(settings=[setting]))
+    (finding,) = check_timeouts(load_config(settings=setting.split()))
     assert finding.advice == advice or finding.advice.startswith(advice)
 
 
@@ -73,3 +85,9 @@ def test_a_cluster_with_a_private_home_bad_names_or_a_firewall_does_not(slurm):
     result = slurm.cli(*doctor, "--set=network.ports=22000-22000", code=1)
     assert "sln1 cannot connect to 10.77.0.1:22000" in result.stdout
     assert "sln1 cannot resolve or reach unlisted" in result.stdout
+
+    # With an interface named, torchft's servers are found by address.
+    slurm.cluster.control("add-fabric")
+    assert "ok    the compute nodes resolve and reach each other" in (
+        slurm.cli(*doctor, "--set=network.interface=slib0").stdout
+    )

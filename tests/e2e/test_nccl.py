@@ -1,5 +1,10 @@
-"""The kill loop on NCCL. Groups share one GPU, or get one each where there are enough."""
+"""NCCL's recovery paths. The tests marked `gpu` need one GPU, which the groups share.
 
+With FTJOBS_TEST_REHEARSE_ON_CPU=1 they run on Gloo, which checks only the tests themselves.
+"""
+
+import os
+import pickle
 import subprocess
 
 import pytest
@@ -7,13 +12,38 @@ import pytest
 from ftjobs import events as ev
 from ftjobs.config.model import RunConfig
 from ftjobs.jobs.gpus import visible_gpus
+from tests.harness import NO_TIMEOUT, SCRIPTS, Orders
 
-GPUS = visible_gpus(RunConfig())
-pytestmark = [
+REHEARSAL = os.environ.get("FTJOBS_TEST_REHEARSE_ON_CPU") == "1"
+GPUS = [] if REHEARSAL else visible_gpus(RunConfig())
+NCCL = "gloo" if REHEARSAL else "nccl"
+ON_GPU = [
     pytest.mark.gpu,
-    pytest.mark.timeout(1200),
-    pytest.mark.skipif(not GPUS, reason="NCCL needs a GPU, and nvidia-smi shows none"),
+    pytest.mark.skipif(not (GPUS or REHEARSAL), reason="NCCL needs a GPU, and none is visible"),
 ]
+# NCCL refuses two ranks of one node on one GPU, but ftjobs gives each node a host id of its own.
+TWO_RANKS = "--nodes=2"
+
+
+def on_gpu(test):
+    for mark in ON_GPU:
+        test = mark(test)
+    return test
+
+
+def start_example(site, orders, module, *flags, args=(), gpus=GPUS[:1]):
+    site.env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    script = SCRIPTS / "example_with_orders.py"
+    verify = ["--verify", "--set=verify_every=5"]
+    return site.start(script, *verify, *flags, "--", orders.flag, module, *args)
+
+
+def assert_passes(run):
+    run.wait_training()
+    run.stop()
+    report = run.report()
+    assert report["verdict"]["result"] == "pass", report["verdict"]
+    return report
 
 
 def used_gpu_megabytes(gpus):
@@ -21,42 +51,160 @@ def used_gpu_megabytes(gpus):
     return sum(map(int, subprocess.check_output([*query, f"--id={','.join(gpus)}"]).split()))
 
 
-@pytest.fixture(params=["shared", "separate"])
-def gpus(request):
-    if request.param == "separate" and len(GPUS) < 2:
+@on_gpu
+@pytest.mark.parametrize("sharing", ["shared", "separate"])
+@pytest.mark.parametrize("process_group", [NCCL, f"baby-{NCCL}"])
+def test_nccl_recovers_and_gives_its_memory_back(local, sharing, process_group):
+    if sharing == "separate" and len(GPUS) < 2:
         pytest.skip("separate GPUs need at least two")
-    return GPUS[:1] if request.param == "shared" else GPUS[:3]
-
-
-@pytest.mark.parametrize("process_group", ["nccl", "baby-nccl"])
-def test_nccl_recovers_and_gives_its_memory_back(local, gpus, process_group):
-    local.env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    flags = [
-        "--replica-count=3",
-        "--verify",
-        "--set=verify_every=5",
-        f"--process-group={process_group}",
-    ]
+    gpus = GPUS[:1] if sharing == "shared" else GPUS[:3]
+    flags = ["--replica-count=3", f"--process-group={process_group}"]
     # With no padding a step is mostly its allreduce, so that is where kills land.
-    run = local.start(*flags, "--", "--step-secs=0")
+    run = start_example(
+        local, Orders(local), "train_ddp", *flags, args=["--step-secs=0"], gpus=gpus
+    )
     run.wait_training(steps=20)
-    level = used_gpu_megabytes(gpus)
+    level = used_gpu_megabytes(gpus) if gpus else None
 
-    fault = "abort-comms" if process_group == "nccl" else "kill-comms-process"
+    fault = "abort-comms" if process_group == NCCL else "kill-comms-process"
     run.punish("kill_one", "--group=1", f"--fault={fault}")
     run.wait_event(ev.FaultSurvived)
     assert run.events(ev.StepFailed)
-
-    # A heal begins with the quorum, so this strikes while the groups reconfigure.
-    ambush = local.spawn("ftjobs", "punish", "kill_one", "--fault=sigkill", "--during=heal")
-    while sum(run.restarts()) < 20 or ambush.poll() is None:
-        attempt = run.restarts()[2]
+    # A Baby group starts a new interpreter at each reconfigure, so it gets fewer turns.
+    kills = 6 if process_group == NCCL else 2
+    for attempt in range(1, kills + 1):
         run.punish("kill_one", "--group=2", "--fault=sigkill")
-        run.wait_rejoined(group=2, attempt=attempt + 1)
-    run.wait_training(steps=20)
+        run.wait_rejoined(group=2, attempt=attempt)
 
-    assert ambush.returncode == 0 and run.restarts()[0] == 0
-    assert used_gpu_megabytes(gpus) <= 1.1 * level
-    run.stop()
-    report = run.report()
-    assert report["verdict"]["result"] == "pass" and report["versions"]["nccl"]
+    assert run.restarts() == [0, 0, kills]
+    if gpus:
+        assert used_gpu_megabytes(gpus) <= 1.1 * level
+    assert "nccl" in assert_passes(run)["versions"] or REHEARSAL
+
+
+AS_TORCHTITAN_DOES = """
+import os
+os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
+os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "1"
+"""
+
+
+@on_gpu
+def test_an_hsdp_survivor_outlives_the_timeout_of_torchs_monitor(local):
+    """Group 0 keeps ftjobs' settings, and group 1 overwrites them before it makes its groups."""
+    monitor_secs, orders = 4, Orders(local)
+    for rank in (0, 1):
+        orders.give(f"1-{rank}-start", AS_TORCHTITAN_DOES)
+    flags = [TWO_RANKS, "--replica-count=3", f"--process-group={NCCL}"]
+    monitor = f"--env=TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC={monitor_secs}"
+    run = start_example(local, orders, "train_hsdp", *flags, monitor, args=["--step-secs=0"])
+    run.wait_training(steps=6)
+    run.punish("kill_one", "--group=2", "--fault=abort-comms")
+    run.wait_event(ev.FaultSurvived)
+    run.punish("kill_one", "--group=2", "--fault=sigkill")
+    run.wait_rejoined(group=2, attempt=1)
+
+    safe_at = run.events(ev.StepFailed)[-1].at + 3 * monitor_secs
+    run.wait(lambda: run.events(ev.StepCommitted)[-1].at > safe_at, "the monitor's time to pass")
+    assert run.restarts() == [0, 0, 1]
+    assert_passes(run)
+
+
+# Each rank enters a collective that the other never joins. On NCCL that call returns at once.
+STICK_IN_OWN_GROUP = """
+import types, torch, torch.distributed as dist, torchft.process_group
+def stick(errored=manager._pg.errored):
+    if manager.current_step() < {step}:
+        return errored()
+    value = torch.zeros(1, device="cuda" if torch.cuda.is_available() else "cpu")
+    groups = [dist.new_group(), dist.new_group()]
+    for group in groups:
+        dist.all_reduce(value, group=group)
+    value.item()
+    work = dist.all_reduce(value, group=groups[dist.get_rank()], async_op=True)
+    if value.is_cuda:
+        work.wait()
+    else:  # a stand-in for the GPU's stream
+        stream = types.SimpleNamespace(synchronize=work.wait)
+        torch.cuda.is_available, torch.cuda.current_stream = lambda: True, lambda: stream
+    torchft.process_group.synchronize()
+manager._pg.errored = stick
+"""
+
+
+@pytest.mark.parametrize("process_group", ["gloo", pytest.param(NCCL, marks=ON_GPU, id="nccl")])
+def test_a_group_that_is_stuck_inside_itself_is_blamed(local, process_group):
+    orders = Orders(local)
+    # The other group cannot go on alone, so the stuck one is never seen to fall behind.
+    flags = [TWO_RANKS, "--min-replicas=2", "--set=recovery.hang_timeout_secs=3"]
+    gpus, timeout_secs = (GPUS[:1], 15) if process_group == "nccl" else ([], 4)
+    run = start_example(
+        *(local, orders, "train_hsdp", *flags, f"--process-group={process_group}"),
+        args=[f"--timeout-secs={timeout_secs}"],
+        gpus=gpus,
+    )
+    run.wait_training(steps=6)
+    step = run.status().step + 10  # both ranks have their order by then
+    for rank in (0, 1):
+        orders.give(f"1-{rank}", STICK_IN_OWN_GROUP.format(step=step))
+    assert run.wait_event(ev.HangDetected).group == 1
+    run.wait_rejoined(group=1, attempt=1)
+    assert run.restarts() == [0, 1]
+    dump = run.dir.attempt_logs(1, 0) / "flight-recorder-0"
+    assert "all_reduce" in pickle.loads(dump.read_bytes())["entries"][-1]["profiling_name"]
+    assert_passes(run)
+
+
+DIE_WHILE_RECONFIGURING = """
+import os, time, torchft.process_group as module
+def die(*args):
+    time.sleep(1)  # the others are waiting for it by now
+    os.kill(os.getpid(), 9)
+module.ProcessGroupWrapper.reconfigure = module.ProcessGroupBaby.reconfigure = die
+"""
+
+
+@pytest.mark.parametrize(
+    "process_group",
+    ["gloo", "baby-gloo", pytest.param(NCCL, marks=ON_GPU, id="nccl")],
+)
+def test_a_survivor_outlives_a_death_during_the_reconfigure(local, process_group):
+    orders = Orders(local)
+    # With torch 2.11, NCCL may go on waiting for the dead member until the timeout.
+    gpus, timeout = (GPUS[:1], "--timeout-secs=20") if process_group == "nccl" else ([], NO_TIMEOUT)
+    flags = [f"--process-group={process_group}", "--min-replicas=2"]
+    run = start_example(local, orders, "train_ddp", *flags, args=[timeout], gpus=gpus)
+    run.wait_training(steps=6)
+    orders.give("1-0-start", DIE_WHILE_RECONFIGURING)
+    run.punish("kill_one", "--group=1", "--fault=sigkill")
+    run.wait_rejoined(group=1, attempt=2)
+    assert run.restarts() == [0, 2]
+
+    if process_group.startswith("baby"):
+        # Its allreduce has returned, as on a GPU it does before the reduction is done.
+        failures = len(run.events(ev.StepFailed))
+        code = "manager._pg._p.kill(); manager._pg._p.join(); print('at', manager.current_step())"
+        orders.give("1-0", code)
+        run.wait(lambda: len(run.events(ev.StepFailed)) > failures, "a failed step")
+        (step,) = (int(line.split()[1]) for line in run.lines(1) if line.startswith("at "))
+        run.wait_event(ev.StepFailed, step=step + 1)
+    assert_passes(run)
+
+
+OVERWRITE_AND_SHOW = f"""{AS_TORCHTITAN_DOES}
+import torchft
+os.environ["TORCH_FR_DUMP_TEMP_FILE"] = "/dev/null/no/directory/can/be/made/here"
+def show(group, *args, create=torchft.ProcessGroupGloo._create_pg):
+    names = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_DUMP_ON_TIMEOUT")
+    print("made with", *(os.environ[name] for name in names))
+    return create(group, *args)
+torchft.ProcessGroupGloo._create_pg = show
+"""
+
+
+def test_neither_the_scripts_nccl_settings_nor_its_dump_directory_harm_torchft(local):
+    orders = Orders(local)
+    orders.give("0-0-start", OVERWRITE_AND_SHOW)
+    run = local.train("--replica-count=1", "--", "--steps=3", orders.flag)
+    assert run.exit_code() == 0
+    assert "made with 0 0" in run.lines() and not run.events(ev.StepFailed)

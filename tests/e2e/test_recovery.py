@@ -7,26 +7,7 @@ import urllib.request
 import psutil
 
 from ftjobs import events as ev
-from tests.harness import wait_for
-
-# Longer than a test may take, so that a test which needs this timeout to fire cannot pass.
-NO_TIMEOUT = "--timeout-secs=3600"
-
-
-class Orders:
-    """Python for one rank of the test trainer to run at its next step, or at its next start."""
-
-    def __init__(self, site):
-        self.directory = site.directory / "orders"
-        self.directory.mkdir()
-        self.flag = f"--orders={self.directory}"
-
-    def give(self, target, code):
-        (self.directory / "draft").write_text(code)
-        (self.directory / "draft").replace(self.directory / target)
-
-    def wait_taken(self, target):
-        wait_for(lambda: not (self.directory / target).exists(), f"{target} to take its order")
+from tests.harness import NO_TIMEOUT, Orders, wait_for
 
 
 def worker_of(run, group):
@@ -187,40 +168,11 @@ def test_only_real_hangs_are_blamed_and_only_the_guilty_restart(local):
     run.assert_equal_weights(rank=1)
 
 
-FAIL_ONE_TRANSFER = """
-from torchft.checkpointing import HTTPTransport
-def fail_once(*args, left=[1], receive=HTTPTransport.recv_checkpoint, **kwargs):
-    if left and left.pop():
-        raise ConnectionError("the planted failure")
-    return receive(*args, **kwargs)
-HTTPTransport.recv_checkpoint = fail_once
-"""
-ASK_LAST = """
-def ask_late(self, ask=torchft.Manager.start_quorum):
-    time.sleep(0.05)
-    ask(self)
-torchft.Manager.start_quorum = ask_late
-"""
-
-
-def test_a_group_heals_again_if_only_some_of_its_ranks_did(local):
-    orders = Orders(local)
-    run = local.train("--nproc-per-node=2", "--", NO_TIMEOUT, orders.flag)
-    run.wait_training()
-    orders.give("1-0-start", ASK_LAST)
-    orders.give("1-1-start", FAIL_ONE_TRANSFER)
-    run.punish("kill_one", "--group=1", "--fault=sigkill")
-    run.wait_rejoined(group=1, attempt=1)
-    assert len(run.events(ev.HealStarted, attempt=1)) == 2
-    run.assert_equal_weights(rank=1)
-    assert run.commits(1, attempt=1, rank=1)[0].step == run.commits(1, attempt=1, rank=0)[0].step
-
-
 def test_without_assist_torchft_recovers_by_itself_from_a_cold_start(local):
     settings = ["--set=recovery.assist=false", "--set=recovery.warm_start=false"]
     run = local.train(*settings, "--", "--timeout-secs=10")
     run.wait_training()
     run.punish("kill_one", "--fault=sigkill", "--group=1")
     run.wait_rejoined(group=1, attempt=1)
-    assert run.events(ev.HooksInstalled)[0].hooks == ["rounds", "phases", "faults"]
+    assert run.events(ev.HooksInstalled)[0].hooks == ["rounds", "transfers", "phases", "faults"]
     run.assert_equal_weights()

@@ -13,11 +13,10 @@ import pytest
 from ftjobs import events as ev
 from tests.clusters.slurm_site import NODES, SlurmSite
 from tests.e2e.test_workers import AWKWARD
-from tests.harness import ROOT, WatchedRun, wait_for
+from tests.harness import NO_TIMEOUT, ROOT, WatchedRun, wait_for
 
 pytestmark = pytest.mark.slurm
 
-NO_TIMEOUT = "--timeout-secs=3600"
 SLEEP = ["--no-python", "sleep", "--", "1000"]
 WHOLE_NODES = "--set=resources.gpu=8"
 LAST_NODE = f"sln{NODES}"
@@ -107,6 +106,42 @@ def test_an_ordinary_user_gets_ranks_resources_options_and_text_as_typed(ordinar
     run.punish("kill_one", "--fault=sigkill", "--group=0", "--rank=3")
     run.wait(lambda: len(run.lines(attempt=1)) == 4, "all four ranks to restart")
     assert run.status().groups[0].job_id == status.groups[0].job_id
+
+
+def test_heals_use_the_chosen_network_and_a_groups_second_node_may_vanish(slurm):
+    slurm.cluster.control("add-fabric")
+    flags = ["--nodes=2", WHOLE_NODES, CONTROL_APART, "--set=network.interface=slib0"]
+    run = slurm.train(*flags, "--", NO_TIMEOUT)
+    run.wait_training()
+    survivor, victim = (group.hosts for group in run.status().groups)
+    # Only the survivor's own nodes and the head stay within its reach by host name.
+    for host in survivor:
+        for other in {f"sln{number + 1}" for number in range(NODES)} - {*survivor}:
+            address = f"10.77.0.{10 + int(other[3:])}"
+            slurm.cluster.on(host, "ip", "rule", "add", "prohibit", "to", address)
+
+    run.punish("kill_one", "--group=1", "--fault=sigkill")
+    run.wait_rejoined(group=1, attempt=1)
+    # Rank 1 of the survivor now waits on a connection to that node, which sends no RST.
+    slurm.cluster.power_off(victim[1])
+    run.wait_rejoined(group=1, attempt=2)
+    assert run.restarts() == [0, 2]
+    run.assert_equal_weights(rank=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cpus"),
+    [
+        (["--nproc-per-node=gpu", "--set=resources.gpu=3"], "3"),
+        (["--nproc-per-node=gpu", "--set=slurm.sbatch.gres=gpu:3"], "3"),
+        (["--nproc-per-node=2", "--set=slurm.sbatch.exclusive=true"], "16"),
+    ],
+)
+def test_a_nodes_workers_never_share_one_cpu(slurm, flags, cpus):
+    show = ["--no-python", "sh", "--", "-c", "echo $SLURM_CPUS_ON_NODE"]
+    run = slurm.start("--replica-count=1", *flags, *show)
+    assert run.exit_code() == 0
+    assert set(run.lines(group=0)) == {cpus}
 
 
 def test_the_headline_command_trains_32_ranks_under_a_kill_loop(slurm):

@@ -159,15 +159,14 @@ def test_local_groups_get_their_own_gpus_and_wait_for_them_to_be_released(local)
     tool.chmod(0o755)
     busy.touch()
     local.env["PATH"] = f"{tool.parent}:{local.env['PATH']}"
-    show = "echo $$ $CUDA_VISIBLE_DEVICES $TORCH_NCCL_ASYNC_ERROR_HANDLING $TORCH_FR_DUMP_TEMP_FILE"
+    show = "echo $$ $CUDA_VISIBLE_DEVICES $TORCH_NCCL_ASYNC_ERROR_HANDLING $NCCL_HOSTID"
     run = local.start(
         *("--no-python", "sh", "--nproc-per-node=gpu", "--env=TORCH_NCCL_ASYNC_ERROR_HANDLING=2"),
         *("--", "-c", f"{show}; exec sleep 1000"),
     )
     run.wait(lambda: len(run.lines()) == 4, "two workers in each group")
     seen = [line.split() for line in run.lines()]
-    assert [each[1:3] for each in seen] == [["0,1", "2"]] * 2 + [["2,3", "2"]] * 2
-    assert seen[3][3].startswith(str(run.dir.attempt_logs(1, 0)))
+    assert [each[1:] for each in seen] == [["0,1", "2"]] * 2 + [["2,3", "2"]] * 2
 
     busy.write_text(f"{seen[0][0]}\n")
     run.punish("kill_one", "--fault=sigkill", "--group=0")

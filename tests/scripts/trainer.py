@@ -23,6 +23,10 @@ parser.add_argument("--orders", type=Path, help="a directory of GROUP-RANK files
 parser.add_argument("--crash-at", type=int, help="group 1's first attempt raises at this step")
 parser.add_argument("--restart-delay", type=float, default=0)
 parser.add_argument("--heal-delay", type=float, default=0)
+parser.add_argument("--send-delay", type=float, default=0, help="to gather its state for a healer")
+parser.add_argument("--state-mb", type=int, default=0, help="ballast that a heal must carry")
+parser.add_argument("--no-state", action="store_true", help="register nothing to heal from")
+parser.add_argument("--sync-quorum", action="store_true")
 parser.add_argument("--abort", action="store_true", help="its process group after a failed commit")
 args = parser.parse_args()
 
@@ -49,7 +53,7 @@ def obey(suffix=""):
     if order and order.exists():
         code = order.read_text()
         order.unlink()
-        exec(code)
+        exec(code, globals())
 
 
 def on_signal(number, frame):
@@ -68,10 +72,13 @@ torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
 inner = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 schedule = {"decays": 0}
+ballast = torch.ones(args.state_mb * 10**6, dtype=torch.uint8)
 
 
 def state_dict():
-    return {"model": model.state_dict(), "optimizer": inner.state_dict()}
+    time.sleep(args.send_delay)
+    state = {"model": model.state_dict(), "optimizer": inner.state_dict()}
+    return state | {"ballast": ballast} if args.state_mb else state
 
 
 def load_state_dict(state):
@@ -87,13 +94,12 @@ process_group = torchft.ProcessGroupGloo(timeout=timeout)
 manager = torchft.Manager(
     pg=process_group,
     load_state_dict=load_state_dict,
-    state_dict=state_dict,
+    state_dict=None if args.no_state else state_dict,
+    use_async_quorum=not args.sync_quorum,
     min_replica_size=1,
     replica_id=f"trainer_{group}",
     timeout=timeout,
     quorum_timeout=timeout,
-    # With no collective to wait in, the source can commit before the others have fetched from it.
-    init_sync=args.bug != "no-average",
 )
 if args.checkpoint_every and checkpoint.exists():
     saved = torch.load(checkpoint)

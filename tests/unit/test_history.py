@@ -17,10 +17,13 @@ from ftjobs.history.rundir import RunDir, find_run, home
 from ftjobs.worker.log_pump import LogPump
 from tests.harness import ROOT
 
-# A demo run, with its paths and host name replaced. Never regenerate it: users have its like.
-STORED = ROOT / "tests" / "fixtures" / "format-1"
-(STORED_RUN,) = STORED.glob("demo-*")
-HISTORY = (STORED_RUN / "history.jsonl").read_bytes()
+# A run in each format, with its paths and host name replaced. Never regenerate one: users have
+# its like.
+STORED = {
+    number: next((ROOT / "tests" / "fixtures" / f"format-{number}").glob("*/history.jsonl"))
+    for number in range(1, ev.FORMAT + 1)
+}
+HISTORY = STORED[1].read_bytes()
 
 
 def is_within(expected, actual):
@@ -34,14 +37,19 @@ def is_within(expected, actual):
     return actual == (pytest.approx(expected) if isinstance(expected, float) else expected)
 
 
-def test_a_run_stored_in_format_1_opens_whole(tmp_path):
-    run = api.Run(str(shutil.copytree(STORED_RUN, tmp_path / STORED_RUN.name)))
-    assert len(list(HistoryReader(run.directory / "history.jsonl").read())) == HISTORY.count(b"\n")
+@pytest.mark.parametrize(
+    ("number", "groups", "logged"), [(1, 3, "done step"), (2, 2, "OSError: the planted cable")]
+)
+def test_a_stored_run_opens_whole(tmp_path, number, groups, logged):
+    stored = STORED[number].parent
+    run = api.Run(str(shutil.copytree(stored, tmp_path / stored.name)))
+    records = list(HistoryReader(run.directory / "history.jsonl").read())
+    assert (records[0].format, len(records)) == (number, STORED[number].read_bytes().count(b"\n"))
     for name, value in (("status", run.status()), ("report", run.report())):
-        expected = json.loads((STORED / f"{name}.json").read_text())
+        expected = json.loads((stored.parent / f"{name}.json").read_text())
         assert is_within(expected, value.model_dump(mode="json")), name
-    assert RunDir(run.directory).config().replica_count == 3
-    assert any(line.startswith("done step") for line in run.logs(group=0))
+    assert RunDir(run.directory).config().replica_count == groups
+    assert any(line.startswith(logged) for line in run.logs(group=0))
 
 
 def test_a_history_cut_at_any_byte_keeps_its_whole_records_and_can_be_continued(tmp_path):
@@ -57,8 +65,8 @@ def test_a_history_cut_at_any_byte_keeps_its_whole_records_and_can_be_continued(
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     path = tmp_path / "history.jsonl"
-    path.write_bytes(HISTORY.replace(b'"format":1', b'"format":2'))
-    with pytest.raises(UsageError, match="format 2, and this ftjobs reads up to format 1"):
+    path.write_bytes(HISTORY.replace(b'"format":1', b'"format":3'))
+    with pytest.raises(UsageError, match="format 3, and this ftjobs reads up to format 2"):
         read_history(path)
 
 

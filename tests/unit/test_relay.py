@@ -42,7 +42,7 @@ class Manager:
 
     def __init__(self, group, attempt=0):
         self.name = f"manager-{group}-{attempt}"
-        tag = Tag(run_id="run", group=group, attempt=attempt, floor=0, replica_id="", addresses=[])
+        tag = Tag(run_id="run", group=group, attempt=attempt, floor=0, replica_id="")
         self.relay = Relay(tag, f"alias-{group}", self)
         self.doomed_ids = []
 

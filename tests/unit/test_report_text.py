@@ -1,4 +1,5 @@
 from ftjobs import events as ev
+from ftjobs.report.page import render_page
 from ftjobs.report.text import render_text
 from tests.unit.histories import History, crowded, steady
 
@@ -47,3 +48,16 @@ def test_a_long_run_shows_its_worst_incidents():
     assert "the last straw" in text
     assert "the other 189" in text
     assert "sigkill 200 of 200 3.00 / 5.00 / 5.00 s 5.50 / 7.50 / 7.50 s" in " ".join(text.split())
+
+
+def test_a_heal_is_the_sum_of_its_ranks_and_is_shown_with_its_incident():
+    history = History().boot().train(20).crash(1)
+    history.start(1).attempt(ev.QuorumJoined, 1)
+    for rank, secs in enumerate([1.5, 2.0]):
+        transfer = {"step": 21, "quorum_id": 2, "size_bytes": 3 * 10**9, "secs": secs}
+        history.attempt(ev.StateFetched, 1, after=2 - 2 * rank, rank=rank, **transfer)
+    report = history.train(1).attempt(ev.StateHeld, 1, step=22).report()
+    (heal,) = report.heals
+    assert (heal.group, heal.bytes, heal.secs, heal.bytes_per_sec) == (1, 6e9, 2, 3e9)
+    assert "healed 6.0 GB in 2.00 s, 3.0 GB/s" in render_text(report)
+    assert "Healed to step 21: 6.0 GB in 2.00 s, 3.0 GB/s" in render_page(report)

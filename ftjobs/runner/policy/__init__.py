@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from ftjobs.events import Event
-from ftjobs.runner.policy import budget, ending, failures, launching, rollback, time_limits
+from ftjobs.runner.policy import (
+    budget,
+    ending,
+    failed_rounds,
+    failures,
+    launching,
+    rollback,
+    time_limits,
+)
 from ftjobs.runner.state import RunState
 
 # In order of precedence. A rule can rely on those above it having nothing left to do.
@@ -17,6 +25,8 @@ _CHECKLIST = (
 _WHILE_TRAINING = (
     budget.abandon_spent_groups,
     budget.fail_hopeless_run,
+    failed_rounds.stop_groups_that_cannot_join,
+    failed_rounds.break_the_loop,
     launching.retire_unwanted_groups,
     rollback.begin,
     rollback.restart_stale_attempts,

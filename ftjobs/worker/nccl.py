@@ -1,0 +1,46 @@
+"""What torch's NCCL backend needs from a worker. None of it touches CUDA."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ftjobs.config.nccl import SURVIVAL_SETTINGS
+from ftjobs.worker import patching
+
+
+def current_settings() -> dict[str, str]:
+    return {name: os.environ[name] for name in SURVIVAL_SETTINGS if name in os.environ}
+
+
+def keep_settings(manager: Any, settings: dict[str, str]) -> None:
+    """torchtitan overwrites them. That may suit its own groups, but would kill for torchft's."""
+
+    def restore() -> None:
+        if current_settings() != settings:  # setenv is not safe beside other threads
+            os.environ.update(settings)
+
+    patching.before(manager, "start_quorum", restore)
+
+
+def survive_a_full_disk(manager_class: type) -> None:
+    """torchft makes a directory for flight-recorder dumps at its start and each reconfigure."""
+
+    def if_possible(make_directory: Callable[[Any], None], manager: Any) -> None:
+        with contextlib.suppress(OSError):
+            make_directory(manager)
+
+    if hasattr(manager_class, "_update_fr_path"):
+        patching.wrap(manager_class, "_update_fr_path", if_possible)
+
+
+def dump_flight_recorder(path: str) -> None:
+    """Only for a rank that is about to be killed, because the call can block and keep the GIL."""
+    import torch
+
+    c10d = vars(torch._C._distributed_c10d)
+    dump = c10d["_dump_nccl_trace" if torch.cuda.is_initialized() else "_dump_fr_trace"]
+    Path(path).write_bytes(dump())
