@@ -51,13 +51,17 @@ class Fleet(abc.ABC):
 class Trainers:
     def __init__(self, fleet: Fleet, groups: int = GROUPS) -> None:
         self._fleet = fleet
-        self._groups = groups
+        self.groups = range(groups)
 
     def lives(self, group: int) -> list[str]:
         return [log.read_text(errors="replace") for log in self._fleet.logs(group)]
 
     def commits(self, group: int) -> list[float]:
         return [t for life in self.lives(group) for t in commit_times(life)]
+
+    def heal_rates(self) -> list[float]:
+        logs = "\n".join(life for group in self.groups for life in self.lives(group))
+        return [float(rate) for rate in re.findall(r"^heal (\d+) bytes/s$", logs, re.MULTILINE)]
 
     def pid(self, group: int) -> int:
         return int(re.findall(r"^pid (\d+)$", "\n".join(self.lives(group)), re.MULTILINE)[-1])
@@ -72,7 +76,7 @@ class Trainers:
     def settle(self, since: float, steps: int = 5) -> None:
         """Until every group has committed `steps` times after `since`."""
         deadline = time.time() + PATIENCE_SECS
-        for group in range(self._groups):
+        for group in self.groups:
             while sum(at > since for at in self.commits(group)) < steps:
                 if time.time() > deadline:
                     raise TimeoutError(f"group {group} did not train again in {PATIENCE_SECS} s")
@@ -106,18 +110,19 @@ class FtjobsFleet(Fleet):
 
 
 @contextlib.contextmanager
-def under_ftjobs(step_secs: float, groups: int = GROUPS) -> Iterator[tuple[Trainers, api.Run]]:
-    args = [f"--step-secs={step_secs}"]
-    with api.start(script=TRAINER, args=args, replica_count=groups, scheduler="local") as run:
+def under_ftjobs(
+    args: Sequence[str], groups: int = GROUPS, script: Path = TRAINER
+) -> Iterator[tuple[Trainers, api.Run]]:
+    with api.start(script=script, args=args, replica_count=groups, scheduler="local") as run:
         yield Trainers(FtjobsFleet(run.directory), groups), run
 
 
 class StockFleet(Fleet):
     """The stock lighthouse and one torchrun for each group, relaunched at once."""
 
-    def __init__(self, directory: Path, groups: int, args: Sequence[str]) -> None:
+    def __init__(self, directory: Path, groups: int, program: Sequence[str | Path]) -> None:
         self._directory = directory
-        self._args = args
+        self._program = program
         self._processes: list[subprocess.Popen[bytes]] = []
         self._latest: dict[int, subprocess.Popen[bytes]] = {}
         self._lives = [0] * groups
@@ -144,9 +149,10 @@ class StockFleet(Fleet):
             "--local-addr=127.0.0.1",
         ]
         env = {"TORCHFT_LIGHTHOUSE": self._url, "REPLICA_GROUP_ID": str(group), "RUST_LOG": "warn"}
+        env["NUM_REPLICA_GROUPS"] = str(len(self._lives))
         # In the baseline's favour: at the default, waiting survivors die, and then others do.
         env["TORCHFT_QUORUM_TIMEOUT_SEC"] = "600"
-        command: list[str | Path] = [BIN / "torchrun", *rendezvous, TRAINER, *self._args]
+        command: list[str | Path] = [BIN / "torchrun", *rendezvous, *self._program]
         self._spawn(command, self.logs(group)[-1], env)
         self._latest[group] = self._processes[-1]
 
@@ -165,9 +171,13 @@ class StockFleet(Fleet):
 
 @contextlib.contextmanager
 def under_torchrun(
-    directory: Path, args: Sequence[str], lighthouse_flags: Sequence[str] = (), groups: int = GROUPS
+    directory: Path,
+    args: Sequence[str],
+    lighthouse_flags: Sequence[str] = (),
+    groups: int = GROUPS,
+    script: Path = TRAINER,
 ) -> Iterator[Trainers]:
-    with contextlib.closing(StockFleet(directory, groups, args)) as fleet:
+    with contextlib.closing(StockFleet(directory, groups, [script, *args])) as fleet:
         fleet.start(lighthouse_flags)
         yield Trainers(fleet, groups)
 

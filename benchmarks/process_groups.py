@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import tempfile
 
 from ftjobs import api
@@ -16,7 +17,7 @@ def wait_calm(run: api.Run, steps: int = 20) -> None:
     run.wait(lambda s: s.step >= target and all(g.state == "training" for g in s.groups), 600)
 
 
-def measure(process_group: str, repeats: int) -> None:
+def measure(process_group: str, repeats: int) -> bool:
     comms = "kill-comms-process" if process_group.startswith("baby") else "abort-comms"
     keys = {"scheduler": "local", "replica_count": 3, "verify": True, "verify_every": 10}
     with api.start(process_group=process_group, **keys) as run:
@@ -33,6 +34,8 @@ def measure(process_group: str, repeats: int) -> None:
                 f"{figures.stall_secs.p50:.2f} s, max {figures.stall_secs.max:.2f} s; "
                 f"recovery median {figures.total_secs.p50:.2f} s"
             )
+    recovered = all(figures.recovered == figures.injected for figures in report.faults.values())
+    return recovered and report.verdict.result == "pass"
 
 
 def main() -> None:
@@ -41,11 +44,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=10)
     options = parser.parse_args()
     os.environ["FTJOBS_HOME"] = tempfile.mkdtemp(prefix="ftjobs-benchmark-")
-    for process_group in options.process_groups:
-        if "nccl" in process_group and not visible_gpus(RunConfig()):
-            print(f"{process_group}: skipped, because nvidia-smi shows no GPU")
-        else:
-            measure(process_group, options.repeats)
+    if any("nccl" in name for name in options.process_groups) and not visible_gpus(RunConfig()):
+        sys.exit("NCCL needs a GPU, and none is visible")
+    passed = [measure(name, options.repeats) for name in options.process_groups]
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":

@@ -32,13 +32,15 @@ _OUR_HEARTBEAT = "--heartbeat_timeout_ms=1000"
 # Groups, step, turns, steps a turn.
 _CALM_RUNS = ((GROUPS, STEP_SECS, 3, 120), (2, STEP_SECS, 3, 80), (GROUPS, 1.0, 1, 25))
 _MTBF_STEPS = 60
+_TIMED_HF = Path(__file__).with_name("timed_hf.py")
+_NO_CHECKPOINTS = ["--checkpoint-every=1000000"]
 
 
-def say(label: str, values: Sequence[float]) -> None:
+def say(label: str, values: Sequence[float], unit: str = "s") -> None:
     figures = (
         f"min {min(values):.3f}, median {statistics.median(values):.3f}, max {max(values):.3f}"
     )
-    print(f"  {label}: {figures} s ({len(values)})", flush=True)
+    print(f"  {label}: {figures} {unit} ({len(values)})", flush=True)
 
 
 def others(*victims: int) -> list[int]:
@@ -55,7 +57,7 @@ class Benchmark:
     def ftjobs(self) -> None:
         @contextlib.contextmanager
         def fleet() -> Iterator[Trainers]:
-            with fleets.under_ftjobs(STEP_SECS) as (trainers, self._calibration):
+            with fleets.under_ftjobs(_padded(STEP_SECS)) as (trainers, self._calibration):
                 yield trainers
 
         self._kills(fleet, self._options.kills)
@@ -88,9 +90,9 @@ class Benchmark:
         for groups, step_secs, turns, steps in _CALM_RUNS:
             ours, theirs = [], []
             for _ in range(turns):
-                with fleets.under_ftjobs(step_secs, groups) as (trainers, _run):
+                with fleets.under_ftjobs(_padded(step_secs), groups) as (trainers, _run):
                     ours.append(_calm_step_secs(trainers, steps * step_secs))
-                args = [f"--step-secs={step_secs}"]
+                args = _padded(step_secs)
                 with fleets.under_torchrun(self._scratch(), args, groups=groups) as trainers:
                     theirs.append(_calm_step_secs(trainers, steps * step_secs))
             over = statistics.median(ours) / statistics.median(theirs) - 1
@@ -99,7 +101,7 @@ class Benchmark:
                 print(f"    {label}: {', '.join(f'{secs:.4f}' for secs in medians)} s", flush=True)
 
     def overlaps(self) -> None:
-        with fleets.under_ftjobs(STEP_SECS) as (trainers, run):
+        with fleets.under_ftjobs(_padded(STEP_SECS)) as (trainers, run):
             trainers.settle(0)
             say("two kills 0.5 s apart, gap", [self._two_kills(trainers) for _ in range(10)])
             say("joiner killed, gap", [self._kill_joiner(trainers) for _ in range(10)])
@@ -136,7 +138,7 @@ class Benchmark:
         """Exactly the MTBF on average, so that a short run's luck does not decide the figure."""
         for step_secs, kills in ((0.1, 20), (1.0, self._options.slow_kills)):
             mtbf_secs = _MTBF_STEPS * step_secs
-            with fleets.under_ftjobs(step_secs) as (trainers, run):
+            with fleets.under_ftjobs(_padded(step_secs)) as (trainers, run):
                 trainers.settle(0, steps=1)
                 started = time.time()
                 for at in sorted(self._rng.uniform(0.1, 0.95) for _ in range(kills)):
@@ -159,11 +161,27 @@ class Benchmark:
             times = [event.at for event in events if isinstance(event, ev.StepCommitted)][9:]
             print(f"  verify {verify}: mean step {(times[-1] - times[0]) / (len(times) - 1):.4f} s")
 
+    def real_model(self) -> None:
+        with fleets.under_ftjobs(_NO_CHECKPOINTS, 3, _TIMED_HF) as (trainers, _run):
+            self._real_model_costs(trainers)
+
+    def real_model_stock(self) -> None:
+        with fleets.under_torchrun(self._scratch(), _NO_CHECKPOINTS, [], 3, _TIMED_HF) as trainers:
+            self._real_model_costs(trainers)
+
+    def _real_model_costs(self, trainers: Trainers) -> None:
+        step_secs = _calm_step_secs(trainers, 45)
+        print(f"  step with no faults: median {step_secs:.2f} s", flush=True)
+        costs = [self._kill(trainers, step_secs) for _ in range(self._options.baseline_kills)]
+        say("SIGKILL, survivors' gap", [gap for gap, _ in costs])
+        say("SIGKILL to that group's next commit", [back for _, back in costs])
+        say("heals", [rate / 1e9 for rate in trainers.heal_rates()], "GB/s")
+
     def _scratch(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._directory))
 
     def _kills_under_torchrun(self, args: list[str], lighthouse_flags: list[str]) -> None:
-        args = [f"--step-secs={STEP_SECS}", *args]
+        args = [*_padded(STEP_SECS), *args]
         self._kills(
             lambda: fleets.under_torchrun(self._scratch(), args, lighthouse_flags),
             self._options.baseline_kills,
@@ -185,15 +203,16 @@ class Benchmark:
         say("SIGKILL, survivors' gap", [gap for gap, _ in costs])
         say("SIGKILL to that group's next commit", [back for _, back in costs])
 
-    def _kill(self, trainers: Trainers) -> tuple[float, float]:
-        victim = self._rng.randrange(GROUPS)
-        self._at_random_phase()
+    def _kill(self, trainers: Trainers, step_secs: float = STEP_SECS) -> tuple[float, float]:
+        victim = self._rng.choice(trainers.groups)
+        self._at_random_phase(step_secs)
         killed_at = trainers.kill(victim)
         time.sleep(0.5)
         dead_by = killed_at + 0.05
         trainers.settle(dead_by)
         back_at = min(at for at in trainers.commits(victim) if at > dead_by)
-        return trainers.longest_gap(others(victim), killed_at), back_at - killed_at
+        survivors = [group for group in trainers.groups if group != victim]
+        return trainers.longest_gap(survivors, killed_at), back_at - killed_at
 
     def _two_kills(self, trainers: Trainers) -> float:
         victims = self._rng.sample(EVERYONE, 2)
@@ -214,9 +233,13 @@ class Benchmark:
         trainers.settle(trainers.kill(victim) + 0.05)
         return trainers.longest_gap(others(victim), since)
 
-    def _at_random_phase(self) -> float:
-        time.sleep(self._rng.uniform(0, 2 * STEP_SECS))
+    def _at_random_phase(self, step_secs: float = STEP_SECS) -> float:
+        time.sleep(self._rng.uniform(0, 2 * step_secs))
         return time.time()
+
+
+def _padded(step_secs: float) -> list[str]:
+    return [f"--step-secs={step_secs}"]
 
 
 def _calm_step_secs(trainers: Trainers, secs: float) -> float:
@@ -255,6 +278,8 @@ def main() -> None:
         "node_loss",
         "goodput",
         "verify_cost",
+        "real_model",
+        "real_model_stock",
     ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")

@@ -30,12 +30,15 @@ def build_model(min_layers: int = 3) -> nn.Sequential:
     return nn.Sequential(embedding, *blocks, nn.Linear(WIDTH, BYTE_VALUES))
 
 
+def python_documentation() -> str:
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
 class Batches:
     """One rank's endless stream of batches. A position always yields the same batch."""
 
     def __init__(self, group: int, rank: int) -> None:
-        text = "\n".join(topics[name] for name in sorted(topics))
-        text_bytes = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        text_bytes = torch.frombuffer(bytearray(python_documentation().encode()), dtype=torch.uint8)
         self._windows = text_bytes.unfold(0, CONTEXT + 1, 1)
         self._stream = f"{group}/{rank}"
 

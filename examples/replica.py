@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,11 @@ PROCESS_GROUPS: dict[str, Callable[..., process_group.ProcessGroup]] = {
 }
 # Below the minimum number of groups, a quorum has to wait out a scheduler's queue.
 QUORUM_TIMEOUT = timedelta(days=1)
+
+
+class Data(Protocol):
+    def at(self, position: int) -> tuple[Tensor, Tensor]:
+        """Inputs and their targets. A position always yields the same batch."""
 
 
 class Progress:
@@ -75,7 +80,7 @@ class Replica:
     def __init__(
         self, flags: argparse.Namespace, *, async_quorum: bool, batches_per_step: int = 1
     ) -> None:
-        group = int(os.environ.get("REPLICA_GROUP_ID", 0))
+        self.group = int(os.environ.get("REPLICA_GROUP_ID", 0))
         self.rank = int(os.environ["RANK"])
         self.world_size = int(os.environ["WORLD_SIZE"])
         self.device = _claim_device()
@@ -89,7 +94,7 @@ class Replica:
         )
         self.manager = CheckpointableManager(
             pg=self._between_groups,
-            replica_id=f"group_{group}",
+            replica_id=f"group_{self.group}",
             min_replica_size=int(os.environ.get("FTJOBS_MIN_REPLICAS", 1)),
             use_async_quorum=async_quorum,
             init_sync=False,  # the model is seeded
@@ -98,7 +103,7 @@ class Replica:
             quorum_timeout=QUORUM_TIMEOUT,
         )
         self._flags = flags
-        self._batches = Batches(group, self.rank)
+        self.data: Data = Batches(self.group, self.rank)
         self._loss = torch.zeros(())
         self._progress = Progress(batches_per_step)
         self.register("progress", self._progress)
@@ -118,7 +123,7 @@ class Replica:
         progress = self._progress
         while self._flags.steps is None or progress.step < self._flags.steps:
             for offset in range(progress.batches_per_step):
-                batch = self._batches.at(progress.data_position + offset)
+                batch = self.data.at(progress.data_position + offset)
                 yield [tensor.to(self.device) for tensor in batch]
             self._check_ranks_agree()
             # Healing moves both counters, a commit only the manager's.
@@ -131,8 +136,8 @@ class Replica:
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         """The forward pass, padded to --step-secs."""
         deadline = time.monotonic() + self._flags.step_secs
-        contexts, next_bytes = batch
-        loss = nn.functional.cross_entropy(model(contexts), next_bytes)
+        inputs, targets = batch
+        loss = nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
         self._loss = loss.detach()
         time.sleep(max(0, deadline - time.monotonic()))
         return loss
