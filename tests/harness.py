@@ -23,6 +23,7 @@ from ftjobs.runner.status import describe
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
 TRAINER = SCRIPTS / "trainer.py"
+(STORED_RUN,) = (ROOT / "tests" / "fixtures" / "format-1").glob("demo-*")
 PATIENCE_SECS = float(os.environ.get("FTJOBS_TEST_PATIENCE_SECS", 120))
 
 # Longer than a test may take, so that a test which needs this timeout to fire cannot pass.

@@ -12,8 +12,7 @@ from ftjobs.cli.punishing import punish
 from ftjobs.config.faults import FAULTS
 from ftjobs.events import FaultKind
 from tests import reference_pages
-from tests.harness import ROOT
-from tests.unit.test_history import STORED_RUN
+from tests.harness import ROOT, STORED_RUN
 from tests.unit.test_torchtitan import checkout
 
 
