@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The same as `ftjobs punish`."""
 
-from ftjobs.cli import main, punishing
+from ftjobs.cli import main, punish
 
 if __name__ == "__main__":
-    main(punishing.punish)
+    main(punish.punish)

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The same as `ftjobs run`."""
 
-from ftjobs.cli import main, running
+from ftjobs.cli import main, run
 
 if __name__ == "__main__":
-    main(running.run)
+    main(run.run)

@@ -8,8 +8,8 @@ import sys
 import tempfile
 
 from ftjobs import api
-from ftjobs.config.model import RunConfig
 from ftjobs.jobs.gpus import visible_gpus
+from ftjobs.model.config import RunConfig
 
 
 def wait_calm(run: api.Run, steps: int = 20) -> None:

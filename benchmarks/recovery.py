@@ -22,8 +22,8 @@ from typing import Any
 from benchmarks import fleets
 from benchmarks.fleets import GROUPS, Trainers
 from ftjobs import api
-from ftjobs import events as ev
-from ftjobs.history.log import read_history
+from ftjobs.history.records import read_history
+from ftjobs.model import events as ev
 from tests.clusters.slurm_site import SlurmCluster, SlurmSite
 
 STEP_SECS = 0.1
@@ -124,7 +124,9 @@ class Benchmark:
             contextlib.closing(SlurmSite(self._scratch(), cluster)) as site,
         ):
             placement = ["--set=resources.gpu=8", "--set=slurm.control_sbatch.nodelist=sln11"]
-            run = site.train(f"--replica-count={GROUPS}", *placement, "--", "--step-secs=0.1")
+            run = site.train(
+                f"--replica-count={GROUPS}", *placement, "--", *_padded(STEP_SECS), lean=False
+            )
             trainers = Trainers(fleets.FtjobsFleet(run.dir.path))
             trainers.settle(0)
             for victim in EVERYONE:

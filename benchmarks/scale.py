@@ -23,13 +23,13 @@ from torchx import specs
 
 from benchmarks.fleets import BIN, kill_tree, precompile
 from ftjobs import api
-from ftjobs import events as ev
-from ftjobs.config.model import RunConfig
-from ftjobs.history.log import encode
-from ftjobs.history.rundir import RunDir, home
+from ftjobs.history.records import encode
+from ftjobs.history.run_dir import RunDir, home
+from ftjobs.model import events as ev
+from ftjobs.model.config import RunConfig
+from ftjobs.platforms.backend import Job, NamedJobsBackend
 from ftjobs.report.incidents import percentiles
-from ftjobs.runner.hosting import collect_garbage_rarely, host_runner
-from ftjobs.schedulers.base import Job, NamedJobsBackend
+from ftjobs.runner.in_process import collect_garbage_rarely, host_runner
 from tests.clusters.slurm_site import SlurmCluster, SlurmSite
 
 # In a process of their own, so that the other agents' backlog is not counted as the runner's.
@@ -45,8 +45,7 @@ class SimulatedScheduler(NamedJobsBackend):
     busy_poll_secs, quiet_poll_secs, submit_gap_secs = 2, 60, 0
 
     def __init__(self, run: RunDir) -> None:
-        super().__init__("simulated", "benchmark")
-        self.run, self.config = run, run.config()
+        super().__init__(run, run.config())
         self._jobs: dict[str, Job] = {}
 
     def _submit_dryrun(self, app: specs.AppDef, cfg: Any) -> specs.AppDryRunInfo[str, Any]:

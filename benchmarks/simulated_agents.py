@@ -8,10 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-from ftjobs import events as ev
 from ftjobs.agent.runner_link import RunnerLink
-from ftjobs.history.rundir import RunDir
-from ftjobs.wire.agents import Assignment, Hello, Order, Round, Vitals
+from ftjobs.history.run_dir import RunDir
+from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import Assignment, Hello, Order, Round, Vitals
 
 FAILURE_GAP_SECS = 5
 

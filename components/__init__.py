@@ -3,7 +3,7 @@
 from torchx import specs
 
 # Modules, not functions: TorchX would list every function here as a component.
-from ftjobs.jobs import component_apps
+from ftjobs.api import _components
 
 
 def train(
@@ -44,7 +44,7 @@ def train(
         env: variables for the workers, as A=1,B=2
         settings: job-file keys, as recovery.assist=false,slurm.sbatch.time=60
     """
-    return component_apps.train_app(
+    return _components.train_app(
         config,
         settings,
         {
@@ -86,7 +86,7 @@ def lighthouse(
         "heartbeat_timeout_secs": heartbeat_timeout_secs,
         "join_timeout_secs": join_timeout_secs,
     }
-    return component_apps.lighthouse_app(name, port, min_replicas, timeouts)
+    return _components.lighthouse_app(name, port, min_replicas, timeouts)
 
 
 def replica_group(
@@ -121,7 +121,7 @@ def replica_group(
         workspace_dir: the workers' working directory
         env: variables for the workers, as A=1,B=2
     """
-    return component_apps.replica_group_app(
+    return _components.replica_group_app(
         replica_id,
         store_port,
         {

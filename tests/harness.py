@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import psutil
 
-from ftjobs import events as ev
-from ftjobs.history.log import HistoryReader
-from ftjobs.history.logs import LogReader
-from ftjobs.history.rundir import RunDir, has_ended
-from ftjobs.runner import fold
-from ftjobs.runner.state import RunState
-from ftjobs.runner.status import describe
+from ftjobs.control import fold
+from ftjobs.control.state import RunState
+from ftjobs.control.status import describe
+from ftjobs.history.rank_logs import LogReader
+from ftjobs.history.records import HistoryReader
+from ftjobs.history.run_dir import RunDir, has_ended
+from ftjobs.model import events as ev
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -37,7 +37,7 @@ def wait_for(condition, what, timeout_secs=PATIENCE_SECS):
     deadline = time.monotonic() + timeout_secs
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out: {what() if callable(what) else what}"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return value
 
 
@@ -132,9 +132,16 @@ class Site:
         """`ftjobs run`, attached unless told otherwise."""
         return self.watch(self.spawn("ftjobs", "run", *self.run_flags(), *args))
 
-    def train(self, *args):
+    def train(self, *args, lean=True):
         """The test trainer. Its own arguments follow `--`."""
-        return self.start(self.trainer(), *args)
+        return self.start(self.trainer(), *(self.lean_flags() if lean else []), *args)
+
+    def lean_env(self):
+        """For scripts that need no torch._dynamo. They start in half the time."""
+        return {"LEAN": "1", "PYTHONPATH": str(self.trainer().parent)}
+
+    def lean_flags(self):
+        return [f"--env={name}={value}" for name, value in self.lean_env().items()]
 
     def watch(self, process):
         def announced():
@@ -262,7 +269,7 @@ class WatchedRun:
         return json.loads(self.site.cli("report", self.id, "--json", code=code).stdout)
 
     def assert_equal_weights(self, rank=0):
-        """At the latest step that all groups have logged, and at every other that two have."""
+        """At every step that two groups have logged. All groups must have one in common."""
         groups = [group.group for group in self.status().groups]
         rollbacks = self.events(ev.RollbackEnded)
         since = rollbacks[-1].at if rollbacks else 0
@@ -271,7 +278,6 @@ class WatchedRun:
         ]
         common = set.intersection(*map(set, logs))
         assert common, "the groups have no step in common"
-        assert len({log[max(common)] for log in logs}) == 1
         for step in set().union(*logs):
             assert len({log[step] for log in logs if step in log}) == 1, f"step {step} differs"
 

@@ -6,7 +6,7 @@ import click
 from pydantic import BaseModel
 
 from ftjobs.cli import ftjobs
-from ftjobs.config import loading, model, yaml_text
+from ftjobs.model import config, config_loading, yaml_text
 from tests.harness import ROOT
 
 NOTE = "<!-- Written by `make docs` from the code. Do not edit. -->"
@@ -82,13 +82,13 @@ def pages():
         ),
         ROOT / "docs" / "job-file.md": JOB_FILE.format(
             note=NOTE,
-            file_kib=loading.MAX_FILE_BYTES >> 10,
+            file_kib=config_loading.MAX_FILE_BYTES >> 10,
             values=yaml_text.MAX_VALUES,
             depth=yaml_text.MAX_DEPTH,
-            groups=model.MAX_GROUPS,
-            nodes=model.MAX_NODES,
-            workers=model.MAX_WORKERS_PER_NODE,
-            rows="\n".join(key_rows(model.RunConfig)),
+            groups=config.MAX_GROUPS,
+            nodes=config.MAX_NODES,
+            workers=config.MAX_WORKERS_PER_NODE,
+            rows="\n".join(key_rows(config.RunConfig)),
         ),
     }
 

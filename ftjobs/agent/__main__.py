@@ -1,7 +1,5 @@
 """The command of every group's job, and of the lighthouse's."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import logging
@@ -13,16 +11,16 @@ import time
 import traceback
 from pathlib import Path
 
-from ftjobs.agent.environment import Placement
 from ftjobs.agent.node import Agent
+from ftjobs.agent.placement import Placement
 from ftjobs.agent.runner_link import RunnerLink
 from ftjobs.agent.standalone import StandaloneLink
-from ftjobs.errors import FtjobsError
-from ftjobs.events import LIGHTHOUSE
-from ftjobs.history.rundir import RunDir, home
+from ftjobs.history.run_dir import RunDir, home
 from ftjobs.jobs import handoff
-from ftjobs.wire.addresses import join_host_port
-from ftjobs.wire.agents import Hello
+from ftjobs.model.agent_messages import Hello
+from ftjobs.model.errors import FtjobsError
+from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.network.addresses import join_host_port
 from ftjobs.worker import processes
 
 
@@ -44,9 +42,8 @@ async def serve_run(args: argparse.Namespace) -> int:
     config = run.config()
     place = Placement(run, config, args.group, args.launch, args.node)
     workers = 1 if args.group == LIGHTHOUSE else place.workers
-    hello = Hello(
-        group=args.group, launch=args.launch, node=args.node, host=_node_name(), workers=workers
-    )
+    host = os.environ.get(config.platform.node_name_variable) or socket.gethostname()
+    hello = Hello(group=args.group, launch=args.launch, node=args.node, host=host, workers=workers)
     link = RunnerLink(run, hello, pulse_secs=config.recovery.node_timeout_secs / 4)
     await Agent(place, link).run()
     link.leave_backlog()
@@ -64,12 +61,6 @@ async def serve_alone(args: argparse.Namespace) -> int:
     link = StandaloneLink(place, store_address)
     await Agent(place, link).run()
     return int(link.failed)
-
-
-def _node_name() -> str:
-    """The name by which the scheduler can be told to avoid this node."""
-    named = os.environ.get("SLURMD_NODENAME") or os.environ.get("FTJOBS_NODE_NAME")
-    return named or socket.gethostname()
 
 
 def main() -> None:

@@ -1,17 +1,16 @@
 """Delivers a fault to this node. Whatever must be undone is undone here, not by the punisher."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import signal
 from collections.abc import Awaitable, Callable
 
-from ftjobs import events
-from ftjobs.agent.attempt import Attempt
-from ftjobs.agent.training_attempt import TrainingAttempt
-from ftjobs.config.faults import FAULTS
-from ftjobs.wire.agents import Fault
+from ftjobs.agent.attempts.base import Attempt
+from ftjobs.agent.attempts.training import TrainingAttempt
+from ftjobs.model import events
+from ftjobs.model import worker_messages as messages
+from ftjobs.model.agent_messages import Fault
+from ftjobs.model.faults import FAULTS
 
 _SIGNALS = {"sigkill": signal.SIGKILL, "sigterm": signal.SIGTERM}
 
@@ -37,7 +36,7 @@ async def deliver(
     rank, secs = fault.rank or 0, fault.secs or 0
     if FAULTS[fault.kind].in_process:
         # The worker reports the delivery, when the fault strikes.
-        if not attempt.links.send(rank, {"fault": fault.model_dump()}):
+        if not attempt.links.send(rank, messages.RaiseFault(fault.fault, fault.kind, secs)):
             reason = f"rank {rank} has no hooks: it has made no Manager, or runs with --no-python"
             attempt.report(events.FaultMissed(fault=fault.fault, reason=reason))
         return

@@ -1,7 +1,5 @@
 """Converges on the runner's assignment. It makes no restart decision of its own."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import signal
@@ -9,15 +7,15 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
-from ftjobs import events
 from ftjobs.agent import faults
-from ftjobs.agent.attempt import Attempt
-from ftjobs.agent.environment import Placement
-from ftjobs.agent.fork_client import ForkClient
-from ftjobs.agent.lighthouse_attempt import LighthouseAttempt
-from ftjobs.agent.training_attempt import TrainingAttempt
-from ftjobs.errors import FtjobsError
-from ftjobs.wire.agents import Assignment, Facts, Fault, Interrupt, Order, Report, Stop, Vitals
+from ftjobs.agent.attempts.base import Attempt
+from ftjobs.agent.attempts.fork_client import ForkClient
+from ftjobs.agent.attempts.lighthouse import LighthouseAttempt
+from ftjobs.agent.attempts.training import TrainingAttempt
+from ftjobs.agent.placement import Placement
+from ftjobs.model import agent_messages as wire
+from ftjobs.model import events
+from ftjobs.model.errors import FtjobsError
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +26,10 @@ _FLUSH_SECS = 2
 class Link(Protocol):
     connected: bool
 
-    def report(self, report: Report) -> None: ...
+    def report(self, report: wire.Report) -> None: ...
     async def flush(self, timeout_secs: float) -> None: ...
     async def serve(
-        self, obey: Callable[[Order], None], vitals: Callable[[], Vitals | None]
+        self, obey: Callable[[wire.Order], None], vitals: Callable[[], wire.Vitals | None]
     ) -> None: ...
 
 
@@ -40,7 +38,7 @@ class Agent:
         self._place = place
         self._link = link
         self._forks = ForkClient(place.fork_server_settings(), place.node_env(), place.cwd)
-        self._facts = Facts()
+        self._facts = wire.Facts()
         self._attempt: Attempt | None = None
         self._attempt_task: asyncio.Task[None] | None = None
         self._latest_attempt = -1
@@ -59,30 +57,30 @@ class Agent:
         self._start(self._leave_when_orphaned())
         await self._finished
 
-    def _obey(self, order: Order) -> None:
+    def _obey(self, order: wire.Order) -> None:
         attempt = self._attempt
-        if isinstance(order, Assignment):
+        if isinstance(order, wire.Assignment):
             self._converge(order)
-        elif isinstance(order, Facts):
+        elif isinstance(order, wire.Facts):
             self._facts = order.model_copy(update={"dead": self._facts.dead | order.dead})
             if attempt:
                 attempt.learn(self._facts)
-        elif isinstance(order, Fault):
+        elif isinstance(order, wire.Fault):
             if reason := faults.obstacle(order, attempt):
                 self._link.report(events.FaultMissed(fault=order.fault, reason=reason))
             elif attempt:
                 self._start(faults.deliver(order, attempt, self._flush, self._preempt))
         elif isinstance(attempt, TrainingAttempt):
-            if not isinstance(order, Interrupt):
+            if not isinstance(order, wire.Interrupt):
                 self._start(attempt.dump_stacks())
             elif order.attempt == attempt.number:
                 attempt.interrupt(order)
 
-    def _converge(self, assignment: Assignment) -> None:
+    def _converge(self, assignment: wire.Assignment) -> None:
         number = assignment.attempt
         if self._attempt and self._attempt.number != number:
             # The runner has written this attempt off, so it must not train another step.
-            self._attempt.stop(Stop.at_once())
+            self._attempt.stop(wire.Stop.at_once())
         if number is not None and number > self._latest_attempt:
             self._latest_attempt = number
             if assignment.stop or self._leaving:
@@ -96,7 +94,7 @@ class Agent:
             log.info("the runner has no more use for this job")
             self._leave()
 
-    def _begin(self, number: int, assignment: Assignment) -> None:
+    def _begin(self, number: int, assignment: wire.Assignment) -> None:
         attempt: Attempt
         if self._place.group == events.LIGHTHOUSE:
             attempt = LighthouseAttempt(self._place, self._forks, self._link.report, number)
@@ -127,7 +125,7 @@ class Agent:
                 events.AgentLeaving(group=place.group, launch=place.launch, node=place.node)
             )
         if self._attempt:
-            self._attempt.stop(Stop(signal=number.name, grace_secs=grace_secs))
+            self._attempt.stop(wire.Stop(signal=number.name, grace_secs=grace_secs))
         self._leave()
 
     def _leave(self) -> None:
@@ -142,7 +140,7 @@ class Agent:
             self._start(after_the_workers())
 
     async def _leave_when_orphaned(self) -> None:
-        """With neither a runner nor work, it would only hold on to the allocation."""
+        """Exits after a long time with no runner and no work, to give the allocation back."""
         needed_at = time.monotonic()
         while time.monotonic() - needed_at < ORPHAN_SECS:
             await asyncio.sleep(ORPHAN_SECS / 20)
@@ -159,7 +157,7 @@ class Agent:
         if self._link.connected:
             await self._link.flush(_FLUSH_SECS)
 
-    def _vitals(self) -> Vitals | None:
+    def _vitals(self) -> wire.Vitals | None:
         attempt = self._attempt
         return attempt.vitals() if attempt and not attempt.stopping else None
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 import grpc
 from pydantic import TypeAdapter
 
-from ftjobs.history.rundir import RunDir, write_atomically
-from ftjobs.wire import rpc
-from ftjobs.wire.agents import Ack, Fingerprint, Hello, Order, Report, Round, Update, Vitals
+from ftjobs.history.run_dir import RunDir, write_atomically
+from ftjobs.model import agent_messages as wire
+from ftjobs.network import rpc
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +21,18 @@ MAX_BUFFERED_ROUNDS = 10_000
 MAX_BUFFERED_FINGERPRINTS = 64
 MAX_BUFFERED_OTHERS = 1000
 _REDIAL_SECS = 0.3
-_ORDER: TypeAdapter[Order] = TypeAdapter(Order)
+_ORDER: TypeAdapter[wire.Order] = TypeAdapter(wire.Order)
 
 
 class Outbox:
     """Unacknowledged reports. Each kind has its own bound, so steps cannot push out a failure."""
 
     def __init__(self) -> None:
-        self._kinds: dict[int, dict[int, Report]] = {}
+        self._kinds: dict[int, dict[int, wire.Report]] = {}
         self.last_number = 0
 
-    def add(self, report: Report) -> None:
-        limits = {Round: MAX_BUFFERED_ROUNDS, Fingerprint: MAX_BUFFERED_FINGERPRINTS}
+    def add(self, report: wire.Report) -> None:
+        limits = {wire.Round: MAX_BUFFERED_ROUNDS, wire.Fingerprint: MAX_BUFFERED_FINGERPRINTS}
         limit = limits.get(type(report), MAX_BUFFERED_OTHERS)
         reports = self._kinds.setdefault(limit, {})
         self.last_number += 1
@@ -40,7 +40,7 @@ class Outbox:
         if len(reports) > limit:
             del reports[next(iter(reports))]
 
-    def after(self, number: int) -> list[tuple[int, Report]]:
+    def after(self, number: int) -> list[tuple[int, wire.Report]]:
         waiting = [
             item for kind in self._kinds.values() for item in kind.items() if item[0] > number
         ]
@@ -55,7 +55,7 @@ class Outbox:
 
 
 class RunnerLink:
-    def __init__(self, run: RunDir, hello: Hello, pulse_secs: float) -> None:
+    def __init__(self, run: RunDir, hello: wire.Hello, pulse_secs: float) -> None:
         self._run = run
         self._token = run.token()
         self._hello = hello
@@ -65,14 +65,16 @@ class RunnerLink:
         self._drained = asyncio.Event()
         self.connected = False
 
-    def report(self, report: Report) -> None:
+    def report(self, report: wire.Report) -> None:
         report.at = time.monotonic()
         self._outbox.add(report)
-        if not isinstance(report, Round):
+        if not isinstance(report, wire.Round):
             self._news.set()
         elif report.send_after_secs is not None:
             asyncio.get_running_loop().call_later(report.send_after_secs, self._news.set)
-        if not isinstance(report, Round | Fingerprint):  # those are acknowledged in batches
+        if not isinstance(
+            report, wire.Round | wire.Fingerprint
+        ):  # those are acknowledged in batches
             self._drained.clear()
 
     async def flush(self, timeout_secs: float) -> None:
@@ -81,7 +83,7 @@ class RunnerLink:
                 await asyncio.wait_for(self._drained.wait(), timeout_secs)
 
     def leave_backlog(self) -> None:
-        """Or a later runner would never learn that training went on, and that it finished."""
+        """Saves the reports that no runner has taken, so that a later one learns what happened."""
         if self.connected or not self._outbox:
             return
         reports = self._outbox.after(0)
@@ -92,10 +94,10 @@ class RunnerLink:
         path = self._run.backlogs / f"{hello.group}.{hello.launch}.{hello.node}.json"
         with contextlib.suppress(OSError):
             path.parent.mkdir(exist_ok=True)
-            write_atomically(path, Update(sent=0, reports=reports).model_dump_json().encode())
+            write_atomically(path, wire.Update(sent=0, reports=reports).model_dump_json().encode())
 
     async def serve(
-        self, obey: Callable[[Order], None], vitals: Callable[[], Vitals | None]
+        self, obey: Callable[[wire.Order], None], vitals: Callable[[], wire.Vitals | None]
     ) -> None:
         last_complaint = ""
         while True:
@@ -113,7 +115,10 @@ class RunnerLink:
             await asyncio.sleep(_REDIAL_SECS)
 
     async def _attach(
-        self, address: str, obey: Callable[[Order], None], vitals: Callable[[], Vitals | None]
+        self,
+        address: str,
+        obey: Callable[[wire.Order], None],
+        vitals: Callable[[], wire.Vitals | None],
     ) -> None:
         options = [
             *rpc.CHANNEL_OPTIONS,
@@ -129,7 +134,7 @@ class RunnerLink:
                         log.info("connected to the runner at %s", address)
                     self.connected = True
                     order = _ORDER.validate_json(body)
-                    if isinstance(order, Ack):
+                    if isinstance(order, wire.Ack):
                         self._outbox.acknowledge(order.through)
                         if not self._outbox:
                             self._drained.set()
@@ -139,21 +144,23 @@ class RunnerLink:
                 sender.cancel()
 
     async def _send_updates(
-        self, call: grpc.aio.StreamStreamCall[bytes, bytes], vitals: Callable[[], Vitals | None]
+        self,
+        call: grpc.aio.StreamStreamCall[bytes, bytes],
+        vitals: Callable[[], wire.Vitals | None],
     ) -> None:
-        hello: Hello | None = self._hello
+        hello: wire.Hello | None = self._hello
         sent_through = 0
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
                 self._news.clear()
                 reports = self._outbox.after(sent_through)
                 sent_through = self._outbox.last_number
-                update = Update(
+                update = wire.Update(
                     sent=time.monotonic(), hello=hello, reports=reports, vitals=vitals()
                 )
                 body = update.model_dump_json(exclude_none=True).encode()
                 if len(body) > rpc.MAX_MESSAGE_BYTES:  # it would be refused at every reconnect
-                    update.reports = [r for r in reports if not isinstance(r[1], Fingerprint)]
+                    update.reports = [r for r in reports if not isinstance(r[1], wire.Fingerprint)]
                     body = update.model_dump_json(exclude_none=True).encode()
                 await call.write(body)
                 hello = None

@@ -3,14 +3,12 @@
 It assigns one attempt and leaves when that ends. Restarts are left to the scheduler.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 
-from ftjobs import events
-from ftjobs.agent.environment import Placement
-from ftjobs.wire.agents import Assignment, Facts, Order, Report, Stop, Vitals
+from ftjobs.agent.placement import Placement
+from ftjobs.model import events
+from ftjobs.model.agent_messages import Assignment, Facts, Order, Report, Stop, Vitals
 
 
 class StandaloneLink:

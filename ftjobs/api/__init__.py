@@ -1,6 +1,8 @@
-"""Configure, start, punish and report on a run from Python. docs/python-api.md is the guide."""
+"""Everything that a client can do. The CLI is built on it. docs/python-api.md is the guide."""
 
-from ftjobs.api._run import Run, start
-from ftjobs.errors import FtjobsError
+from ftjobs.api._attending import Ending
+from ftjobs.api._planning import Plan, doctor, start
+from ftjobs.api._run import Run, runs, simulate
+from ftjobs.model.errors import FtjobsError
 
-__all__ = ["FtjobsError", "Run", "start"]
+__all__ = ["Ending", "FtjobsError", "Plan", "Run", "doctor", "runs", "simulate", "start"]

@@ -5,68 +5,61 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ftjobs.api._access import access_to, is_mirror
-from ftjobs.errors import AmbiguousRunError, FtjobsError, UnreachableError, UsageError
-from ftjobs.events import RunCreated
-from ftjobs.history.log import HistoryReader, read_history
-from ftjobs.history.logs import LogReader
-from ftjobs.history.rundir import RunDir, all_runs, find_run, has_ended
+from ftjobs import platforms
+from ftjobs.api._attending import Ending, Say, Show, attend, request_stop
+from ftjobs.control import fold
+from ftjobs.control.state import RunState
+from ftjobs.control.status import describe
+from ftjobs.history.rank_logs import LogLine, LogReader
+from ftjobs.history.records import HistoryReader, read_history
+from ftjobs.history.run_dir import RunDir, all_runs, find_run, has_ended
+from ftjobs.model.client_messages import GetStatus, Hit, RunStatus, ScaleRun
+from ftjobs.model.errors import AmbiguousRunError, FtjobsError, UnreachableError, UsageError
+from ftjobs.platforms.access import Access
 from ftjobs.punisher.loop import WARM_UP_STEPS, Punisher
 from ftjobs.punisher.mixes import parse_mix
-from ftjobs.punisher.schedule import Distribution, Strike, draw_strikes
+from ftjobs.punisher.schedule import Distribution, Strike, draw_strikes, recorded_strikes
 from ftjobs.punisher.targets import Aim
-from ftjobs.runner import fold
-from ftjobs.runner.state import RunState
-from ftjobs.runner.status import describe
-from ftjobs.wire.control import GetStatus, Hit, RunStatus, ScaleRun
 
 if TYPE_CHECKING:
     from ftjobs.report.model import Report
-    from ftjobs.schedulers.base import Backend
+    from ftjobs.simulate.prediction import Prediction
 
+_FOLLOW_SECS = 0.5
 _POLL_SECS = 0.1
 _STOP_RETRY_SECS = 5
 
 
-def start(job_file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Run:
-    """Starts a detached run from a job file, from job-file keys, or from both."""
-    from ftjobs.config.loading import load_config
-    from ftjobs.runner.creation import plan_run
+def runs(**places: str) -> list[Run]:
+    """The runs in $FTJOBS_HOME, the most recently active last.
 
-    flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keys.items()}
-    return start_detached(plan_run(load_config(Path(job_file) if job_file else None, flags=flags)))
+    A keyword names a remote platform and a place there, whose runs are made known here first.
+    """
+    for name, place in places.items():
+        platforms.named(name).adopt_runs(place)
+    return [Run(run) for run in all_runs()]
 
 
-def start_detached(backend: Backend) -> Run:
-    from ftjobs.runner.creation import create_run
+def simulate(run: Run | None = None, *, mtbf_secs: float, **options: Any) -> Prediction:
+    """Predicts goodput. Failures cost what they cost in `run`. The options are the command's."""
+    from ftjobs.simulate.prediction import predict
 
-    create_run(backend, detached=True)
-    if backend.config.scheduler == "kubernetes":
-        from ftjobs.api._kubernetes import start_in_cluster
-
-        start_in_cluster(backend)
-        return Run(backend.run)
-    run = Run(backend.run)
-    try:
-        run._access.start_runner()
-    except UsageError:
-        run.stop()
-        raise
-    return run
+    return predict(run.report() if run else None, mtbf_secs=mtbf_secs, **options)
 
 
 def _find(reference: str | None) -> RunDir:
     with contextlib.suppress(AmbiguousRunError):
         return find_run(reference)
-    # A mirror does not know that its run has ended until it is refreshed.
+    # The copy of a remote run does not show that the run has ended until it is refreshed.
     for run in all_runs():
-        if is_mirror(run) and not has_ended(run):
+        if not has_ended(run):
             with contextlib.suppress(FtjobsError):
-                access_to(run).refresh()
+                platforms.of_run(run).access(run).refresh()
     return find_run(reference)
 
 
@@ -76,9 +69,12 @@ class Run:
     def __init__(self, run: str | RunDir | None = None) -> None:
         """Opens a run by id, name or directory. None means the only one that it can mean."""
         self._dir = run if isinstance(run, RunDir) else _find(run)
-        self._access = access_to(self._dir)
         self._reader = HistoryReader(self._dir.history)
         self._state: RunState | None = None
+
+    @cached_property
+    def _access(self) -> Access:
+        return platforms.of_run(self._dir).access(self._dir)
 
     @property
     def id(self) -> str:
@@ -119,6 +115,25 @@ class Run:
                 raise TimeoutError(f"{self.id} is still {status.state} after {timeout_secs:g} s")
             time.sleep(min(1, _POLL_SECS + waited / 100))
 
+    def why_no_runner(self) -> str:
+        """In the scheduler's words, while the runner's job waits. Otherwise empty."""
+        return self._access.why_no_runner()
+
+    def resume(self, detach: bool = True) -> None:
+        """Gives a run whose runner died a new one. Without `detach`, `attend` must follow."""
+        if self._require_live().runner_alive:
+            raise UsageError(f"{self.id} already has a live runner")
+        if detach or not self._access.can_host_runner:
+            self._access.start_runner()
+
+    def attend(self, say: Say = print, show: Show | None = None) -> Ending | None:
+        """Is the run's runner until it ends or, on a remote platform, follows it.
+
+        `say` gets the run's story and group 0's output, and `show` its status a few times a
+        second. SIGINT stops the run. After SIGHUP it returns None, and the run goes on.
+        """
+        return attend(self._access, self.status, say, show)
+
     def scale(self, replica_count: int) -> None:
         self._require_live()
         self._access.call(ScaleRun(replica_count=replica_count))
@@ -129,7 +144,7 @@ class Run:
         while not (status := self.status()).ended or status.runner_alive:
             overdue = asked_at is None or time.monotonic() - asked_at > _STOP_RETRY_SECS
             if asked_at is None or (overdue and not status.runner_alive):
-                self._access.request_stop()
+                request_stop(self._access)
                 asked_at = time.monotonic()
             time.sleep(_POLL_SECS)
         self._access.clean_up()
@@ -143,7 +158,7 @@ class Run:
         protect: Sequence[int] = (),
         node: int | None = None,
         rank: int | None = None,
-        burst: int = 1,
+        burst: int | None = 1,
         during: Literal["heal", "heal-source"] | None = None,
         fault_secs: float | None = None,
         allow_last_holder: bool = False,
@@ -152,13 +167,22 @@ class Run:
         num_failures: int | None = 1,
         duration_secs: float | None = None,
         seed: int | None = None,
+        replay: Run | None = None,
+        say: Say | None = None,
     ) -> list[Hit]:
         """One fault now or, with `mtbf_secs`, a kill loop. The arguments mirror `ftjobs punish`."""
         aim = Aim(groups, protect, node, rank, burst, during, fault_secs, allow_last_holder)
         spread = distribution if mtbf_secs else "fixed"
-        strikes = draw_strikes(parse_mix(fault), mtbf_secs or 0, spread, seed)
+        strikes: Iterable[Strike] = draw_strikes(parse_mix(fault), mtbf_secs or 0, spread, seed)
         from_step = WARM_UP_STEPS if mtbf_secs else 0
-        return self._punish(strikes, aim, lambda line: None, num_failures, duration_secs, from_step)
+        if replay:
+            replay._access.refresh()
+            strikes, from_step = recorded_strikes(read_history(replay._dir.history)[1]), 1
+            if not strikes:
+                raise UsageError(f"--replay: no fault was injected into {replay.id}")
+        self._require_live()
+        punisher = Punisher(self._access.call, self.status, say or (lambda line: None))
+        return punisher.punish(strikes, aim, num_failures, duration_secs, from_step)
 
     def logs(
         self, group: int | None = None, attempt: int | None = None, rank: int | None = None
@@ -167,36 +191,52 @@ class Run:
         self._access.refresh(logs=reader.pattern)
         return [line.text for line in reader.read(final=True)]
 
-    def report(self) -> Report:
+    def log_lines(
+        self,
+        group: int | None = None,
+        attempt: int | None = None,
+        rank: int | None = None,
+        follow: bool = False,
+    ) -> Iterator[LogLine]:
+        """Each line with its group, attempt and rank. With `follow`, until the run ends."""
+        reader = LogReader(self._dir, group, attempt, rank)
+        count, found = self.status().replica_count, False
+        while True:
+            final = not follow or self.status().ended
+            self._access.refresh(logs=reader.pattern)
+            for line in reader.read(final):
+                found = True
+                yield line
+            if not found and group is not None and group >= count:
+                raise UsageError(f"there is no group {group}; the run has groups 0 to {count - 1}")
+            if final:
+                return
+            time.sleep(_FOLLOW_SECS)
+
+    def report(self, html: str | os.PathLike[str] | None = None) -> Report:
+        """With `html`, it also writes the report there as a page."""
         from ftjobs.report.build import build_report
 
         self._access.refresh()
-        return build_report(*read_history(self._dir.history))
+        report = build_report(*read_history(self._dir.history))
+        if html:
+            from ftjobs.report.page import render_page
 
-    def _punish(
-        self,
-        strikes: Iterable[Strike],
-        aim: Aim,
-        say: Callable[[str], None],
-        num_failures: int | None,
-        duration_secs: float | None = None,
-        from_step: int = 0,
-    ) -> list[Hit]:
-        self._require_live()
-        punisher = Punisher(self._access.call, self.status, say)
-        return punisher.punish(strikes, aim, num_failures, duration_secs, from_step)
+            try:
+                Path(html).write_text(render_page(report), encoding="utf-8")
+            except OSError as error:
+                raise UsageError(f"--html: cannot write {html}: {error.strerror}") from None
+        return report
 
-    def _require_live(self) -> None:
+    def _require_live(self) -> RunStatus:
         if (status := self.status()).ended:
             raise UsageError(f"{self.id} is over: it has {status.state}")
+        return status
 
     def _replayed(self) -> RunState:
         self._access.refresh()
-        for event in self._reader.read():
-            if self._state:
-                fold.apply(self._state, event)
-            elif isinstance(event, RunCreated):
-                self._state = RunState.new(event)
         if self._state is None:
-            raise UsageError(f"{self._dir.history} holds no whole record")
+            self._state = fold.replay(*self._reader.read_from_start())
+        for event in self._reader.read():
+            fold.apply(self._state, event)
         return self._state

@@ -1,7 +1,5 @@
 """The `ftjobs` command. Commands import what they need when they run, so `--help` is quick."""
 
-from __future__ import annotations
-
 import atexit
 import gc
 import sys
@@ -9,8 +7,21 @@ from collections.abc import Sequence
 
 import click
 
-from ftjobs.cli import diagnosing, managing, punishing, reporting, running
-from ftjobs.errors import EXIT_INTERRUPTED, FtjobsError
+from ftjobs.cli import (
+    demo,
+    doctor,
+    logs,
+    punish,
+    report,
+    resume,
+    run,
+    scale,
+    simulate,
+    status,
+    stop,
+)
+from ftjobs.cli.list import list_runs
+from ftjobs.model.errors import EXIT_INTERRUPTED, FtjobsError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -20,18 +31,8 @@ def ftjobs() -> None:
 
 
 for _command in (
-    running.run,
-    running.demo,
-    running.resume,
-    managing.list_runs,
-    managing.status,
-    managing.logs,
-    managing.scale,
-    managing.stop,
-    punishing.punish,
-    reporting.report,
-    reporting.simulate,
-    diagnosing.doctor,
+    *(run.run, demo.demo, resume.resume, list_runs, status.status, logs.logs, scale.scale),
+    *(stop.stop, punish.punish, report.report, simulate.simulate, doctor.doctor),
 ):
     ftjobs.add_command(_command)
 

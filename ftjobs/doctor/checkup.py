@@ -1,34 +1,31 @@
 """All the checks, in the order in which a run would meet the problems."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
-from ftjobs.config.model import RunConfig
-from ftjobs.doctor.findings import Finding
+from ftjobs import platforms
 from ftjobs.doctor.probe import check_nodes
 from ftjobs.doctor.software import check_software
 from ftjobs.doctor.timeouts import check_timeouts
-from ftjobs.errors import FtjobsError, UnreachableError
 from ftjobs.jobs import preflight
-from ftjobs.schedulers.choice import with_scheduler
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import FtjobsError, UnreachableError
+from ftjobs.model.findings import Finding
 
 
 def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
     yield from check_timeouts(config)
-    if config.scheduler == "kubernetes":
-        from ftjobs.doctor.kubernetes import check_cluster
-
-        yield from check_cluster(config, wait_secs)
+    if config.platform.remote:
+        yield from platforms.named(config.scheduler).checks(config, wait_secs)
         return
     try:
-        config = with_scheduler(config)
+        config, _ = platforms.settle(config)
         preflight.check_config(config)
         yield from check_software(config)
         if config.lighthouse.address:
             preflight.check_lighthouse(config)
             yield Finding(f"your lighthouse answers at {config.lighthouse.address}")
         yield from check_nodes(config, wait_secs)
+        yield from platforms.named(config.scheduler).checks(config, wait_secs)
     except UnreachableError as error:
         advice = f"{error}\nrun this where the cluster can be reached, or use --scheduler local"
         yield Finding("the scheduler and the lighthouse answer", advice)

@@ -1,8 +1,5 @@
 """A tiny job, submitted as a group would be, that looks back from the compute nodes."""
 
-from __future__ import annotations
-
-import contextlib
 import shutil
 import socket
 import time
@@ -10,15 +7,15 @@ from collections.abc import Iterator
 
 from torchx import specs
 
-from ftjobs.config.model import RunConfig
-from ftjobs.doctor.findings import Finding
+from ftjobs import platforms
 from ftjobs.doctor.probe_node import NodeReport, read_reports
-from ftjobs.errors import RejectedError, UsageError
-from ftjobs.history.rundir import RunDir, home, new_run_id
+from ftjobs.history.run_dir import RunDir, home, new_run_id
 from ftjobs.jobs import apps
-from ftjobs.schedulers.base import Backend
-from ftjobs.schedulers.choice import open_backend
-from ftjobs.wire import addresses
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import RejectedError
+from ftjobs.model.findings import Finding
+from ftjobs.network import addresses
+from ftjobs.platforms.backend import Backend
 
 _SHARED = "the compute nodes share the run directory"
 _JOB_LOG_TAIL = 500
@@ -46,24 +43,23 @@ def check_nodes(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
 
 
 def _listen(config: RunConfig) -> socket.socket:
-    """Where the runner would. A connection needs no accept to succeed."""
-    for port in addresses.candidate_ports(config.network.ports):
-        with contextlib.suppress(OSError):
-            host = addresses.advertised_host(config)
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            return socket.create_server((host, port), family=family)
-    raise UsageError(f"network.ports: no port in {config.network.ports} is free; widen the range")
+    """Listens where the runner would. The kernel completes connections without an accept."""
+    host = addresses.advertised_host(config)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return addresses.on_a_free_port(
+        config.network.ports, lambda port: socket.create_server((host, port), family=family)
+    )
 
 
 def _largest_accepted(run: RunDir, config: RunConfig, address: str) -> tuple[Backend, specs.AppDef]:
-    """Two nodes, unless the partition has only one."""
+    """A probe job of two nodes, or of one if the scheduler refuses two."""
 
     def probe_job(nodes: int) -> tuple[Backend, specs.AppDef]:
         sized = config.model_copy(update={"nodes": nodes})
         app = apps.agent_app(run.run_id.lstrip("."), sized, 0, [])
         arguments = [apps.as_text(str(run.path)), specs.macros.replica_id, address]
         app.roles[0].args = ["-m", "ftjobs.doctor.probe_node", *arguments]
-        backend = open_backend(run, sized)
+        backend = platforms.named(config.scheduler).backend(run, sized)
         backend.check(app)
         return backend, app
 

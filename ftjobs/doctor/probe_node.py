@@ -1,7 +1,5 @@
 """What the probe job runs on each node. It answers through the shared directory."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 import sys
@@ -10,10 +8,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ftjobs.errors import UsageError
-from ftjobs.history.rundir import RunDir, write_atomically
+from ftjobs.history.run_dir import RunDir, write_atomically
 from ftjobs.jobs import gpus
-from ftjobs.wire import addresses
+from ftjobs.model.errors import UsageError
+from ftjobs.network import addresses
 
 _CONNECT_SECS = 5
 _PEER_WAIT_SECS = 60
@@ -62,7 +60,7 @@ def probe(run: RunDir, node: int, runner_address: str) -> None:
 
 
 def _listen_everywhere() -> socket.socket:
-    """As torchft's servers do."""
+    """Listens on IPv4 and IPv6, as torchft's servers do."""
     return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
 
 

@@ -1,14 +1,12 @@
 """Whether the workers' interpreter has one working torchft."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
 
-from ftjobs.config.model import RunConfig
-from ftjobs.doctor.findings import Finding
+from ftjobs.model.config import RunConfig
+from ftjobs.model.findings import Finding
 
 _LIST_DISTRIBUTIONS = """
 from importlib.metadata import distributions
@@ -18,7 +16,7 @@ for name in ("torchft", "torchft-nightly"):
 
 
 def check_software(config: RunConfig) -> Iterator[Finding]:
-    """In another process: importing torch takes seconds, and can crash."""
+    """Imports torchft in another process, because the import can crash."""
     imported = _run_python("import torchft", config)
     advice = None
     if imported.returncode != 0:

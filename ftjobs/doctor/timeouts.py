@@ -1,14 +1,12 @@
 """Whether the timeouts are in a workable order. docs/workloads.md explains each relation."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator
 
-from ftjobs.config.model import RunConfig
-from ftjobs.config.nccl import SURVIVAL_SETTINGS
-from ftjobs.doctor.findings import Finding
+from ftjobs.model.config import RunConfig
+from ftjobs.model.findings import Finding
+from ftjobs.model.nccl import SURVIVAL_SETTINGS
 
 # torchft's defaults. What a script passes to its Manager cannot be seen from here.
 _HEARTBEAT_SECS = 0.1

@@ -4,16 +4,14 @@ No argument or variable of the user's goes into one. Agents read those from the 
 they reach neither a shell nor a job listing.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 
 from torchx import specs
 
-from ftjobs.config.model import RunConfig
-from ftjobs.events import LIGHTHOUSE
-from ftjobs.history.rundir import RunDir
+from ftjobs.history.run_dir import RunDir
+from ftjobs.model.config import RunConfig
+from ftjobs.model.events import LIGHTHOUSE
 
 # Role names
 GROUP_ROLE = "group"
@@ -35,7 +33,7 @@ def runner_job_name(run_id: str) -> str:
 
 
 def as_text(argument: str) -> str:
-    """TorchX expands `${...}` and `$$` in arguments."""
+    """Escapes an argument, because TorchX expands `${...}` and `$$` in it."""
     return argument.replace("$", "$$")
 
 
@@ -73,13 +71,13 @@ def runner_app(run: RunDir, config: RunConfig, after_job: str | None = None) -> 
 def python_app(
     name: str, config: RunConfig, role: str, module_and_arguments: list[str]
 ) -> specs.AppDef:
-    default_python = "python" if config.scheduler == "kubernetes" else sys.executable
+    default_python = "python" if config.platform.remote else sys.executable
     return specs.AppDef(
         name=name,
         roles=[
             specs.Role(
                 name=role,
-                image=config.kubernetes.image or "",
+                image="",
                 entrypoint=config.python or default_python,
                 args=["-m", *module_and_arguments],
                 resource=specs.Resource(cpu=_UNSET, gpu=0, memMB=_UNSET),

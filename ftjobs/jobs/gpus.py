@@ -1,17 +1,15 @@
 """A node's GPUs, found without torch so that no process of ours touches CUDA."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 from collections.abc import Mapping
 
-from ftjobs.config.model import RunConfig
-from ftjobs.errors import UsageError
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UsageError
 
 
 def visible_gpus(config: RunConfig) -> list[str]:
-    """As CUDA_VISIBLE_DEVICES would name them."""
+    """This node's GPUs, by the names that CUDA_VISIBLE_DEVICES takes."""
     env: Mapping[str, str] = {**os.environ, **config.env}
     if "CUDA_VISIBLE_DEVICES" in env:
         names = [name.strip() for name in env["CUDA_VISIBLE_DEVICES"].split(",")]
@@ -30,21 +28,25 @@ def workers_per_node(config: RunConfig, gpus: list[str]) -> int:
         raise UsageError("nproc_per_node: gpu was asked for, but no GPU is visible")
     if config.nproc_per_node == "cpu" or not gpus:
         return config.resources.cpu or len(os.sched_getaffinity(0))
-    if config.scheduler != "local":
+    if not config.platform.one_machine:
         return len(gpus)
     return config.resources.gpu or max(1, len(gpus) // (config.replica_count * config.nodes))
 
 
 def gpus_for(config: RunConfig, gpus: list[str], group: int, node: int) -> list[str]:
-    """A cluster's scheduler has chosen. Local groups take turns, and share once they run out."""
-    if config.scheduler != "local" or not gpus:
+    """The GPUs for this node's workers.
+
+    On a cluster the scheduler has already chosen them. On one machine each group takes the next
+    few, and groups share once there are no more.
+    """
+    if not config.platform.one_machine or not gpus:
         return gpus
     return [gpus[turn % len(gpus)] for turn in _turns(config, gpus, group, node)[: len(gpus)]]
 
 
 def are_shared(config: RunConfig, gpus: list[str], group: int, node: int) -> bool:
     """Whether this node gets a GPU that an earlier one has."""
-    if config.scheduler != "local" or not gpus:
+    if not config.platform.one_machine or not gpus:
         return False
     return _turns(config, gpus, group, node).stop > len(gpus)
 

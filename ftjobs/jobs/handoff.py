@@ -3,12 +3,10 @@
 Base64, because TorchX's schedulers split values at commas and expand `$`.
 """
 
-from __future__ import annotations
-
 import base64
 import os
 
-from ftjobs.config.model import RunConfig
+from ftjobs.model.config import RunConfig
 
 VARIABLE = "FTJOBS_CONFIG"
 

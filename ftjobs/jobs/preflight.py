@@ -1,24 +1,22 @@
 """Refuse what cannot work before anything is started."""
 
-from __future__ import annotations
-
 import importlib.machinery
 import os
 import shutil
 import sys
 from pathlib import Path
 
-from ftjobs.config.model import RunConfig
-from ftjobs.errors import UnreachableError, UsageError
 from ftjobs.jobs import gpus
 from ftjobs.jobs.workload import sample_command, workspace_of
-from ftjobs.wire.lighthouse import lighthouse_answers
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.network.lighthouse import lighthouse_answers
 
 
 def check_config(config: RunConfig) -> None:
     _check_gpus(config)
     # A container has its own files, which cannot be seen from here.
-    if config.scheduler != "kubernetes" and not any("container" in o for o in config.slurm.srun):
+    if not config.runs_in_container:
         check_program(config)
 
 
@@ -32,7 +30,7 @@ def check_lighthouse(config: RunConfig) -> None:
 
 
 def _check_gpus(config: RunConfig) -> None:
-    if config.scheduler == "local":
+    if config.platform.one_machine:
         visible = gpus.visible_gpus(config)
         workers = gpus.workers_per_node(config, visible)
         available = len(gpus.gpus_for(config, visible, group=0, node=0))

@@ -1,12 +1,10 @@
 """Recognises a torchtitan checkout and builds the command for its fault-tolerant Llama 3."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 
-from ftjobs.config.model import RunConfig
-from ftjobs.errors import UsageError
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UsageError
 
 RECIPE_MODULE = "ftjobs.examples.torchtitan_recipe"
 _STEPS_PER_SYNC = 5
@@ -27,7 +25,7 @@ def detect(workspace: Path) -> str | None:
 def command(
     config: RunConfig, workspace: Path, group: int, replica_count: int, checkpoint_dir: Path
 ) -> tuple[str, list[str]]:
-    """The module that one group runs, and its arguments. The user's come last, and win."""
+    """The module that one group runs, and its arguments. The user's come last, so they win."""
     version = detect(workspace)
     if version is None:
         raise UsageError(f"{workspace} is not a torchtitan checkout: it has no torchtitan/train.py")

@@ -1,14 +1,12 @@
 """What the workers run: the user's program, torchtitan, or the bundled trainer."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ftjobs.config.model import RunConfig
 from ftjobs.jobs import torchtitan
+from ftjobs.model.config import RunConfig
 
 EXAMPLES = (Path(__file__).parent.parent / "examples").resolve()
 
@@ -51,14 +49,18 @@ def worker_command(
 
 
 def sample_command(config: RunConfig, checkpoint_dir: Path) -> Command:
-    """Group 0's, before any node has counted its devices."""
+    """Group 0's command, with a guess at the number of workers, for checks and previews."""
     workers = config.nproc_per_node
     if not isinstance(workers, int):
         workers = config.resources.gpu or os.cpu_count() or 1
     return worker_command(config, 0, config.replica_count, config.nodes * workers, checkpoint_dir)
 
 
+def is_bundled(config: RunConfig) -> bool:
+    return not (config.script or config.module or torchtitan.detect(workspace_of(config)))
+
+
 def default_name(config: RunConfig) -> str:
     if config.script or config.module:
         return config.module or Path(config.script or "").stem
-    return "torchtitan" if torchtitan.detect(workspace_of(config)) else "example"
+    return "example" if is_bundled(config) else "torchtitan"

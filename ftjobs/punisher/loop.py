@@ -1,16 +1,14 @@
 """Carries out strikes through the runner, and waits when one cannot be made yet."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterable
 
-from ftjobs.errors import UnreachableError
+from ftjobs.model.client_messages import Hit, Reply, Request, RunStatus
+from ftjobs.model.errors import UnreachableError
 from ftjobs.punisher.schedule import Strike
 from ftjobs.punisher.targets import Aim, aim_strike
-from ftjobs.wire.control import Hit, Reply, Request, RunStatus
 
 _RETRY_SECS = 0.2
 _IDLE_CHECK_SECS = 2
@@ -44,7 +42,8 @@ class Punisher:
         self._deadline = time.monotonic() + (duration_secs or math.inf)
         if from_step > self._status().step:
             self._say(f"waiting: the schedule begins at step {from_step}")
-            self.wait_until(lambda status: status.step >= from_step)
+            while (status := self._live_status()) and status.step < from_step:
+                time.sleep(_RETRY_SECS)
         hits: list[Hit] = []
         last_at = time.monotonic()
         for strike in itertools.islice(strikes, num_failures):
@@ -57,10 +56,6 @@ class Punisher:
             for hit in struck:
                 self._say(_describe(hit))
         return hits
-
-    def wait_until(self, condition: Callable[[RunStatus], bool]) -> None:
-        while (status := self._live_status()) and not condition(status):
-            time.sleep(_RETRY_SECS)
 
     def _strike(self, strike: Strike, aim: Aim) -> tuple[float, list[Hit]]:
         said = None

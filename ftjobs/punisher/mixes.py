@@ -1,13 +1,11 @@
 """What: one fault, or a weighted mix such as `sigkill=3,pause=1`."""
 
-from __future__ import annotations
-
 import difflib
 import math
 
-from ftjobs.config.faults import FAULTS
-from ftjobs.errors import UsageError
-from ftjobs.events import FaultKind
+from ftjobs.model.errors import UsageError
+from ftjobs.model.events import FaultKind
+from ftjobs.model.faults import FAULTS
 
 Mix = dict[FaultKind, float]
 

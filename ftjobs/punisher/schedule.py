@@ -1,14 +1,12 @@
 """When: strikes drawn from a seed, or read from a past run. The run has no say in them."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from ftjobs.punisher.mixes import Mix
 
 Distribution = Literal["exponential", "uniform", "fixed"]
@@ -44,7 +42,7 @@ def draw_strikes(
 
 
 def recorded_strikes(events: Iterable[ev.Event]) -> list[Strike]:
-    """Timed from the run's first commit. Faults injected together stay together."""
+    """A past run's faults, timed from its first commit. Those injected together stay together."""
     previous_at: float | None = None
     faults = []
     for event in events:

@@ -1,16 +1,14 @@
 """Who: the groups that a strike goes to."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ftjobs.config.faults import FAULTS
-from ftjobs.errors import UsageError
+from ftjobs.model.client_messages import Inject, RunStatus
+from ftjobs.model.errors import UsageError
+from ftjobs.model.faults import FAULTS
 from ftjobs.punisher.schedule import Strike
-from ftjobs.wire.control import Inject, RunStatus
 
 _RUNNING = ("starting", "joining", "healing", "training")
 

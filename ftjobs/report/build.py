@@ -1,12 +1,10 @@
 """One pass over a history, live or ended, that makes its report."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ftjobs import events as ev
-from ftjobs.errors import UsageError
+from ftjobs.model import events as ev
+from ftjobs.model.errors import UsageError
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.heals import describe_heals

@@ -1,7 +1,5 @@
 """The page's charts, as inline SVG. No text from the run goes into them, only ftjobs' own words."""
 
-from __future__ import annotations
-
 import io
 from collections import defaultdict
 
@@ -11,7 +9,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
-from ftjobs.events import LIGHTHOUSE
+from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.report import wording
 from ftjobs.report.model import PHASES, Activity, Incident, Report, Setback
 

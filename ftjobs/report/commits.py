@@ -1,12 +1,10 @@
 """The run's commits, kept in flat arrays because there can be millions."""
 
-from __future__ import annotations
-
 from array import array
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
-from ftjobs.events import GroupRanges, StepCommitted, StepFailed
+from ftjobs.model.events import GroupRanges, StepCommitted, StepFailed
 from ftjobs.report.model import Verdict
 
 

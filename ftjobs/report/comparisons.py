@@ -1,13 +1,11 @@
 """What the comparisons of the replicas' state say about the model."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from ftjobs.events import StateCompared, group_label
+from ftjobs.model.events import StateCompared, group_label
 from ftjobs.report.model import Verdict
 from ftjobs.report.wording import counted
 
@@ -107,7 +105,10 @@ class Comparisons:
         return sum(at < trouble_at for at in self._first_times[rank]) >= _BASELINE
 
     def _barren_rounds(self, trouble_at: float) -> int:
-        """How many rounds at the end shared nothing, unless that began only with the trouble."""
+        """Counts the last comparisons in which the groups shared no trained tensor.
+
+        It returns 0 if they shared some until the first fault or incident.
+        """
         measured = [r for r in self._rounds if r.shared is not None]
         barren = list(takewhile(lambda r: r.shared == 0, reversed(measured)))
         if barren and (len(barren) == len(measured) or barren[-1].at < trouble_at):

@@ -1,11 +1,9 @@
 """Joins the ranks' transfers into one heal for each group and quorum."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ftjobs.events import StateFetched
+from ftjobs.model.events import StateFetched
 from ftjobs.report.model import Heal
 
 

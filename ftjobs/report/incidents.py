@@ -1,12 +1,10 @@
 """Turns outages into the report's incidents and its figures per kind of fault."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from ftjobs.events import FaultKind
+from ftjobs.model.events import FaultKind
 from ftjobs.report.ledger import Fault
 from ftjobs.report.model import (
     PHASES,
@@ -89,7 +87,7 @@ def figures_by_fault(
 
 
 def percentiles(values: Iterable[float | None]) -> Percentiles | None:
-    """By nearest rank, so that each one is a value that was measured."""
+    """Percentiles by nearest rank, so that each one is a value that was measured."""
     known = sorted(value for value in values if value is not None)
     if not known:
         return None

@@ -8,12 +8,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
+from ftjobs.model.causes import CAUSES, Cause
 
-# An attempt that stops for one of these is not meant to come back.
-FINAL_CAUSES: frozenset[ev.Cause] = frozenset(
-    {"completed", "run-ended", "scaled-down", "abandoned"}
-)
 _LOG_LINES = 60
 _LOG_CHARACTERS = 6000
 
@@ -29,7 +26,7 @@ class Fault:
 
 @dataclass
 class Launch:
-    retired_for: ev.Cause | None = None
+    retired_for: Cause | None = None
     ended: ev.JobEnded | None = None
     last_life: Life | None = None
 
@@ -37,13 +34,13 @@ class Launch:
 @dataclass
 class Stop:
     at: float
-    cause: ev.Cause
+    cause: Cause
     detail: str = ""
 
 
 @dataclass
 class Life:
-    """An attempt or, without `started_at`, a wait for one that came to nothing."""
+    """One attempt. Without `started_at`, it is a wait for an attempt that never started."""
 
     launch: Launch = field(default_factory=Launch)
     started_at: float | None = None
@@ -102,7 +99,7 @@ class Ledger:
                 # A group between two launches has nothing to stop, so no other event says this.
                 for group, lives in self.lives.items():
                     stop = lives[-1].stop
-                    if group >= event.replica_count and stop and stop.cause not in FINAL_CAUSES:
+                    if group >= event.replica_count and stop and not CAUSES[stop.cause].final:
                         self._end_wait(group, Stop(event.at, "scaled-down"))
             case ev.RunEnding():
                 self.ending = self.ending or event
@@ -149,7 +146,8 @@ class Ledger:
                 life.stop = Stop(event.at, event.cause, event.detail)
                 if self._running.get(event.group) is life:
                     del self._running[event.group]
-                if life.held_at is not None and event.cause not in {*FINAL_CAUSES, "rollback"}:
+                by_choice = CAUSES[event.cause].final or event.cause == "rollback"
+                if life.held_at is not None and not by_choice:
                     self._last_holder_stopped = life
             case ev.AttemptEnded():
                 life.ended_at = event.at
@@ -165,7 +163,7 @@ class Ledger:
             # Giving up a launch in which an attempt just failed is part of that same failure.
             is_news = (
                 launch.last_life is None
-                or event.cause in FINAL_CAUSES
+                or CAUSES[event.cause].final
                 or event.group in self._faults_between_attempts
             )
             if is_news and event.group not in self._running:

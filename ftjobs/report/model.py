@@ -1,13 +1,12 @@
 """The report. Its JSON is public: add keys freely, but never rename or remove one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, Field, InstanceOf
 
-from ftjobs.events import Cause, FaultKind, Outcome
+from ftjobs.model.causes import Cause
+from ftjobs.model.events import FaultKind, Outcome
 
 Phase = Literal["detect", "teardown", "schedule", "start", "join", "heal"]
 PHASES: tuple[Phase, ...] = get_args(Phase)

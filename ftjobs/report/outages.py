@@ -6,21 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ftjobs.events import LIGHTHOUSE, Cause, FaultKind
+from ftjobs.model.causes import CAUSES, Cause
+from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.faults import FAULTS
 from ftjobs.report.commits import Commits
-from ftjobs.report.ledger import FINAL_CAUSES, Fault, Ledger, Life, Stop
+from ftjobs.report.ledger import Fault, Ledger, Life, Stop
 from ftjobs.report.model import IncidentCause, Phase
 
 Result = Literal["recovered", "unfinished", "not-recovered"]
-
-_SURVIVABLE: frozenset[FaultKind] = frozenset(
-    {"pause", "slow", "partition", "collective-error", "abort-comms", "kill-comms-process"}
-)
-# The runner sees only the symptom of these, and the scheduler may later give the reason.
-_VAGUE: frozenset[Cause] = frozenset({"terminated", "agent-died", "node-lost"})
-# These are noticed by a silence, so they began before they were observed.
-_SILENT: frozenset[Cause] = frozenset({"hung", "node-lost"})
-_DELIBERATE: frozenset[Cause] = frozenset({"time-limit", "rollback"})
 
 
 @dataclass
@@ -85,7 +78,8 @@ class _Finder:
                 continue
             if fault.survived_at is not None:
                 yield _without_restart(fault, "start", "recovered", fault.survived_at)
-            # A runner that is killed confirms nothing, but neither does it record the run's end.
+            # A killed runner cannot confirm its fault. If the run has no end either, the kill
+            # happened.
             elif fault.delivered or not self._ending:
                 yield _without_restart(fault, "start", *self._cut_short(None))
 
@@ -118,7 +112,9 @@ class _Finder:
 
             hits = self._hits(group, life, stop, faults)
             if stop.cause == "rollback" and (outage or not faults):
-                del hits[0]  # the failure that lost the state answers for it
+                # This restart is part of the failure that lost the state, and is no failure of its
+                # own.
+                del hits[0]
             elif outage:
                 outage.enter("detect", hits[0].at)
             else:
@@ -150,7 +146,7 @@ class _Finder:
 
     def _is_final(self, life: Life, stop: Stop) -> bool:
         after_the_end = self._ending is not None and _noticed_at(life, stop) > self._end
-        return stop.cause in FINAL_CAUSES or after_the_end
+        return CAUSES[stop.cause].final or after_the_end
 
     def _cut_short(self, stop: Stop | None) -> tuple[Result, float]:
         if stop and stop.cause == "abandoned":
@@ -165,10 +161,10 @@ class _Finder:
         suspects = [fault for fault in faults if fault.injected.at <= stop.at]
         blamed = None
         at = _noticed_at(life, stop)
-        if suspects and stop.cause not in _DELIBERATE:
-            blamed = min(suspects, key=lambda fault: fault.injected.kind in _SURVIVABLE)
+        if suspects and not CAUSES[stop.cause].deliberate:
+            blamed = max(suspects, key=lambda fault: FAULTS[fault.injected.kind].ends_attempt)
             at = blamed.injected.at
-        elif stop.cause in _SILENT and life.held_at is not None:
+        elif CAUSES[stop.cause].silent and life.held_at is not None:
             rejoined_at = max(event.at for event in life.heals if event.type == "state_held")
             at = min(at, self._commits.last_with(group, rejoined_at, at))
         until = stop.at if life.ended_at is None else life.ended_at
@@ -185,9 +181,10 @@ def _explain(life: Life, stop: Stop) -> tuple[Cause, str]:
     job = life.launch.ended
     if (
         job is None
-        or stop.cause not in _VAGUE
+        or not CAUSES[stop.cause].vague
         or life is not life.launch.last_life
-        or job.cause in {*FINAL_CAUSES, life.launch.retired_for}
+        or CAUSES[job.cause].final
+        or job.cause == life.launch.retired_for
     ):
         return stop.cause, stop.detail
     return job.cause, job.detail or stop.detail

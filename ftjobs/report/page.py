@@ -1,14 +1,12 @@
 """The report as one HTML page that needs no network and runs no script."""
 
-from __future__ import annotations
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from ftjobs.model.terminal import printable
 from ftjobs.report import charts, wording
 from ftjobs.report.incidents import percentiles
 from ftjobs.report.model import PHASES, Report
-from ftjobs.terminal import printable
 
 _MAX_INCIDENTS = 30
 _MAX_SETBACKS = 5

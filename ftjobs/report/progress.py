@@ -1,7 +1,5 @@
 """The figures that come from the commits: step time, goodput, step efficiency and stalls."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np

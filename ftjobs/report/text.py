@@ -1,13 +1,11 @@
 """The report as plain text, short enough to close a run with."""
 
-from __future__ import annotations
-
 from collections import Counter
 
+from ftjobs.model.terminal import printable
 from ftjobs.report import wording
 from ftjobs.report.model import Incident, Percentiles, Report
 from ftjobs.report.wording import counted, duration, percent
-from ftjobs.terminal import printable
 
 _MAX_INCIDENTS = 12
 _MAX_MISSED_REASONS = 5

@@ -1,7 +1,5 @@
 """Limits on a report's figures, so that a kill loop can gate a CI job."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from ftjobs.report.model import Incident, Report

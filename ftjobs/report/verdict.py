@@ -1,12 +1,10 @@
 """Is the model still right? Any failed check decides; otherwise the comparisons do."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from ftjobs.events import HealStarted, StateHeld, group_label
+from ftjobs.model.events import HealStarted, StateHeld, group_label
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.ledger import Ledger, Life
@@ -45,7 +43,8 @@ def _fatal_fault(outages: list[Outage]) -> Verdict | None:
 
 
 def _heal_loop(ledger: Ledger, outages: list[Outage]) -> Verdict | None:
-    # Not whole outages: one stays open for as long as its own group keeps healing in vain.
+    # Use the hits and not whole outages. An outage lasts for as long as its group heals in vain, so
+    # it would excuse the very loop that this looks for.
     windows = [(hit.at, hit.until) for outage in outages for hit in outage.hits]
     windows += [(outage.end, outage.end) for outage in outages if outage.result == "recovered"]
     windows.sort()

@@ -1,15 +1,13 @@
 """Words and number formats that the text, the page and the verdict have in common."""
 
-from __future__ import annotations
-
 import math
 import re
 
 from rich import filesize
 
-from ftjobs.events import group_label
+from ftjobs.model.events import group_label
+from ftjobs.model.terminal import printable
 from ftjobs.report.model import Heal, Incident, Report
-from ftjobs.terminal import printable
 
 
 def log_lines(log_tail: str) -> list[str]:
@@ -91,6 +89,6 @@ def software(report: Report) -> str:
 
 
 def worst(incidents: list[Incident], limit: int) -> list[Incident]:
-    """Those never recovered from, then the unfinished, then the longest; in order of time."""
+    """Picks the unrecovered incidents, then the unfinished, then the longest. Sorts by time."""
     ranked = sorted(incidents, key=lambda i: (i.recovered, i.unfinished, -(i.total_secs or 0)))
     return sorted(ranked[:limit], key=lambda incident: incident.number)

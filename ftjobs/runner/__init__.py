@@ -1,1 +1,1 @@
-"""The runner: `events -> state -> decide(state, now) -> decisions`, and the I/O around that."""
+"""The I/O around `control`: the history file, the lease, the agents' streams and the scheduler."""

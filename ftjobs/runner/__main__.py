@@ -1,29 +1,27 @@
 """The command of a runner's job: a supervisor, and under it the runner that it brings back."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path
 
-from ftjobs.errors import EXIT_FAILED, FtjobsError
+from ftjobs.model.errors import EXIT_FAILED, FtjobsError
+from ftjobs.model.terminal import say
 from ftjobs.runner.supervisor import CRASHED, supervise
-from ftjobs.terminal import say
 
 
 def _run(args: argparse.Namespace) -> int:
-    """`job` is imported late, so that a supervisor that only waits stays small."""
+    """`detached` is imported late, so that a supervisor that only waits stays small."""
     if args.supervised:
-        from ftjobs.runner.job import serve
+        from ftjobs.runner.detached import serve
 
         return serve(args.run_dir)
     run_dir = args.run_dir
     if args.create:
-        from ftjobs.runner.job import create_or_find
+        from ftjobs.runner.detached import create_or_find
 
         run_dir = create_or_find(args.create)
     if (code := supervise(run_dir)) is None:
-        from ftjobs.runner.job import cancel_successors
+        from ftjobs.runner.detached import cancel_successors
 
         cancel_successors(run_dir)
         return EXIT_FAILED

@@ -4,20 +4,20 @@ No name is ever submitted twice. When a submit's outcome is unknown the name is 
 it is not there the policy asks for a new launch. A job that turns up late finds itself superseded.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from torchx.specs import AppState
 
-from ftjobs import events as ev
-from ftjobs.errors import RejectedError, UnreachableError
+from ftjobs.control.journal import Journal
+from ftjobs.control.state import Launch
 from ftjobs.jobs import apps
-from ftjobs.runner.journal import Journal
-from ftjobs.runner.state import Launch
-from ftjobs.schedulers.base import Backend, Job
+from ftjobs.model import events as ev
+from ftjobs.model.causes import CAUSES, Cause
+from ftjobs.model.errors import RejectedError, UnreachableError
+from ftjobs.platforms.backend import Backend, Job
 
 _MAX_BACKOFF_SECS = 60
 # A job that is already ending is left alone this long, so that the scheduler can say why.
@@ -27,8 +27,6 @@ _RECANCEL_SECS = 30
 _CLEANUP_SECS = 5
 _EXPIRY_TOLERANCE_SECS = 15
 _JOB_LOG_TAIL_BYTES = 600
-# What the scheduler can know better than the runner did when it retired the launch.
-_TELLING_CAUSES = ("preempted", "time-limit", "node-lost", "out-of-memory")
 
 
 class Launcher:
@@ -45,7 +43,8 @@ class Launcher:
         self._retry_at = 0.0
         self._cancelled_at: dict[tuple[int, int], float] = {}
         self._listed: set[tuple[int, int]] = set()
-        # Jobs that were given up unseen. They are looked for once more when the run ends.
+        # Jobs whose submit had no answer and that were never found. The run's end looks for them
+        # again.
         self._doubtful: set[str] = set()
         self.unreachable_since: float | None = None
         self.last_error = ""
@@ -59,15 +58,11 @@ class Launcher:
                     await asyncio.wait_for(self._wake.wait(), 0.1)
 
     async def cancel_strays(self) -> None:
-        """Late arrivals, and runner jobs other than this one."""
-        names = [apps.runner_job_name(self._state.plan.run_id), *self._doubtful]
-        own = self._backend.own_job()
-        jobs = await asyncio.to_thread(self._backend.find, names)
-        if strays := [j.job_id for j in jobs if not j.ended and (j.name, j.job_id) != own]:
-            await asyncio.to_thread(self._backend.cancel_all, strays)
+        """Cancels queued runners, and jobs that turned up after their submit was given up."""
+        await asyncio.to_thread(self._backend.cancel_other_runners, *self._doubtful)
 
     async def cancel(self, launch: Launch) -> None:
-        """As someone else would: the launcher does not count it as its own."""
+        """Cancels a job for the punisher. The runner finds out as if a stranger had done it."""
         assert launch.job_id is not None
         await asyncio.to_thread(self._backend.cancel_all, [launch.job_id])
 
@@ -127,9 +122,9 @@ class Launcher:
         self._cancelled_at.update(dict.fromkeys(map(_key, launches), self._journal.now()))
 
     async def _submit(self, launch: Launch) -> None:
-        whose = {"group": launch.group, "launch": launch.number}
+        whose: dict[str, Any] = {"group": launch.group, "launch": launch.number}
         if launch.retired:
-            self._record(ev.JobEnded, whose, cause=launch.retired.cause)
+            self._journal.record(ev.JobEnded(**whose, cause=launch.retired.cause))
             return
         await asyncio.sleep(
             self._submitted_at + self._backend.submit_gap_secs - self._journal.now()
@@ -137,17 +132,18 @@ class Launcher:
         self._submitted_at = self._journal.now()
         backend = self._backend
         app = apps.launch_app(backend.run, backend.config, *_key(launch), launch.exclude)
-        await asyncio.to_thread(self._persist)  # the intent must outlive us if the job does
+        # A successor must know of this job, even if this node dies right after the submit.
+        await asyncio.to_thread(self._persist)
         try:
             job_id = await asyncio.to_thread(backend.launch, app)
         except (RejectedError, UnreachableError) as error:
             rejected = isinstance(error, RejectedError)
-            self._record(ev.SubmitFailed, whose, message=str(error), rejected=rejected)
+            self._journal.record(ev.SubmitFailed(**whose, message=str(error), rejected=rejected))
             if not rejected:
                 raise
         else:
             self._errors = 0
-            self._record(ev.LaunchSubmitted, whose, job_id=job_id)
+            self._journal.record(ev.LaunchSubmitted(**whose, job_id=job_id))
 
     async def _poll(self, launches: list[Launch]) -> None:
         by_name = {self._name(launch): launch for launch in launches}
@@ -159,15 +155,15 @@ class Launcher:
             self._observe(launch, found.get(name))
 
     def _observe(self, launch: Launch, job: Job | None) -> None:
-        whose = {"group": launch.group, "launch": launch.number}
+        whose: dict[str, Any] = {"group": launch.group, "launch": launch.number}
         if job and launch.job_id is None:
-            self._record(ev.LaunchSubmitted, whose, job_id=job.job_id)
+            self._journal.record(ev.LaunchSubmitted(**whose, job_id=job.job_id))
         cancelled_secs = self._polled_at - self._cancelled_at.get(_key(launch), self._polled_at)
         if job is None or job.ended or (job.cleaning_up and cancelled_secs > _CLEANUP_SECS):
             cause, detail = self._explain_end(launch, job)
             self._cancelled_at.pop(_key(launch), None)
             self._listed.discard(_key(launch))
-            self._record(ev.JobEnded, whose, cause=cause, detail=detail)
+            self._journal.record(ev.JobEnded(**whose, cause=cause, detail=detail))
             return
         if job.state == AppState.UNKNOWN:
             running = launch.running_since is not None
@@ -179,23 +175,24 @@ class Launcher:
         moved = abs((expires_at or 0) - (launch.expires_at or 0)) > _EXPIRY_TOLERANCE_SECS
         changed = (running, job.reason) != (launch.running_since is not None, launch.waiting_reason)
         if (moved or changed) and not launch.retired:
-            self._record(
-                ev.JobSeen,
-                whose,
-                running=running,
-                reason=job.reason,
-                expires_at=expires_at,
-                time_limit_secs=job.time_limit_secs,
+            self._journal.record(
+                ev.JobSeen(
+                    **whose,
+                    running=running,
+                    reason=job.reason,
+                    expires_at=expires_at,
+                    time_limit_secs=job.time_limit_secs,
+                )
             )
 
-    def _explain_end(self, launch: Launch, job: Job | None) -> tuple[ev.Cause, str]:
+    def _explain_end(self, launch: Launch, job: Job | None) -> tuple[Cause, str]:
         if job is None and launch.job_id is None:
             self._doubtful.add(self._name(launch))
             return "not-submitted", launch.waiting_reason or "its submit was cut short"
         cause, detail = (job.cause, job.reason) if job else ("job-failed", "its job is gone")
         if launch.retired:
             by_someone_else = cause == "cancelled" and _key(launch) not in self._cancelled_at
-            telling = cause in _TELLING_CAUSES or by_someone_else
+            telling = CAUSES[cause].authoritative or by_someone_else
             return (cause, detail) if telling else (launch.retired.cause, "")
         if cause == "job-failed" and not launch.hosts:  # only its log can say why it never started
             with contextlib.suppress(OSError):
@@ -206,11 +203,6 @@ class Launcher:
 
     def _name(self, launch: Launch) -> str:
         return apps.job_name(self._state.plan.run_id, *_key(launch))
-
-    def _record(
-        self, kind: Callable[..., ev.Event], whose: dict[str, int], **fields: object
-    ) -> None:
-        self._journal.record(kind(**whose, **fields))
 
 
 def _key(launch: Launch) -> tuple[int, int]:

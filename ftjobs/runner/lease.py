@@ -1,7 +1,5 @@
 """One runner at a time. A generation is claimed by mkdir, which is atomic on NFS too."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket
@@ -10,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from ftjobs.errors import FtjobsError, UnreachableError, UsageError
-from ftjobs.history.rundir import RunDir, RunnerRecord
-from ftjobs.wire.control import GetStatus
-from ftjobs.wire.rpc import call_runner
+from ftjobs.history.run_dir import RunDir, RunnerRecord
+from ftjobs.model.client_messages import GetStatus
+from ftjobs.model.errors import FtjobsError, UnreachableError, UsageError
+from ftjobs.network.rpc import call_runner
 
 _RENEW_SECS = 1
 _EXPIRY_SECS = 5
@@ -52,7 +50,10 @@ class Lease:
         self._renewed_at = 0.0
 
     def renew(self) -> None:
-        """Cheap enough to call before every write, which a thawed runner must not make."""
+        """Raises if another runner has taken over, as it can while this one is frozen.
+
+        It is cheap enough to call before every write.
+        """
         if time.monotonic() - self._renewed_at < _RENEW_SECS:
             return
         if self._run.generation_dir(self.generation + 1).exists():
@@ -76,7 +77,8 @@ def _is_gone(run: RunDir, generation: int) -> bool:
         with contextlib.suppress(UnreachableError):
             call_runner(record.address, run.token(), GetStatus(), timeout_secs=2)
             return False
-    # Unreachable is not dead. A runner that is alive keeps writing, by our clock, not by its own.
+    # An unreachable runner may be alive, and then it keeps changing its pulse file. We watch for a
+    # change and not for a time, because the two clocks may differ.
     pulse = _read_pulse(run, generation)
     deadline = time.monotonic() + _EXPIRY_SECS
     while time.monotonic() < deadline:
@@ -103,7 +105,7 @@ def _machine() -> str:
 
 
 def _started(pid: int) -> float | None:
-    """Seconds after boot, which tells a process from a later one with the same pid."""
+    """When the process started, in seconds after boot. That tells it from a reuse of its pid."""
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:

@@ -1,12 +1,10 @@
 """The optional Prometheus endpoint."""
 
-from __future__ import annotations
-
-from ftjobs import events as ev
-from ftjobs.config.model import RunConfig
-from ftjobs.errors import UsageError
-from ftjobs.runner.core import Runner
-from ftjobs.wire import addresses
+from ftjobs.model import events as ev
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UsageError
+from ftjobs.network import addresses
+from ftjobs.runner.main_loop import Runner
 
 
 def require_prometheus() -> None:

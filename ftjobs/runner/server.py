@@ -1,7 +1,5 @@
 """The control port. Nothing is parsed before the token is checked."""
 
-from __future__ import annotations
-
 import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
@@ -10,25 +8,27 @@ from typing import Any
 import grpc
 from pydantic import TypeAdapter, ValidationError
 
-from ftjobs.config.model import RunConfig
-from ftjobs.errors import UsageError
-from ftjobs.runner.agents import AgentHub, Session
-from ftjobs.wire import addresses, rpc
-from ftjobs.wire.agents import Update
-from ftjobs.wire.control import Reply, Request
+from ftjobs.model.agent_messages import Update
+from ftjobs.model.client_messages import Reply, Request
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UsageError
+from ftjobs.network import addresses, rpc
+from ftjobs.runner.agent_hub import AgentHub, Session
 
 _REQUEST: TypeAdapter[Request] = TypeAdapter(Request)
 
 
 class ControlPort:
-    """Bound first, so that the lease can name its address, and started once there is a state."""
+    """Binds when it is made, so that the lease can name its address. It serves after `start`."""
 
     def __init__(self, config: RunConfig, token: str) -> None:
         self._token = token.encode()
         self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
-        self.address = addresses.join_host_port(
-            addresses.advertised_host(config), self._bind(config)
+        host, bind = addresses.bind_host(config), self._server.add_insecure_port
+        port = addresses.on_a_free_port(
+            config.network.ports, lambda port: bind(addresses.join_host_port(host, port))
         )
+        self.address = addresses.join_host_port(addresses.advertised_host(config), port)
 
     async def start(
         self,
@@ -48,15 +48,6 @@ class ControlPort:
 
     async def stop(self) -> None:
         await self._server.stop(0.1)
-
-    def _bind(self, config: RunConfig) -> int:
-        for port in addresses.candidate_ports(config.network.ports):
-            try:
-                address = addresses.join_host_port(addresses.bind_host(config), port)
-                return int(self._server.add_insecure_port(address))
-            except RuntimeError:
-                continue
-        raise UsageError(f"network.ports: no port in {config.network.ports} is free for the runner")
 
     async def _authorise(self, context: Any) -> None:
         offered = dict(context.invocation_metadata()).get(rpc.TOKEN_KEY, "")

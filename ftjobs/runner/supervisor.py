@@ -1,7 +1,5 @@
 """Brings a job's runner back when it dies. It imports little, since it only waits."""
 
-from __future__ import annotations
-
 import signal
 import subprocess
 import sys

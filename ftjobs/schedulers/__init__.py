@@ -1,1 +1,1 @@
-"""TorchX schedulers, and the little more that a runner needs from each."""
+"""Two entry points under their first names. The code is in `ftjobs.platforms`."""

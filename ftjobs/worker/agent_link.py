@@ -1,9 +1,6 @@
 """A worker's line to its agent: JSON lines on a Unix socket. Its errors never reach the script."""
 
-from __future__ import annotations
-
 import contextlib
-import json
 import os
 import select
 import socket
@@ -12,9 +9,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
 
-Message = dict[str, Any]
+from ftjobs.model import worker_messages as messages
 
 PULSE_SECS = 0.25
 
@@ -22,29 +18,32 @@ PULSE_SECS = 0.25
 class AgentLink:
     """Connects on first use, and again in a forked child."""
 
-    def __init__(self, address: str, rank: int | None) -> None:
+    def __init__(self, address: str, rank: int) -> None:
         self._address = address
         self._rank = rank
         self._socket: socket.socket | None
         self._forget_connection()
         os.register_at_fork(after_in_child=self._forget_connection)
 
-    def send(self, message: Message) -> None:
-        line = json.dumps({"rank": self._rank, **message}).encode() + b"\n"
+    def send(self, message: messages.FromWorker) -> None:
+        line = messages.encode(self._rank, message)
         with self._lock, contextlib.suppress(OSError):
             self._connected().sendall(line)
 
     def warn(self, text: str) -> None:
         print(f"ftjobs: {text}", file=sys.stderr)
-        self.send({"warning": text})
+        self.send(messages.Warned(text))
 
-    def listen(self, handle: Callable[[Message], None], pulse: Callable[[], Message]) -> None:
-        """The pulse needs the GIL, so its absence shows a held GIL as well as a frozen process."""
+    def listen(self, handle: Callable[[object], None], pulse: Callable[[], messages.Pulse]) -> None:
+        """Takes orders and sends pulses from a thread.
+
+        The thread needs the GIL, so the pulses stop for a held GIL as well as for a frozen process.
+        """
         thread = threading.Thread(target=self._serve, args=(handle, pulse), name="ftjobs")
         thread.daemon = True
         thread.start()
 
-    def _serve(self, handle: Callable[[Message], None], pulse: Callable[[], Message]) -> None:
+    def _serve(self, handle: Callable[[object], None], pulse: Callable[[], messages.Pulse]) -> None:
         with contextlib.suppress(OSError):
             with self._lock:
                 connection = self._connected()
@@ -63,7 +62,7 @@ class AgentLink:
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
                     try:
-                        handle(json.loads(line))
+                        handle(messages.decode(line)[1])
                     except Exception:
                         traceback.print_exc()
 

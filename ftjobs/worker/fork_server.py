@@ -7,8 +7,6 @@ stays single-threaded and runs no torch op: a fork after OpenMP has started hang
 It talks JSON lines with the agent, and kills all its descendants when the agent's end closes.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -95,7 +93,7 @@ class _Server:
         return [json.loads(line) for line in lines]
 
     def _handle(self, request: Message) -> bool:
-        """True in a new child."""
+        """Carries out a request. Returns True in a newly forked child."""
         reply: Message = {"reply_to": request["id"]}
         if "run" in request:
             reply["pid"] = self._fork(Path(request["log"]))

@@ -1,7 +1,5 @@
 """A child's output, copied to its log so that a full disk or a flood cannot hurt the child."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Starting interpreters, and making sure that no descendant is left behind."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import signal
@@ -18,7 +16,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def interpreter_command(module: str, function: str) -> list[str]:
-    """Not `-m`, which would let files in the workspace shadow what ftjobs imports."""
+    """A command that calls the function. `-m` would let the workspace shadow our imports."""
     code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.{function}()"
     return [sys.executable, "-u", "-c", code]
 
@@ -33,7 +31,7 @@ def die_with_parent() -> None:
 
 
 def request_stacks(pid: int) -> None:
-    """Aimed at the main thread, so that a stopped one prints where it stood before it moves on."""
+    """Signals the main thread, so that a stopped process prints its stacks before it moves on."""
     ctypes.CDLL(None).tgkill(pid, pid, DUMP_STACKS)
 
 

@@ -1,7 +1,5 @@
 """Turns this process into the user's program, as `python script.py` or `python -m` would."""
 
-from __future__ import annotations
-
 import faulthandler
 import importlib.machinery
 import json
@@ -11,8 +9,10 @@ import sys
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ftjobs.worker import hooks, processes, warm_start
+from ftjobs.model import worker_messages as messages
+from ftjobs.worker import processes, warm_start
 from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.hooks import install
 
 _TASK_VARIABLE = "FTJOBS_WORKER_TASK"
 
@@ -46,7 +46,7 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
     # faulthandler needs no GIL, so it shows a crash or a deadlock that Python cannot.
     faulthandler.enable()
     faulthandler.register(processes.DUMP_STACKS)
-    hooks.install_when_imported(link, hooks.Settings(**task["hooks"]))
+    install.install_when_imported(link, messages.HookSettings(**task["hooks"]))
     sys.argv = [task["target"], *task["args"]]
     sys.excepthook = _show_only_the_scripts_frames
     # The existing module, because multiprocessing has already aliased it as __mp_main__.
@@ -63,7 +63,7 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
             exec(loader.source_to_code(loader.get_data(path), path), main)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            link.send({"failing": True})
+            link.send(messages.Failing())
         raise
     sys.exit(0)
 

@@ -1,7 +1,5 @@
 """The servers that live beside an attempt's workers, each in a process of its own."""
 
-from __future__ import annotations
-
 import importlib.machinery
 import importlib.util
 import os
@@ -10,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from ftjobs.model import worker_messages as messages
 from ftjobs.worker.agent_link import AgentLink
 
 Task = dict[str, Any]
@@ -18,7 +17,7 @@ Task = dict[str, Any]
 def run(task: Task) -> NoReturn:
     start = {"store": _start_store, "lighthouse": _start_lighthouse, "watchdog": _start_watchdog}
     _server, port = _on_first_free_port(start[task["run"]], task)
-    AgentLink(task["socket"], rank=None).send({"service": task["run"], "port": port})
+    AgentLink(task["socket"], rank=0).send(messages.Listening(task["run"], port))
     while True:
         signal.pause()
 
@@ -36,7 +35,7 @@ def _on_first_free_port(
 
 
 def _start_store(task: Task, port: int) -> tuple[Any, int]:
-    """Fresh for each attempt: an old store would hand a new rank the dead manager's address."""
+    """Each attempt gets a new store. An old one would give ranks the dead manager's address."""
     from torch.distributed import TCPStore
 
     store = TCPStore("localhost", port, is_master=True, wait_for_workers=False)

@@ -1,7 +1,5 @@
 """Importing before the fork, and undoing what a fresh interpreter would not have inherited."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import os

@@ -5,13 +5,13 @@ import json
 import sys
 from pathlib import Path
 
-from ftjobs.api._access import access_to
-from ftjobs.errors import FtjobsError
-from ftjobs.history.logs import ALL_LOGS
-from ftjobs.history.rundir import RunDir
+from ftjobs import platforms
+from ftjobs.history.rank_logs import ALL_LOGS
+from ftjobs.history.run_dir import RunDir
+from ftjobs.model.errors import FtjobsError
 
 if __name__ == "__main__":
-    access = functools.cache(access_to)
+    access = functools.cache(lambda run: platforms.of_run(run).access(run))
     for line in sys.stdin:
         path, logs = json.loads(line)
         try:

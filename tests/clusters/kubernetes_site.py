@@ -18,8 +18,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ftjobs.config.loading import merge
-from ftjobs.doctor.kubernetes import client_rules
+from ftjobs.model.config_loading import merge
+from ftjobs.platforms.kubernetes.checks import client_rules
 from tests.harness import ROOT, TRAINER, Site, wait_for
 
 SCRIPT = Path(__file__).with_name("kubernetes.sh")
@@ -27,7 +27,7 @@ MIRROR = Path(__file__).with_name("kubernetes_mirror.py")
 OWN_JOB_FILE = os.environ.get("FTJOBS_TEST_KUBERNETES")
 KINDS = "configmaps,secrets,services,serviceaccounts,roles,rolebindings,replicasets,jobs,pods"
 # One condition looks at the history several times.
-_ONE_LOOK_SECS = 0.02
+_ONE_LOOK_SECS = 0.05
 _SCRIPTS_IN_PODS = Path("/mnt/test-scripts")
 
 
@@ -64,7 +64,8 @@ class OwnCluster:
         self.job["kubernetes"].setdefault("volumes", []).append(scripts)
 
     def start(self):
-        self.kubectl("create", "configmap", self._scripts, f"--from-file={TRAINER}")
+        files = [f"--from-file={path}" for path in (TRAINER, TRAINER.with_name("sitecustomize.py"))]
+        self.kubectl("create", "configmap", self._scripts, *files)
 
     def close(self):
         self.kubectl("delete", "configmap", self._scripts, "--ignore-not-found")

@@ -9,13 +9,14 @@ import urllib.request
 import pytest
 
 from ftjobs import api
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from tests.harness import WatchedRun, wait_for
 
 
 @pytest.fixture
 def start(local):
     def start(*args, **keys):
+        keys["env"] = local.lean_env()
         run = api.start(script=local.trainer(), args=args, scheduler="local", verify=True, **keys)
         watched = WatchedRun(local, run.id)
         watched.wait_training(steps=15)
@@ -24,11 +25,8 @@ def start(local):
     return start
 
 
-@pytest.mark.parametrize(
-    ("bug", "entries"),
-    [("optimizer", ("default.model.", "default.optimizer.")), ("stale-lr", "default.")],
-)
-def test_a_bug_in_healing_fails_the_verdict(local, start, bug, entries):
+@pytest.mark.parametrize("bug", ["optimizer", "stale-lr"])
+def test_a_bug_in_healing_fails_the_verdict(local, start, bug):
     run, watched = start(f"--bug={bug}")
     with run:
         run.punish("sigkill", groups=[1])
@@ -36,13 +34,15 @@ def test_a_bug_in_healing_fails_the_verdict(local, start, bug, entries):
     verdict = watched.report(code=4)["verdict"]
     healed_at = watched.events(ev.StateHeld, attempt=1)[0].step
     assert (verdict["result"], verdict["step"], verdict["group"]) == ("fail", healed_at, 1)
-    assert verdict["entry"].startswith(entries)
+    assert verdict["entry"].startswith("default.model.")
     diverged = {name for event in watched.events(ev.StateCompared) for name in event.diverged}
     assert ("default.optimizer.param_groups.0.lr" in diverged) == (bug == "stale-lr")
 
 
 def test_gradients_that_are_never_averaged_fail_the_run(local):
-    run = local.train("--verify", "--min-replicas=2", "--", "--bug=no-average", "--steps=10")
+    run = local.train(
+        "--verify", "--min-replicas=2", "--", "--bug=no-average", "--steps=10", lean=False
+    )
     assert run.exit_code() == 4
     assert "verdict: fail" in run.output()
 
@@ -65,12 +65,21 @@ def test_the_report_matches_the_trainer_and_its_faults_can_be_replayed(local, st
     assert 'ftjobs_faults_injected_total{kind="sigkill"} 1.0' in metrics
     assert 'ftjobs_attempts_stopped_total{cause="crashed"} 1.0' in metrics
     assert float(re.search(r"^ftjobs_step (\S+)", metrics, re.MULTILINE)[1]) >= 15
+    names = "last_commit_timestamp_seconds groups_wanted groups_holding_state rollbacks"
+    for name in [*names.split(), "rounds_failed_total"]:
+        assert f"\nftjobs_{name} " in metrics
 
     report = run.report()
     phases = report.incidents[0].phases
-    assert 2 <= phases.start < 2 + report.incidents[0].total_secs - 3 + 1e-6
+    started, offered, held = (
+        watched.events(kind, group=1, attempt=1)[0].at
+        for kind in (ev.AttemptStarted, ev.StepOffered, ev.StateHeld)
+    )
+    injected = watched.events(ev.FaultInjected)[0].at
+    assert 2 <= phases.start == pytest.approx(offered - started, abs=0.002)
+    assert report.incidents[0].total_secs == pytest.approx(held - injected, abs=0.002)
     assert phases.heal >= 1 and max(phases.detect, phases.teardown, phases.schedule) < phases.heal
-    assert report.verdict.result == "pass" and set(report.versions) == {"torch", "torchft"}
+    assert report.verdict.result == "pass" and {*report.versions} - {"nccl"} == {"torch", "torchft"}
 
     # The same figures from the trainers' own clocks.
     commits = [watched.commits(group) for group in (0, 1)]
@@ -94,7 +103,8 @@ def test_the_report_matches_the_trainer_and_its_faults_can_be_replayed(local, st
     again, rewatched = start("--step-secs=0.1")
     with again:
         loop = local.spawn("ftjobs", "punish", "kill_loop", "--replay", run.id)
-        wait_for(lambda: rewatched.events(ev.FaultDelivered), "the first fault")
+        # Not just its delivery: a fault whose answer is lost with the runner is injected again.
+        wait_for(lambda: "sigkill: group 1" in loop.log.read_text(), "the first fault's answer")
         local.kill_runner(rewatched)  # the loop outlasts it
         assert loop.wait(120) == 0
     aims = [

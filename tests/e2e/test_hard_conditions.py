@@ -8,14 +8,13 @@ import grpc
 import pytest
 
 from ftjobs import api
-from ftjobs import events as ev
+from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import Hello, Update
+from ftjobs.model.client_messages import GetStatus, Inject, ScaleRun, StopRun
+from ftjobs.network import rpc
 from ftjobs.runner.supervisor import CRASHED
-from ftjobs.wire import rpc
-from ftjobs.wire.agents import Hello, Update
-from ftjobs.wire.control import GetStatus, Inject, ScaleRun, StopRun
 from tests.clusters.slurm_site import skip_or_fail
-from tests.e2e.test_recovery import Orders
-from tests.harness import wait_for
+from tests.harness import Orders, wait_for
 
 WRONG_CLOCKS = """
 import sys, time
@@ -73,9 +72,8 @@ def test_bad_messages_a_wrong_clock_and_a_log_flood_do_no_harm(local):
     orders.give("1-0", "for _ in range(50_000): print('x' * 999)")
     orders.wait_taken("1-0")
     run.wait_training()
-    assert (
-        sum(log.stat().st_size for log in run.dir.attempt_logs(1, 0).glob("rank-0.log*")) <= 2 << 20
-    )
+    logs = run.dir.attempt_logs(1, 0).glob("rank-0.log*")
+    assert 1 << 19 < sum(log.stat().st_size for log in logs) <= 2 << 20
     assert run.restarts() == [0, 0] and run.status().replica_count == 2
 
 

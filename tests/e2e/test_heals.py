@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from tests.harness import NO_TIMEOUT, Orders
 
 # 4 MiB at a time, so the ballast takes longer than the timeout and never stalls for that long.
@@ -58,7 +58,6 @@ def hand_over(left=[1]):
 manager._user_state_dicts["default"] = hand_over
 """
 FAIL_TO_GATHER = FAIL_THE_ROUND.replace("manager.report_error", "raise ")
-# Inside the last tensor, where torch itself would not notice.
 HANG_UP_EARLY = """
 import io
 from torchft.checkpointing import http_transport

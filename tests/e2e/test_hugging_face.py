@@ -38,7 +38,7 @@ def test_it_learns_through_a_kill_and_goes_on_from_its_checkpoint(local, model):
     args = [f"--model={model}", f"--text={text}", "--context=8", "--lr=0.01", "--log-every=1"]
     run = local.start(
         *(SCRIPT, "--verify", "--set=recovery.preload=[transformers.models.llama.modeling_llama]"),
-        *("--", *args, "--checkpoint-every=10", "--step-secs=0.02", NO_TIMEOUT),
+        *("--", *args, "--checkpoint-every=10", NO_TIMEOUT),
     )
     run.wait_training(steps=12)
     run.punish("kill_one", "--group=1", "--fault=sigkill")

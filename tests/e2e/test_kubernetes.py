@@ -6,8 +6,8 @@ import signal
 import pytest
 import yaml
 
-from ftjobs import events as ev
-from ftjobs.history.log import read_history
+from ftjobs.history.records import read_history
+from ftjobs.model import events as ev
 from tests.harness import ROOT, wait_for
 
 pytestmark = pytest.mark.kubernetes

@@ -1,9 +1,10 @@
-"""Scenarios that must hold on every back end."""
+"""Scenarios that must hold on every platform."""
 
 import itertools
 import json
+import re
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from tests.harness import wait_for
 
 
@@ -12,6 +13,7 @@ def test_a_detached_run_is_punished_scaled_adopted_and_stopped(site):
     assert run.exit_code() == 0
     run.wait_training(steps=12)
     jobs = [group.job_id for group in run.status().groups]
+    assert len(site.jobs_of(run)) >= 4  # the runner, the lighthouse and two groups
 
     run.punish("kill_one", "--group=0")
     run.wait_rejoined(group=0, attempt=1)
@@ -69,23 +71,26 @@ def test_a_finished_run_exits_0_and_relaunches_nothing(site):
     wait_for(lambda: not site.jobs_of(run), lambda: f"left behind: {site.jobs_of(run)}")
 
 
-# Each fault, its flags, and the causes that the runner may find. None: nothing may restart.
+# Each fault, its flags, and a pattern for why the runner stops the attempt. None: it must not.
+# A pause counts as a healthy gap and would lengthen the hang timeout, so the deadlock comes first.
 FAULTS = [
-    ("sigkill", [], {"crashed"}),
-    ("sigterm", [], {"crashed"}),
-    ("segfault", [], {"crashed"}),
-    ("exception", [], {"crashed"}),
-    ("oom", [], {"crashed"}),
+    ("deadlock", [], "hung: rank 0 was silent"),
+    ("sigkill", [], "crashed: rank 0 was killed by SIGKILL"),
+    ("sigterm", [], "crashed: rank 0 was killed by SIGTERM"),
+    ("segfault", [], "crashed: rank 0 was killed by SIGSEGV"),
+    ("exception", [], "crashed: rank 0 exited with code 1"),
+    ("oom", [], "crashed: rank 0 exited with code 1"),
     ("pause", ["--fault-secs=1.5"], None),
     ("slow", ["--fault-secs=1"], None),
     ("collective-error", [], None),
     ("abort-comms", [], None),
     ("partition", ["--fault-secs=2"], None),
-    ("deadlock", [], {"hung"}),
-    ("preempt", [], {"terminated"}),
-    ("kill-node", [], {"agent-died", "job-failed"}),
-    ("freeze-node", [], {"node-lost"}),
+    ("preempt", [], "terminated: the agent on .* was told to leave"),
+    ("kill-node", [], "agent-died: the agent (on .* died|was killed)|job-failed: "),
+    ("freeze-node", [], "node-lost: the agent on .* fell silent"),
 ]
+# The others never leave a worker or its relay, so they are the same on every platform.
+ON_CLUSTERS = ("sigkill", "pause", "preempt", "kill-node", "freeze-node")
 LAST_WORDS = {
     "segfault": "Fatal Python error: Segmentation fault",
     "exception": "RuntimeError: fault injected by ftjobs",
@@ -97,15 +102,16 @@ LAST_WORDS = {
 def test_every_fault_happens_and_is_recovered_from(site):
     run = site.train("--verify", "--set=recovery.hang_timeout_secs=3", "--", "--step-secs=0.1")
     run.wait_training(steps=12)
-    for number, (kind, flags, causes) in enumerate(sorted(FAULTS, key=_hang_first)):
+    faults = [fault for fault in FAULTS if site.scheduler == "local" or fault[0] in ON_CLUSTERS]
+    for number, (kind, flags, why) in enumerate(faults):
         attempt = run.restarts()[1]
         run.punish("kill_one", "--group=1", f"--fault={kind}", *flags)
-        if causes:
-            assert run.wait_event(ev.AttemptStopping, group=1, attempt=attempt).cause in causes, (
-                kind
-            )
+        if why:
+            stop = run.wait_event(ev.AttemptStopping, group=1, attempt=attempt)
+            assert re.match(why, f"{stop.cause}: {stop.detail}"), kind
             run.wait_rejoined(group=1, attempt=attempt + 1)
-            assert LAST_WORDS.get(kind, "") in "\n".join(run.lines(1, attempt)), kind
+            if kind in LAST_WORDS:
+                assert LAST_WORDS[kind] in "\n".join(run.lines(1, attempt))
         else:
             survived = run.wait_event(ev.FaultSurvived, fault=number)
             run.wait_training()
@@ -119,28 +125,23 @@ def test_every_fault_happens_and_is_recovered_from(site):
     missed = run.punish("kill_one", "--fault=kill-comms-process", code=1)
     assert "only the Baby process groups" in missed.stdout
 
-    assert run.restarts() == [0, sum(causes is not None for _, _, causes in FAULTS)]
+    assert run.restarts() == [0, sum(why is not None for _, _, why in faults)]
     run.assert_equal_weights()
     run.stop()
     report = run.report()
     assert report["verdict"]["result"] == "pass", report["verdict"]
     recovered = {kind for kind, figures in report["faults"].items() if figures["recovered"]}
-    assert recovered == {kind for kind, _, _ in FAULTS} | {"lighthouse"}
+    assert recovered == {kind for kind, _, _ in faults} | {"lighthouse"}
     assert [fault["fault"] for fault in report["undelivered_faults"]] == ["kill-comms-process"]
 
 
-def _hang_first(fault):
-    """A pause counts as a healthy gap, and would lengthen the hang timeout."""
-    return fault[0] != "deadlock"
-
-
 def _assert_felt(run, kind, start, end):
-    during = [event for event in run.events(ev.StepCommitted) if start <= event.at <= end]
+    during = [event for event in run.events(ev.StepCommitted) if event.at >= start]
     own = [commit.at for commit in run.commits(1) if start - 1 <= commit.at <= end + 1]
     longest_gap = max(later - earlier for earlier, later in itertools.pairwise(own))
     if kind in ("collective-error", "abort-comms"):
         assert [event for event in run.events(ev.StepFailed) if start <= event.at <= end], kind
-        assert all(event.members in (None, [(0, 1)]) for event in during), kind
+        assert during and all(event.members in (None, [(0, 1)]) for event in during), kind
     elif kind == "partition":
         assert any(event.members == [(0, 0)] for event in during)
     else:

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from tests.harness import ROOT, wait_for
 
 
@@ -54,7 +54,7 @@ def test_the_entry_scripts_find_each_other_and_leave_another_run_alone(local):
     assert "done: 4 fault(s) delivered" in said
     run.wait(lambda: sum(run.restarts()) == 5, "the last victim's restart")
     run.wait_training()
-    assert not [event for event in run.events(ev.RollbackEnded) if event.step == 0]
+    assert [event.step for event in run.events(ev.StepCommitted)].count(1) == 1
 
     endless = local.spawn(*punisher, "kill_loop", "--mtbf-secs=300", "--distribution=fixed")
     follower = local.spawn("ftjobs", "logs", "--follow", "--group=1")
@@ -100,6 +100,7 @@ def test_a_lighthouse_component_serves_a_run_and_a_group_component(local):
     )
     url = wait_for(lambda: re.search(r"listens at (\S+)", lighthouse.log.read_text()), "its URL")[1]
     local.env["TORCHFT_LIGHTHOUSE"] = url
+    local.env |= local.lean_env()  # for both groups, since one heals from the other
     run = local.train("--replica-count=1", "--", "--steps=10")
     by_file = f"{ROOT}/components/__init__.py:replica_group"
     group = local.execute(

@@ -9,9 +9,9 @@ import subprocess
 
 import pytest
 
-from ftjobs import events as ev
-from ftjobs.config.model import RunConfig
 from ftjobs.jobs.gpus import visible_gpus
+from ftjobs.model import events as ev
+from ftjobs.model.config import RunConfig
 from tests.harness import NO_TIMEOUT, SCRIPTS, Orders
 
 REHEARSAL = os.environ.get("FTJOBS_TEST_REHEARSE_ON_CPU") == "1"
@@ -136,8 +136,9 @@ manager._pg.errored = stick
 def test_a_group_that_is_stuck_inside_itself_is_blamed(local, process_group):
     orders = Orders(local)
     # The other group cannot go on alone, so the stuck one is never seen to fall behind.
-    flags = [TWO_RANKS, "--min-replicas=2", "--set=recovery.hang_timeout_secs=3"]
     gpus, timeout_secs = (GPUS[:1], 15) if process_group == "nccl" else ([], 4)
+    ranks = TWO_RANKS if gpus else "--nproc-per-node=2"
+    flags = [ranks, "--min-replicas=2", "--set=recovery.hang_timeout_secs=3"]
     run = start_example(
         *(local, orders, "train_hsdp", *flags, f"--process-group={process_group}"),
         args=[f"--timeout-secs={timeout_secs}"],
@@ -188,6 +189,10 @@ def test_a_survivor_outlives_a_death_during_the_reconfigure(local, process_group
         run.wait(lambda: len(run.events(ev.StepFailed)) > failures, "a failed step")
         (step,) = (int(line.split()[1]) for line in run.lines(1) if line.startswith("at "))
         run.wait_event(ev.StepFailed, step=step + 1)
+        run.wait_training()
+        run.punish("kill_one", "--group=1", "--fault=kill-comms-process")
+        run.wait_event(ev.FaultSurvived)
+        assert run.restarts() == [0, 2]
     assert_passes(run)
 
 

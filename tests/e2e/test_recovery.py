@@ -6,7 +6,7 @@ import urllib.request
 
 import psutil
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from tests.harness import NO_TIMEOUT, Orders, wait_for
 
 
@@ -25,6 +25,7 @@ def test_five_groups_survive_overlapping_faults_with_no_timeout(local):
         NO_TIMEOUT,
         "--step-secs=0.1",
         "--heal-delay=0.3",
+        lean=False,
     )
     run.wait_training(steps=12)
     assert set(run.events(ev.HooksInstalled)[0].hooks) >= {
@@ -91,7 +92,7 @@ def test_a_fresh_or_returning_group_cannot_train_alone(local):
     run.wait_training()
 
     run.assert_equal_weights()
-    assert not run.events(ev.RollbackEnded, step=0)
+    assert [event.step for event in run.events(ev.StepCommitted)].count(1) == 1
     run.stop()
     assert run.report()["verdict"]["result"] == "pass"
 

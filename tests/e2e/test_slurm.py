@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from tests.clusters.slurm_site import NODES, SlurmSite
 from tests.e2e.test_workers import AWKWARD
 from tests.harness import NO_TIMEOUT, ROOT, WatchedRun, wait_for
@@ -76,7 +76,7 @@ def test_an_ordinary_user_gets_ranks_resources_options_and_text_as_typed(ordinar
         },
     }
     (site.directory / "job.yaml").write_text(json.dumps(job))
-    run = site.start("--config=job.yaml", "--detach")
+    run = site.start("--config=job.yaml", "--detach", *site.lean_flags())
     run.wait(lambda: len(run.lines()) == 4, "four ranks")
     ranks = [json.loads(line) for line in run.lines()]
     places = [(r["RANK"], r["LOCAL_RANK"], r["GROUP_RANK"], r["WORLD_SIZE"]) for r in ranks]
@@ -99,7 +99,8 @@ def test_an_ordinary_user_gets_ranks_resources_options_and_text_as_typed(ordinar
     assert {key: group[key] for key in wanted} == wanted
     assert job_fields(site, status.lighthouse.job_id)["TimeLimit"] == "00:30:00"
     assert "it's $(a, b)" in site.cluster.queue("%k")
-    assert "1: " in run.dir.job_log(f"{run.id}-g0-0").read_text()
+    job_log = run.dir.job_log(f"{run.id}-g0-0")
+    run.wait(lambda: "\n1: " in f"\n{job_log.read_text()}", "srun's labels")
     script = site.execute("scontrol", "write", "batch_script", status.groups[0].job_id, "-").stdout
     assert "second line" not in script
 
@@ -144,6 +145,7 @@ def test_a_nodes_workers_never_share_one_cpu(slurm, flags, cpus):
     assert set(run.lines(group=0)) == {cpus}
 
 
+@pytest.mark.alone
 def test_the_headline_command_trains_32_ranks_under_a_kill_loop(slurm):
     runner = [sys.executable, ROOT / "runner.py", "--nodes=2", "--nproc-per-node=8"]
     # Two cores cannot run 32 starting ranks and keep the default one-second heartbeats.
@@ -251,8 +253,8 @@ def test_a_full_queue_is_waited_for_and_a_strangers_job_is_left_alone(slurm):
     assert len(run.events(ev.LaunchRequested)) == 3
 
     through_torchx = (
-        "from ftjobs.history.rundir import find_run\n"
-        "from ftjobs.schedulers.slurm import SlurmBackend\n"
+        "from ftjobs.history.run_dir import find_run\n"
+        "from ftjobs.platforms.slurm.backend import SlurmBackend\n"
         "backend = SlurmBackend(run := find_run(None), run.config())\n"
         "print(sorted(backend.describe(job.app_id).state.name for job in backend.list()))"
     )
@@ -308,7 +310,7 @@ def test_training_and_restarts_go_on_without_slurmctld_and_a_bad_node_is_left(sl
         f"assert socket.gethostname() not in os.listdir({str(bad_hosts)!r})\n"
         f"runpy.run_path({str(slurm.trainer())!r}, run_name='__main__')\n"
     )
-    run = slurm.start(script, WHOLE_NODES, "--", NO_TIMEOUT)
+    run = slurm.start(script, WHOLE_NODES, *slurm.lean_flags(), "--", NO_TIMEOUT)
     run.wait_training()
     first = run.status().groups
     with slurm.cluster.controller_down():
@@ -326,7 +328,7 @@ def test_training_and_restarts_go_on_without_slurmctld_and_a_bad_node_is_left(sl
 
 
 def test_torchx_puts_the_runner_in_a_job_and_cancelling_that_stops_the_run(slurm):
-    arguments = ["--replica_count=1", "--env", "A=1", "--", "--step-secs=0.02"]
+    arguments = ["--replica_count=1", "--env", "A=1"]
     slurm.execute("torchx", "run", "-s", "slurm", "ftjobs.train", *arguments)
     history = wait_for(lambda: list(slurm.home.glob("*/history.jsonl")), "the run's directory")[0]
     run = WatchedRun(slurm, history.parent.name)

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from tests.harness import SCRIPTS, is_alive, wait_for
 
 MIRROR = SCRIPTS / "mirror.py"
@@ -76,7 +76,11 @@ def test_a_script_that_always_crashes_fails_the_run_with_its_own_error(local):
         "signal.pause()\n"
     )
     run = local.start(
-        script, "--replica-count=1", "--nproc-per-node=2", "--env=API_KEY=hunter2hunter2"
+        script,
+        *local.lean_flags(),
+        "--replica-count=1",
+        "--nproc-per-node=2",
+        "--env=API_KEY=hunter2hunter2",
     )
     assert run.exit_code() == 1
     last_words = run.output().splitlines()[-5:]
@@ -138,8 +142,7 @@ def test_a_second_ctrl_c_skips_the_grace_period(local):
 
 
 def test_a_program_without_hooks_is_followed_through_the_relay(local):
-    command = ["--no-python", sys.executable, "--", local.trainer(), "--step-secs=0.02"]
-    run = local.start(*command)
+    run = local.start("--no-python", sys.executable, "--env=LEAN=1", "--", local.trainer())
     run.wait_training()
     assert "no hooks" in run.punish("kill_one", "--fault=exception", "--group=0", code=1).stdout
     run.punish("kill_one", "--fault=sigkill", "--group=1")

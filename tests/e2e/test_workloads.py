@@ -7,16 +7,15 @@ import sys
 
 import pytest
 
-from ftjobs import events as ev
+from ftjobs.model import events as ev
 from tests.harness import ROOT, SCRIPTS
 from tests.scripts.diloco_closed_form import expected_lines
 
-# The script, the flags that must select it, and its faults.
+# The script, the flags that must select it, and its faults. The demo below runs train_ddp.py.
 WORKLOADS = {
     "hsdp": (["--nproc-per-node=2"], ["sigkill", "collective-error"]),
     "local_sgd": (["--semi-sync-method=local_sgd"], ["sigkill", "collective-error"]),
     "diloco": (["--enable-semi-sync=true", "--num-fragments=3"], ["sigkill", "collective-error"]),
-    "ddp": (["--process-group=baby-gloo"], ["kill-comms-process"]),
 }
 
 
@@ -24,7 +23,7 @@ WORKLOADS = {
 def test_a_bundled_workload_survives_and_passes(local, name):
     flags, faults = WORKLOADS[name]
     assert f"train_{name}.py" in local.cli("run", "--scheduler=local", "--dry-run", *flags).stdout
-    run = local.start("--verify", *flags, "--", "--step-secs=0.02", "--timeout-secs=3600")
+    run = local.start("--verify", *flags, "--", "--step-secs=0.04", "--timeout-secs=3600")
     run.wait_training(steps=6)
     for number, fault in enumerate(faults):
         run.punish("kill_one", "--group=1", f"--fault={fault}")
@@ -122,7 +121,7 @@ def test_the_demo_runs_from_a_wheel_and_a_git_install_is_the_same(local):
 
     local.env["PYTHONPATH"] = str(installed)
     demo = [sys.executable, installed / "bin" / "ftjobs", "demo"]
-    assert f"{installed}/ftjobs/examples/" in local.execute(*demo, "--dry-run").stdout
+    assert f"{installed}/ftjobs/examples/train_ddp.py" in local.execute(*demo, "--dry-run").stdout
     summary = local.execute(*demo).stdout
     assert "4 recovered" in summary and "Verdict: PASS" in summary
     first, last = map(float, summary.split("The loss went from ")[1].split(".\n")[0].split(" to "))

@@ -10,9 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
-from ftjobs.config.model import RunConfig
-from ftjobs.errors import UsageError
 from ftjobs.jobs.torchtitan import RECIPE_MODULE, command
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UsageError
 
 VERSION = version("torchtitan")
 USES_RECIPES = VERSION != "0.2.2"

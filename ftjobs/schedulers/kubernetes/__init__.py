@@ -1,1 +1,1 @@
-"""Kubernetes with built-in objects only: no operator, and no custom resource."""
+"""A live run's ReplicaSet, and clients and images of other releases, use these names."""

@@ -1,0 +1,202 @@
+"""One start of a group's workers on this node, with its store and relay on the first node."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+from ftjobs.agent.attempts import vitals
+from ftjobs.agent.attempts.base import Attempt
+from ftjobs.agent.attempts.fork_client import ForkClient
+from ftjobs.agent.placement import Placement
+from ftjobs.agent.relay.quorums import Tag
+from ftjobs.agent.relay.round_watcher import RoundWatcher
+from ftjobs.agent.relay.server import Relay
+from ftjobs.jobs import apps, gpus
+from ftjobs.model import agent_messages as wire
+from ftjobs.model import events
+from ftjobs.model import worker_messages as messages
+from ftjobs.network import addresses
+from ftjobs.worker.processes import request_stacks
+
+_DUMP_SECS = 0.5
+_GPU_RELEASE_SECS = 30
+_MAX_ERROR_CHARACTERS = 300
+_TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
+
+
+class TrainingAttempt(Attempt):
+    def __init__(
+        self,
+        place: Placement,
+        forks: ForkClient,
+        report: Callable[[wire.Report], None],
+        assignment: wire.Assignment,
+    ) -> None:
+        assert assignment.attempt is not None
+        super().__init__(place, forks, report, assignment.attempt)
+        self._replica_count = assignment.replica_count
+        self._store_address: asyncio.Future[str] = asyncio.Future()
+        self._rounds = RoundWatcher(place.group, self.number, report, self._give_up_quorum)
+        self._vitals: dict[int, vitals.RankVitals] = {}
+        self._last_vitals: wire.Vitals | None = None
+        self._timer_file: str | None = None
+        self.relay = self._make_relay() if place.node == 0 else None
+
+    def assign(self, assignment: wire.Assignment) -> None:
+        super().assign(assignment)
+        if assignment.store_address and not self._store_address.done():
+            self._store_address.set_result(assignment.store_address)
+
+    def learn(self, facts: wire.Facts) -> None:
+        if self.relay and not self.exited:
+            self.relay.learn(facts)
+
+    def interrupt(self, order: wire.Interrupt) -> None:
+        self.links.broadcast(messages.GiveUpQuorum(order.quorum_id))
+
+    def in_use(self) -> bool:
+        return bool(self.workers) and not self.exited
+
+    def vitals(self) -> wire.Vitals | None:
+        # Once it is stopping, the last answer stands, so that the blamed rank stays named.
+        if not self.stopping:
+            live = {r: v for r, v in self._vitals.items() if not self.workers[r].exit.done()}
+            for rank in live.values():
+                if self.relay and rank.pulse_at is None:  # without hooks, quorums are all we see
+                    rank.active_at = max(rank.active_at, self.relay.granted_at)
+            queueing = self.relay is None or self.relay.asking or self._rounds.healing
+            self._last_vitals = vitals.summarise(self.number, live, queueing)
+        return self._last_vitals
+
+    async def start(self) -> None:
+        config = self.place.config
+        with contextlib.suppress(OSError):  # a full disk must not stop a restart
+            self.logs.mkdir(parents=True, exist_ok=True)
+        relay_url = None
+        if self.relay:
+            relay_url = await self.relay.start()
+            fixed = self.place.store_port
+            ports = [fixed] if fixed else addresses.candidate_ports(config.network.ports)
+            store_address = self.announce(await self.start_service("store", ports=ports))
+        else:
+            store_address = await self._store_address
+        timer_env = await self._start_timers()
+        for rank in self.place.ranks:
+            env = self.place.rank_env(
+                rank, self.number, self._replica_count, store_address, relay_url
+            )
+            task = {
+                "run": "worker",
+                **asdict(self.place.command(self._replica_count)),
+                "rank": rank,
+                "env": env | timer_env,
+                "socket": self.links.address,
+                "first_path": self.place.first_path,
+                "warm": self.place.starts_warm,
+                "hooks": asdict(self.place.hook_settings()),
+            }
+            self.workers[rank] = await self.forks.spawn(task, self.logs / f"rank-{rank}.log")
+            self._vitals[rank] = vitals.RankVitals(self.workers[rank].pid)
+
+    async def end_workers(self, stop: wire.Stop) -> None:
+        if self.relay and stop.failed:
+            await self.relay.close()
+        if stop.dump_stacks:
+            for rank in self.workers:
+                path = self.logs / f"flight-recorder-{rank}"
+                self.links.send(rank, messages.DumpFlightRecorder(str(path)))
+            await self.dump_stacks()
+        for worker in self.workers.values():
+            worker.send(signal.Signals[stop.signal], to_group=stop.signal == "SIGTERM")
+            worker.send(signal.SIGCONT, to_group=True)
+        if exits := [worker.exit for worker in self.workers.values()]:
+            await asyncio.wait(exits, timeout=stop.grace_secs)
+
+    async def dump_stacks(self) -> None:
+        """Has each rank write its stacks to its log. It continues stopped ranks for that."""
+        if not self.place.config.no_python:
+            for worker in self.workers.values():
+                if not worker.exit.done():
+                    request_stacks(worker.pid)
+                    worker.send(signal.SIGCONT)
+            await asyncio.sleep(_DUMP_SECS)
+
+    async def sweep(self, spare: list[int]) -> list[int]:
+        if self.relay:
+            await self.relay.close()
+        killed = await super().sweep(spare)
+        if self._timer_file:
+            with contextlib.suppress(OSError):
+                os.unlink(self._timer_file)
+        if self.place.visible_gpus:
+            await _wait_until_off_the_gpus({*killed, *(w.pid for w in self.workers.values())})
+        return killed
+
+    def handle_message(self, rank: int, message: object) -> None:
+        match message:
+            case messages.Pulse() if rank in self._vitals:
+                self._vitals[rank].note_pulse(message.idle_secs, message.waiting)
+            case messages.RoundEnded():
+                self._rounds.round_ended(message)
+            case messages.RoundsFail():
+                error = self.place.redact(message.error).partition("\n")[0][:_MAX_ERROR_CHARACTERS]
+                self.report(events.RoundsFailing(**self.whose, rank=rank, error=error))
+            case messages.Fetched():
+                self.report(events.StateFetched(**self.whose, rank=rank, **vars(message)))
+            case messages.Fingerprinted():
+                self.report(wire.Fingerprint(**self.whose, **vars(message)))
+            case messages.Hooked() if rank == 0:
+                self._rounds.hooks_report_rounds = "rounds" in message.hooks
+                self.report(events.HooksInstalled(**self.whose, **vars(message)))
+            case messages.Failing() if rank in self.workers and not self.stopping:
+                # Python waits for its threads at exit, and torchft's can be waiting for a quorum.
+                grace = wire.Stop.after_failure(self.place.config.recovery).grace_secs
+                asyncio.get_running_loop().call_later(
+                    grace, self.workers[rank].send, signal.SIGKILL
+                )
+            case messages.FaultOutcome(missed=str(reason)):
+                self.report(events.FaultMissed(fault=message.fault, reason=reason))
+            case messages.FaultOutcome():
+                self.report(events.FaultDelivered(fault=message.fault))
+            case _:
+                super().handle_message(rank, message)
+
+    def _make_relay(self) -> Relay:
+        place = self.place
+        tag = Tag(
+            run_id=place.run.run_id, group=place.group, attempt=self.number, floor=0, replica_id=""
+        )
+        # The user's own lighthouse may also serve managers with no relay, and they need the real
+        # ids.
+        aliased = place.config.recovery.assist and not place.config.lighthouse.address
+        alias = apps.job_name(place.run.run_id, place.group, place.launch) if aliased else None
+        return Relay(tag, alias, self._rounds)
+
+    async def _start_timers(self) -> dict[str, str]:
+        env = {**os.environ, **self.place.config.env}
+        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") != "1":
+            return {}
+        # Groups can share a node, so a named file gets a suffix too.
+        base = env.get(_TIMER_FILE) or os.path.join(tempfile.gettempdir(), "timers")
+        self._timer_file = f"{base}-{self.links.address[-12:]}"
+        run_id = self.place.run.run_id
+        await self.start_service("watchdog", ports=[0], file=self._timer_file, run_id=run_id)
+        return {_TIMER_FILE: self._timer_file}
+
+    def _give_up_quorum(self, quorum_id: int) -> None:
+        order = wire.Interrupt(**self.whose, quorum_id=quorum_id)
+        self.interrupt(order)
+        if self.place.config.nodes > 1:
+            self.report(order)
+
+
+async def _wait_until_off_the_gpus(pids: set[int]) -> None:
+    """The driver can hold a dead process's memory for a while, and its successor would not fit."""
+    deadline = time.monotonic() + _GPU_RELEASE_SECS
+    while time.monotonic() < deadline and pids & await asyncio.to_thread(gpus.pids_on_gpus):
+        await asyncio.sleep(0.1)

@@ -1,0 +1,196 @@
+"""Where this agent stands in the run, and the variables that its workers get."""
+
+import os
+import socket
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ftjobs.history.run_dir import RunDir
+from ftjobs.jobs import gpus
+from ftjobs.jobs.workload import Command, worker_command, workspace_of
+from ftjobs.model import worker_messages as messages
+from ftjobs.model.config import RunConfig
+from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.nccl import SURVIVAL_SETTINGS
+from ftjobs.network import addresses
+
+# The optimizer's first step imports torch._dynamo, which takes as long as torch itself.
+_PRELOADED = ["torch", "torchft", "torch._dynamo", "torch.distributed.fsdp"]
+# Shorter values, such as "1", would blank out half of a traceback and are no secret.
+_MIN_SECRET_LENGTH = 8
+
+
+@dataclass
+class Placement:
+    run: RunDir
+    config: RunConfig
+    group: int
+    launch: int
+    node: int
+    # With no runner, logs go to the scheduler, and other nodes expect the store on a known port.
+    standalone: bool = False
+    store_port: int | None = None
+
+    @cached_property
+    def host(self) -> str:
+        return addresses.advertised_host(self.config)
+
+    @cached_property
+    def visible_gpus(self) -> list[str]:
+        return gpus.visible_gpus(self.config)
+
+    @cached_property
+    def workers(self) -> int:
+        return gpus.workers_per_node(self.config, self.visible_gpus)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.node * self.workers, (self.node + 1) * self.workers)
+
+    @property
+    def world_size(self) -> int:
+        return self.config.nodes * self.workers
+
+    @property
+    def starts_warm(self) -> bool:
+        return self.config.recovery.warm_start and not self.config.no_python
+
+    @property
+    def cwd(self) -> Path:
+        return Path("/") if self.group == LIGHTHOUSE else workspace_of(self.config)
+
+    def command(self, replica_count: int) -> Command:
+        return worker_command(
+            self.config, self.group, replica_count, self.world_size, self.run.checkpoints
+        )
+
+    @cached_property
+    def first_path(self) -> str:
+        """What Python would put first on sys.path."""
+        command = None if self.group == LIGHTHOUSE else self.command(self.config.replica_count)
+        if command and command.kind == "script":
+            return str((self.cwd / command.target).resolve().parent)
+        return str(self.cwd)
+
+    def fork_server_settings(self) -> dict[str, Any]:
+        if self.group == LIGHTHOUSE:
+            preload = []
+        elif self.starts_warm:
+            preload = _PRELOADED + self.config.recovery.preload
+        else:
+            preload = ["torch"] if self.node == 0 else []  # for the store
+        return {
+            "preload": preload,
+            "first_path": self.first_path,
+            "log_limit_bytes": None if self.standalone else self.config.log_limit_mb << 20,
+        }
+
+    def hook_settings(self) -> messages.HookSettings:
+        config = self.config
+        return messages.HookSettings(
+            assist=config.recovery.assist,
+            verify_every=config.verify_every if config.verify else None,
+            hang_timeout_secs=config.recovery.hang_timeout_secs,
+            host=addresses.in_url(self.host) if config.network.interface else None,
+        )
+
+    def node_env(self) -> dict[str, str]:
+        """The variables that must be set before torch is imported. The user's own values win."""
+        if self.group == LIGHTHOUSE:
+            return {**os.environ, **self.config.env}
+        env = {**self._defaults(), **os.environ, **self.config.env}
+        if self.config.platform.one_machine and self.visible_gpus:
+            own = gpus.gpus_for(self.config, self.visible_gpus, self.group, self.node)
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+        return env
+
+    def rank_env(
+        self, rank: int, attempt: int, replica_count: int, store_address: str, relay_url: str | None
+    ) -> dict[str, str]:
+        store_host, store_port = addresses.split_host_port(store_address)
+        logs = self.run.attempt_logs(self.group, attempt)
+        max_restarts = self.config.recovery.max_restarts
+        env = {
+            "RANK": rank,
+            "LOCAL_RANK": rank % self.workers,
+            "GROUP_RANK": self.node,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": "default",
+            "WORLD_SIZE": self.world_size,
+            "LOCAL_WORLD_SIZE": self.workers,
+            "GROUP_WORLD_SIZE": self.config.nodes,
+            "ROLE_WORLD_SIZE": self.world_size,
+            "MASTER_ADDR": store_host,
+            "MASTER_PORT": store_port,
+            "TORCHELASTIC_RUN_ID": self.run.run_id,
+            "TORCHELASTIC_RESTART_COUNT": attempt,
+            "TORCHELASTIC_MAX_RESTARTS": 2**31 - 1 if max_restarts is None else max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_ERROR_FILE": logs / f"rank-{rank}.error.json",
+            "REPLICA_GROUP_ID": self.group,
+            "NUM_REPLICA_GROUPS": replica_count,
+            # Only rank 0's manager dials it, so nodes without a relay get a dead end.
+            "TORCHFT_LIGHTHOUSE": relay_url or f"http://{addresses.LOOPBACK}:0",
+        }
+        ports, chosen = self.config.network.ports, {**os.environ, **self.config.env}
+        if rank == 0 and ports and "TORCHFT_MANAGER_PORT" not in chosen:
+            env["TORCHFT_MANAGER_PORT"] = _free_port(ports)
+        return {name: str(value) for name, value in env.items()}
+
+    def redact(self, text: str) -> str:
+        """Hides the values of the user's variables in text that goes into the history."""
+        for name, value in sorted(self.config.env.items(), key=lambda item: -len(item[1])):
+            if len(value) >= _MIN_SECRET_LENGTH:
+                text = text.replace(value, f"${name}")
+        return text
+
+    def _defaults(self) -> dict[str, str]:
+        config = self.config
+        env = {
+            "FTJOBS_CHECKPOINT_DIR": str(self.run.checkpoints),
+            "FTJOBS_MIN_REPLICAS": str(config.min_replicas),
+            "RUST_LOG": "warn",  # at `info` a manager logs six lines a step, and every member
+            **SURVIVAL_SETTINGS,
+            "TORCH_FR_BUFFER_SIZE": "2000",
+        }
+        if config.process_group:
+            env["FTJOBS_PROCESS_GROUP"] = config.process_group
+        if config.semi_sync:
+            env["FTJOBS_SEMI_SYNC_METHOD"] = config.semi_sync
+            env["FTJOBS_NUM_FRAGMENTS"] = str(config.num_fragments)
+        if self.workers > 1 or config.platform.one_machine:
+            env["OMP_NUM_THREADS"] = "1"
+        if gpus.are_shared(config, self.visible_gpus, self.group, self.node):
+            # NCCL refuses two ranks on one GPU unless it takes them for different hosts. That
+            # also turns NVLink and shared memory off, so it is not done otherwise.
+            env["NCCL_HOSTID"] = f"{self.run.run_id}-{self.group}-{self.node}"
+        if interface := self._collective_interface():
+            env["GLOO_SOCKET_IFNAME"] = interface
+            env["NCCL_SOCKET_IFNAME"] = f"={interface}"  # or ib1 would match ib10 too
+        return env
+
+    def _collective_interface(self) -> str | None:
+        """The interface to name to Gloo and NCCL, if any.
+
+        Left alone, Gloo offers the address of the host's name, which on Debian is loopback.
+        """
+        if self.config.network.interface:
+            return self.config.network.interface
+        if addresses.is_loopback(self.host) or not addresses.is_loopback(socket.gethostname()):
+            return None
+        return next(name for name, own in addresses.interfaces().items() if self.host in own)
+
+
+def _free_port(ports: str) -> int:
+    candidates = addresses.candidate_ports(ports)
+    for port in candidates:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("", port))
+                return port
+            except OSError:
+                continue
+    return candidates[0]  # the manager then fails, and names the port

@@ -1,0 +1,85 @@
+"""Turns what the relay and the hooks see of one attempt's training into reports."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ftjobs.agent.relay.quorums import Quorum
+from ftjobs.model import events
+from ftjobs.model import worker_messages as messages
+from ftjobs.model.agent_messages import Report, Round, to_ranges
+
+# This many members report each round at once. The others report with their next pulse.
+_SPOKESMEN = 2
+# They wait this long, because right at the commit every worker needs a core for its next step.
+_SPOKESMAN_DELAY_SECS = 0.03
+
+
+class RoundWatcher:
+    """The relay calls this at each quorum, and the hooks at each commit."""
+
+    def __init__(
+        self,
+        group: int,
+        attempt: int,
+        report: Callable[[Report], None],
+        interrupt: Callable[[int], None],
+    ) -> None:
+        self._whose: dict[str, Any] = {"group": group, "attempt": attempt}
+        self._report = report
+        self._interrupt = interrupt
+        self._last: Quorum | None = None
+        # A rank's report can arrive after the next quorum has.
+        self._members: dict[int, list[int]] = {}
+        self._in_step = False
+        self._failures = 0
+        self.hooks_report_rounds = False
+        self.healing = False
+
+    def asked(self, step: int) -> None:
+        self.healing = False
+        if self._last and not self.hooks_report_rounds:
+            best = self._last.best_step
+            ahead = sum(member_step == best for member_step in self._last.steps.values())
+            self.round_ended(
+                messages.RoundEnded(best + 1, step > best, self._last.quorum_id, ahead)
+            )
+            self._failures = 0 if step > best else self._failures + 1
+            if self._failures == 2:
+                error = "without hooks, only the program's own log can say why"
+                self._report(events.RoundsFailing(**self._whose, rank=0, error=error))
+
+    def offered(self, step: int) -> None:
+        self._report(events.StepOffered(**self._whose, step=step))
+
+    def granted(self, quorum: Quorum, replica_id: str) -> None:
+        if self._last is None:
+            self._report(events.QuorumJoined(**self._whose))
+        self._last = quorum
+        self._members[quorum.quorum_id] = sorted(tag.group for tag in quorum.tags)
+        if len(self._members) > 4:
+            del self._members[next(iter(self._members))]
+        self.healing = quorum.steps[replica_id] < quorum.best_step
+        if self.healing:
+            self._in_step = False
+            source = quorum.source_for(replica_id)
+            self._report(events.HealStarted(**self._whose, step=quorum.best_step, source=source))
+
+    def doomed(self, quorum: Quorum) -> None:
+        self._interrupt(quorum.quorum_id)
+
+    def round_ended(self, ended: messages.RoundEnded) -> None:
+        if ended.quorum_id not in self._members:
+            message = "the script ignores TORCHFT_LIGHTHOUSE, so ftjobs cannot see its steps"
+            self._report(events.Notice(message=message))
+            return
+        members = self._members[ended.quorum_id]
+        delay = _SPOKESMAN_DELAY_SECS if self._whose["group"] in members[:_SPOKESMEN] else None
+        self._report(
+            Round(
+                **self._whose,
+                **vars(ended),
+                members=to_ranges(members),
+                send_after_secs=delay if self._in_step else 0,
+            )
+        )
+        self._in_step |= ended.committed

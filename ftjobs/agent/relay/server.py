@@ -1,0 +1,162 @@
+"""The lighthouse as one attempt's manager sees it."""
+
+import asyncio
+import time
+from typing import Any, Protocol
+
+import grpc
+
+from ftjobs.agent.relay.lighthouse_client import LighthouseClient
+from ftjobs.agent.relay.quorums import Quorum, Tag
+from ftjobs.model.agent_messages import HOLD, Facts
+from ftjobs.network import lighthouse, rpc
+from ftjobs.network.addresses import LOOPBACK
+
+_RETRY_SECS = 0.05
+_WITHHELD_SECS = 0.1
+# A quorum request counts as a heartbeat, so quick steps need none passed on.
+_HEARTBEAT_GAP_SECS = 0.15
+# Each member tells a new lighthouse of this many others. That covers all of them without N x N
+# heartbeats.
+_MAX_VOUCHED = 32
+
+
+class Observer(Protocol):
+    def asked(self, step: int) -> None: ...
+    def offered(self, step: int) -> None: ...
+    def granted(self, quorum: Quorum, replica_id: str) -> None: ...
+    def doomed(self, quorum: Quorum) -> None: ...
+
+
+class Relay:
+    """`alias` is the name that all of a launch's attempts go by at the lighthouse.
+
+    A restarted attempt then takes its predecessor's place, so the survivors need not wait for the
+    dead one's heartbeat to expire. Without one, the manager's own id is passed on.
+    """
+
+    def __init__(self, tag: Tag, alias: str | None, observer: Observer) -> None:
+        self._tag = tag
+        self._alias = alias
+        self._observer = observer
+        self._lighthouse = LighthouseClient()
+        self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
+        self._dead: dict[int, int] = {}
+        self._released = asyncio.Event()
+        self._has_asked = False
+        self._asking_for: int | None = None
+        self._offered: int | None = None
+        self._last: Quorum | None = None
+        # False once the last quorum's process group is known to be unusable.
+        self._intact = False
+        self.granted_at = 0.0
+
+    @property
+    def asking(self) -> bool:
+        return self._asking_for is not None
+
+    async def start(self) -> str:
+        handlers = {
+            "Quorum": grpc.unary_unary_rpc_method_handler(self._quorum),
+            "Heartbeat": grpc.unary_unary_rpc_method_handler(self._heartbeat),
+        }
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(lighthouse.SERVICE, handlers)]
+        )
+        port = self._server.add_insecure_port(f"{LOOPBACK}:0")
+        await self._server.start()
+        return f"http://{LOOPBACK}:{port}"
+
+    async def close(self) -> None:
+        await self._lighthouse.close()
+        await self._server.stop(None)
+
+    def learn(self, facts: Facts) -> None:
+        self._tag.floor = facts.floor
+        self._dead = facts.dead
+        if facts.floor == HOLD:
+            self._released.clear()
+        else:
+            self._released.set()
+        self._lighthouse.follow(facts.lighthouse, facts.generation, self._neighbours())
+        self._offer_if_behind()
+        if self._last and self._last.holds_one_of(self._dead):
+            self._give_up_last_quorum()
+
+    def partition(self, secs: float) -> None:
+        self._lighthouse.cut(secs)
+
+    async def _heartbeat(self, body: bytes, context: Any) -> bytes:
+        # The lighthouse waits for all who heartbeat, so a slow starter would block the survivors.
+        if self._has_asked and time.monotonic() - self._lighthouse.spoke_at > _HEARTBEAT_GAP_SECS:
+            self._lighthouse.heartbeat(self._alias or self._tag.replica_id)
+        return b""
+
+    async def _quorum(self, body: bytes, context: Any) -> bytes:
+        """Retries until it has a quorum. After an error, the manager's ranks would hang."""
+        request = lighthouse.QuorumRequest.FromString(body)
+        member = request.requester
+        self._tag.replica_id = member.replica_id
+        member.replica_id = self._alias or member.replica_id
+        if not self._has_asked and not self._released.is_set():
+            # The runner may release all groups once it hears of this request. Heartbeat first, so
+            # that the lighthouse waits for this group too.
+            await self._lighthouse.heartbeat(member.replica_id)
+        self._asking_for = member.step
+        self._observer.asked(member.step)
+        self._offer_if_behind()
+        self._has_asked = True
+        try:
+            while (response := await self._try_quorum(request)) is None:
+                # Others may have got the answer that we did not, and wait for us in a collective.
+                self._give_up_last_quorum()
+                await asyncio.sleep(_RETRY_SECS)
+            return response
+        finally:
+            self._asking_for = None
+
+    async def _try_quorum(self, request: Any) -> bytes | None:
+        await self._released.wait()
+        await self._lighthouse.ready()
+        generation = self._lighthouse.generation
+        request.requester.data = self._tag.model_dump_json()
+        if not self._intact and (self._alias or self._last):
+            # The lighthouse answers this with a new quorum id, even if the names are the same.
+            request.requester.commit_failures = max(1, request.requester.commit_failures)
+        body = await self._lighthouse.ask(request.SerializeToString())
+        if body is None:
+            return None
+        self._lighthouse.stop_vouching()
+        response = lighthouse.QuorumResponse.FromString(body)
+        quorum = Quorum.restore(response.quorum, self._tag.run_id, generation)
+        if self._tag.replica_id not in quorum.steps or quorum.holds_one_of(self._dead):
+            return None
+        if quorum.best_step < max(quorum.floor, self._tag.floor):
+            await asyncio.sleep(_WITHHELD_SECS)
+            return None
+        self._last, self._intact, self._offered = quorum, True, None
+        self.granted_at = time.monotonic()
+        self._observer.granted(quorum, self._tag.replica_id)
+        return bytes(response.SerializeToString())
+
+    def _offer_if_behind(self) -> None:
+        step = self._asking_for
+        if step is None or step == self._offered:
+            return
+        if step < self._tag.floor or not self._has_asked:
+            self._offered = step
+            self._observer.offered(step)
+
+    def _give_up_last_quorum(self) -> None:
+        if self._last and self._intact:
+            self._intact = False
+            self._observer.doomed(self._last)
+
+    def _neighbours(self) -> list[str]:
+        if self._last is None:
+            return []
+        gone = {t.replica_id for t in self._last.tags if t.attempt <= self._dead.get(t.group, -1)}
+        names = [name for name, own_id in self._last.names.items() if own_id not in gone]
+        own = self._alias or self._tag.replica_id
+        start = names.index(own) if own in names else 0
+        return (names[start:] + names[:start])[:_MAX_VOUCHED]

@@ -1,0 +1,185 @@
+"""Staying with a run until it ends, and telling what happens.
+
+One `_Story` does the telling. Its events come from a runner in this process or, on a remote
+platform, from the history.
+"""
+
+import collections
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ftjobs.control import fold
+from ftjobs.control.narration import Narrator, stamped
+from ftjobs.control.state import RunState
+from ftjobs.control.status import describe
+from ftjobs.history.rank_logs import LogReader
+from ftjobs.history.records import HistoryReader
+from ftjobs.history.run_dir import RunDir, has_ended
+from ftjobs.model.client_messages import RunStatus, StopRun
+from ftjobs.model.errors import UnreachableError
+from ftjobs.model.events import Outcome
+from ftjobs.model.terminal import printable
+from ftjobs.platforms.access import Access
+
+Say = Callable[[str], object]
+Show = Callable[[RunStatus], object]
+
+_REFRESH_SECS = 0.25
+_RETRY_SECS = 2
+_SILENCE_SECS = 3
+_MAX_LOG_BYTES_PER_REFRESH = 16_000
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    message: str
+    # The last lines of the worker that made the run fail.
+    log_tail: str
+    # By SIGINT or SIGTERM to this process.
+    interrupted: bool
+    # The run compared its groups' state, so its report has a verdict worth reading.
+    verified: bool
+
+
+def attend(
+    access: Access, status: Callable[[], RunStatus], say: Say, show: Show | None
+) -> Ending | None:
+    with _Story(access.run, say, show) as story:
+        if access.can_host_runner:
+            state, interrupted = _host(access, story)
+        else:
+            state, interrupted = _follow(access, status, story)
+    if state.ending is None or not state.ended:
+        return None
+    access.clean_up()
+    end = state.ending
+    return Ending(end.outcome, end.message, end.log_tail, interrupted, state.plan.verify)
+
+
+def request_stop(access: Access) -> None:
+    try:
+        access.call(StopRun())
+    except UnreachableError:
+        from ftjobs.runner.in_process import stop_run
+        from ftjobs.runner.lease import RunnerAliveError
+
+        try:
+            access.stop_without_runner(stop_run)
+        except RunnerAliveError:  # one has started meanwhile
+            access.call(StopRun())
+
+
+class _Story:
+    """It speaks from a thread of its own, so that a blocked terminal cannot hold up a restart."""
+
+    def __init__(self, run: RunDir, say: Say, show: Show | None) -> None:
+        self.log = LogReader(run, group=0, rank=0)
+        self.lines: collections.deque[str] = collections.deque(maxlen=10_000)
+        self._say = say
+        self._show = show
+        self._status: RunStatus | None = None
+        self._last_note = ""
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._speak, daemon=True)
+
+    def __enter__(self) -> "_Story":
+        collections.deque(self.log.read(at_most_bytes=0), maxlen=0)  # skips a resumed run's past
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def narrator(self, state: RunState) -> Narrator:
+        return Narrator(state, self.lines.append, progress=self._show is None)
+
+    def update(self, state: RunState) -> None:
+        if self._show and self._status is None:
+            self._status = describe(state, runner_alive=True)
+
+    def note(self, line: str) -> None:
+        if line != self._last_note:
+            self._last_note = line
+            self.lines.append(stamped(time.time(), printable(line)))
+
+    def _speak(self) -> None:
+        final = False
+        with contextlib.suppress(OSError):
+            while not final:
+                final = self._closing.wait(_REFRESH_SECS)
+                log = self.log.read(final, _MAX_LOG_BYTES_PER_REFRESH)
+                news = [f"[group 0] {printable(line.text)}" for line in log]
+                while self.lines:
+                    news.append(self.lines.popleft())
+                if news:
+                    self._say("\n".join(news))
+                if self._show and self._status:
+                    self._show(self._status)
+                    self._status = None
+
+
+def _host(access: Access, story: _Story) -> tuple[RunState, bool]:
+    from ftjobs.runner.in_process import host_runner
+    from ftjobs.runner.main_loop import Runner
+
+    def prepare(runner: Runner) -> None:
+        runner.journal.listeners.append(story.narrator(runner.state))
+        runner.on_tick.append(lambda: story.update(runner.state))
+
+    return host_runner(access.backend, prepare, story.lines.append)
+
+
+def _follow(
+    access: Access, status: Callable[[], RunStatus], story: _Story
+) -> tuple[RunState, bool]:
+    """SIGINT and SIGTERM stop the run. A lost terminal or network leaves it training."""
+    reader = HistoryReader(access.run.history)
+    state = fold.replay(*reader.read_from_start())
+    narrate, heard_at, stop_sent = story.narrator(state), time.monotonic(), False
+    with _interruptions() as interrupted:
+        while not state.ended:
+            given_up = False
+            try:
+                if interrupted.is_set() and not (stop_sent and status().runner_alive):
+                    request_stop(access)
+                    stop_sent = True
+                # A run that never had a runner has no logs, and may have no way to read any.
+                never_ran = state.generation == 0 and has_ended(access.run)
+                access.refresh(logs=None if never_ran else story.log.pattern)
+                if time.monotonic() - heard_at > _SILENCE_SECS:
+                    heard_at, now = time.monotonic(), status()
+                    if not (now.runner_alive or now.ended):
+                        given_up = not (why := access.why_no_runner())
+                        story.note(why or "its runner has been deleted")
+            except UnreachableError as error:
+                story.note(f"warning: {error}")
+                given_up = interrupted.is_set()
+                interrupted.wait(_RETRY_SECS)
+            for event in reader.read():
+                fold.apply(state, event)
+                narrate(event)
+                heard_at = time.monotonic()
+            story.update(state)
+            if given_up and not state.ended:
+                run_id = access.run.run_id
+                raise UnreachableError(f"{run_id} has not ended; run `ftjobs stop {run_id}`")
+            time.sleep(_REFRESH_SECS)
+    return state, interrupted.is_set()
+
+
+@contextlib.contextmanager
+def _interruptions() -> Iterator[threading.Event]:
+    interrupted = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    before = {number: signal.signal(number, lambda *_: interrupted.set()) for number in numbers}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

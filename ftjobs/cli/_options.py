@@ -1,0 +1,128 @@
+"""Options that several commands share, and the configuration that they add up to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ftjobs.model.errors import UsageError
+from ftjobs.model.platforms import PLATFORMS
+
+if TYPE_CHECKING:
+    from ftjobs.model.config import RunConfig
+
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
+
+
+class _PositiveNumber(click.ParamType):  # type: ignore[type-arg]
+    name = "number"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        number = float(click.FLOAT.convert(value, param, ctx))
+        if not 0 < number < math.inf:
+            self.fail(f"{value} is not a positive number", param, ctx)
+        return number
+
+
+POSITIVE = _PositiveNumber()
+NUMBER = click.IntRange(min=0)
+
+
+def stack(*decorators: Callable[[Any], Any]) -> Callable[[Decorated], Decorated]:
+    def apply(function: Decorated) -> Decorated:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def complete_run(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from ftjobs.api import runs
+
+    return [run.id for run in runs() if run.id.startswith(typed)]
+
+
+run_argument = click.argument("run", required=False, shell_complete=complete_run)
+
+
+class ScriptCommand(click.Command):
+    """Keeps what follows `--` apart, which click would mistake for SCRIPT when there is none."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        remaining = super().parse_args(ctx, args[:split])
+        ctx.params["args"] = args[split + 1 :] if "--" in args else None
+        return remaining
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", "[SCRIPT | -m MODULE]", "[-- ARGS]"]
+
+
+config_options = stack(
+    click.argument("script", required=False, type=click.Path()),
+    click.option("-m", "--module", help="Run a module, as `python -m` would."),
+    click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="A job file."),
+    click.option(
+        "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a job-file key."
+    ),
+    click.option("--name", help="The run's name. Default: the script's."),
+    click.option(
+        "--scheduler",
+        type=click.Choice(["auto", *PLATFORMS]),
+        help="auto is Slurm when its controller answers, otherwise local.",
+    ),
+    click.option("--replica-count", type=int, help="Replica groups. Default: 2."),
+    click.option("--min-replicas", type=int, help="Groups needed for a step. Default: 1."),
+    click.option("--nodes", type=int, help="Nodes per group. Default: 1."),
+    click.option(
+        "--nproc-per-node", metavar="N|auto|cpu|gpu", help="Workers per node. Default: 1."
+    ),
+    click.option("--max-restarts", type=int, help="Over the whole run. Default: no limit."),
+    click.option("--workspace-dir", type=click.Path(), help="The workers' working directory."),
+    click.option("--env", multiple=True, metavar="K=V", help="A variable for the workers."),
+    click.option("--no-python", is_flag=True, default=None, help="Run SCRIPT as a program."),
+    click.option("--lighthouse", metavar="URL", help="Your own. Default: $TORCHFT_LIGHTHOUSE."),
+    click.option("--verify", is_flag=True, default=None, help="Compare the groups' state."),
+    click.option(
+        "--process-group",
+        type=click.Choice(["gloo", "nccl", "baby-gloo", "baby-nccl"]),
+        help="Between groups. Default: NCCL with a GPU, otherwise Gloo.",
+    ),
+    click.option("--enable-semi-sync", type=bool, metavar="BOOL", help="Sync every few steps."),
+    click.option(
+        "--semi-sync-method",
+        type=click.Choice(["diloco", "local_sgd"]),
+        help="Naming one enables semi-sync.",
+    ),
+    click.option("--num-fragments", type=int, help="DiLoCo's model fragments. Default: 2."),
+)
+job_options = stack(
+    config_options,
+    click.option("--detach", is_flag=True, help="Run the runner as a job, and return."),
+    click.option("--dry-run", is_flag=True, help="Show what would be submitted."),
+)
+
+
+def config_from(options: dict[str, Any], defaults: dict[str, Any] | None = None) -> RunConfig:
+    from ftjobs.model.config_loading import load_config
+
+    flags = dict(options)
+    file, settings = flags.pop("config"), flags.pop("settings")
+    flags["env"] = dict(map(_split_variable, flags["env"]))
+    flags["lighthouse"] = {"address": flags["lighthouse"]}
+    flags["recovery"] = {"max_restarts": flags.pop("max_restarts")}
+    return load_config(file, settings, flags, defaults)
+
+
+def _split_variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError("--env: expected NAME=VALUE")  # the text may be a secret
+    return name, value

@@ -1,0 +1,50 @@
+"""A run's status as a table."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ftjobs.model.client_messages import GroupStatus, RunStatus
+from ftjobs.model.events import group_label
+from ftjobs.model.terminal import printable
+
+_COLOURS = {"training": "green", "ready": "green", "completed": "green", "abandoned": "red"}
+
+
+def plain_table(*columns: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    return table
+
+
+def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
+    """When rows must go, those of groups that are training go first."""
+    training = sum(group.state == "training" for group in status.groups)
+    headline = f"{status.run_id} on {status.scheduler}: {status.state}, step {status.step}"
+    if not status.ended:
+        headline += f", {training} of {status.replica_count} groups training"
+    rows = status.groups
+    if len(rows) > max_rows:
+        rows = sorted(rows, key=lambda group: group.state == "training")[:max_rows]
+    table = plain_table("JOB", "STATE", "RESTARTS", "ID", "HOSTS", "DETAIL")
+    for group in filter(None, [status.lighthouse, *sorted(rows, key=lambda group: group.group)]):
+        table.add_row(*_cells(group))
+    lines = [Text(headline, "bold"), *([Text(printable(status.message))] if status.message else [])]
+    hidden = len(status.groups) - len(rows)
+    return Group(
+        *lines,
+        table,
+        *([Text(f"and {hidden} more; `status --json` has them all")] if hidden else []),
+    )
+
+
+def _cells(group: GroupStatus) -> list[Text]:
+    return [
+        Text(group_label(group.group)),
+        Text(group.state, _COLOURS.get(group.state, "yellow")),
+        Text(str(group.restarts)),
+        Text(group.job_id or ""),
+        Text(",".join(dict.fromkeys(group.hosts))),
+        Text(printable(group.detail)),
+    ]

@@ -1,0 +1,114 @@
+"""`ftjobs punish`."""
+
+import time
+from typing import Any
+
+import click
+
+from ftjobs.cli._options import NUMBER, POSITIVE, complete_run, stack
+from ftjobs.model.errors import EXIT_FAILED, FtjobsError, UnreachableError
+
+_common = stack(
+    click.option("--run", shell_complete=complete_run, help="Default: the only live run."),
+    click.option(
+        "--fault",
+        default="cancel",
+        show_default=True,
+        help="A fault, a mix such as sigkill=3,pause=1, or llama3. See `punish --help`.",
+    ),
+    click.option(
+        "--group", "groups", type=NUMBER, multiple=True, metavar="N", help="Hit only these."
+    ),
+    click.option("--protect", type=NUMBER, multiple=True, metavar="N", help="Never hit these."),
+    click.option("--node", type=NUMBER, metavar="N", help="The node within the group."),
+    click.option("--rank", type=NUMBER, metavar="N", help="The rank within the group."),
+    click.option("--fault-secs", type=POSITIVE, help="How long a timed fault lasts."),
+    click.option("--seed", type=int, help="Makes the times, faults and targets repeatable."),
+)
+_selective = stack(
+    click.option(
+        "--burst", type=click.IntRange(min=1), default=1, metavar="N", help="Groups to hit at once."
+    ),
+    click.option(
+        "--during",
+        type=click.Choice(["heal", "heal-source"]),
+        help="Wait for a heal, and hit the healing group or the one that it heals from.",
+    ),
+    click.option(
+        "--allow-last-holder", is_flag=True, help="May take the last group that holds the state."
+    ),
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+def punish() -> None:
+    """Inject failures into a run.
+
+    \b
+    job            cancel, preempt
+    node           kill-node, freeze-node
+    process        sigkill, sigterm, segfault, exception, oom, pause, deadlock, slow
+    communication  collective-error, abort-comms, kill-comms-process, partition
+    control        lighthouse, runner
+    """
+
+
+@punish.command("kill_one")
+@_common
+@_selective
+def kill_one(**options: Any) -> int:
+    """Hit one group. It waits rather than take the last one that holds the state."""
+    return _strike_once(**options)
+
+
+@punish.command("kill_all")
+@_common
+def kill_all(**options: Any) -> int:
+    """Hit every group, queued ones too. Training goes on from the script's checkpoint."""
+    return _strike_once(**options, burst=None, allow_last_holder=True)
+
+
+@punish.command("kill_loop")
+@_common
+@_selective
+@click.option(
+    "--mtbf-secs", type=POSITIVE, default=300, show_default=True, help="The mean interval."
+)
+@click.option(
+    "--distribution",
+    type=click.Choice(["exponential", "uniform", "fixed"]),
+    default="exponential",
+    show_default=True,
+    help="Of the intervals.",
+)
+@click.option(
+    "--num-failures", type=click.IntRange(min=1), metavar="N", help="Stop after this many."
+)
+@click.option("--duration-secs", type=POSITIVE, help="Stop after this long.")
+@click.option(
+    "--replay", metavar="RUN", shell_complete=complete_run, help="Repeat that run's faults instead."
+)
+def kill_loop(run: str | None, replay: str | None, **options: Any) -> None:
+    """Hit groups again and again, until stopped or until the run ends."""
+    from ftjobs.api import Run
+
+    handle, past = Run(run), Run(replay) if replay else None
+    _say(f"punishing {handle.id}")
+    hits = handle.punish(**options, replay=past, say=_say)
+    _say(f"done: {sum(hit.missed is None for hit in hits)} fault(s) delivered")
+
+
+def _strike_once(run: str | None, **options: Any) -> int:
+    from ftjobs.api import Run
+
+    handle = Run(run)
+    status = handle.status()
+    if not (status.ended or status.runner_alive) and status.state != "starting":
+        raise UnreachableError(f"no runner answers for {handle.id}; `ftjobs resume` starts one")
+    if not (hits := handle.punish(**options, say=_say)):
+        raise FtjobsError(f"{handle.id} ended before the fault could be injected")
+    return EXIT_FAILED if all(hit.missed for hit in hits) else 0
+
+
+def _say(line: str) -> None:
+    click.echo(f"{time.strftime('%H:%M:%S')} {line}")

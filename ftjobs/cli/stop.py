@@ -1,0 +1,15 @@
+"""`ftjobs stop`."""
+
+import click
+
+from ftjobs.cli._options import run_argument
+
+
+@click.command()
+@run_argument
+def stop(run: str | None) -> None:
+    """End a run and all its jobs, even if its runner is dead."""
+    from ftjobs.api import Run
+
+    handle = Run(run)
+    click.echo(f"{handle.id}: {handle.stop().state}")

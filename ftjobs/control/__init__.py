@@ -1,0 +1,1 @@
+"""Every decision about a run, as pure functions of its history. Nothing here does I/O."""

@@ -1,0 +1,45 @@
+"""What the state asks of each agent."""
+
+from ftjobs.control.policy.failures import stop_order
+from ftjobs.control.state import RunState
+from ftjobs.model.agent_messages import HOLD, Assignment, Facts, Stop
+
+# Relays remember dead attempts, so after one full list they are told only of recent ones.
+_RECENT_SECS = 10
+
+
+def assignment_for(state: RunState, group_number: int, launch_number: int) -> Assignment:
+    """The agents of a superseded launch get no attempt, which fences them off."""
+    group = state.groups.get(group_number)
+    launch = group.find_launch(launch_number) if group else None
+    if group is None or launch is None:
+        return Assignment(leave=True)
+    assignment = Assignment(replica_count=state.replica_count, leave=launch.retired is not None)
+    attempt = group.live_attempt
+    if attempt and attempt.launch is launch:
+        assignment.attempt = attempt.number
+        assignment.store_address = attempt.address
+        if attempt.stopping:
+            assignment.stop = stop_order(attempt.stopping.cause, state.plan.recovery)
+        if state.killing:
+            assignment.stop = Stop.at_once()
+    return assignment
+
+
+def floor(state: RunState) -> int:
+    return HOLD if state.rolling_back or not state.gathered else state.step
+
+
+def current_facts(state: RunState, now: float | None = None) -> Facts:
+    """What relays need to know. With `now`, attempts that died long ago are left out."""
+    address, generation = state.lighthouse()
+    return Facts(
+        lighthouse=address,
+        generation=generation,
+        floor=floor(state),
+        dead={
+            group: attempt
+            for group, (attempt, at) in state.dead.items()
+            if now is None or now - at < _RECENT_SECS
+        },
+    )

@@ -1,0 +1,272 @@
+"""Applies events to the state. It only notes facts; every decision is the policy's."""
+
+from collections.abc import Iterable
+
+from ftjobs.control.state import Attempt, FailedRounds, Group, Launch, Reason, RunState
+from ftjobs.model import events as ev
+from ftjobs.model.causes import CAUSES
+
+_MAX_ERRORS_KEPT = 3
+
+
+def replay(header: ev.RunCreated, events: Iterable[ev.Event]) -> RunState:
+    state = RunState.new(header)
+    for event in events:
+        apply(state, event)
+    return state
+
+
+def apply(state: RunState, event: ev.Event) -> bool:
+    """Returns False, and changes nothing, if the event's launch or attempt is already over."""
+    if type(event) is ev.StepCommitted:
+        _apply_step(state, event)
+    elif isinstance(event, ev.LaunchEvent):
+        return event.group in state.groups and _apply_to_launch(state, event)
+    elif isinstance(event, ev.AttemptEvent):
+        return event.group in state.groups and _apply_to_attempt(state, event)
+    else:
+        _apply_to_run(state, event)
+    return True
+
+
+def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
+    if event.step <= state.step and event.quorum_id < state.quorum_id:
+        # An older quorum committed this step too. The report shows that, and the state ignores it.
+        return
+    if event.quorum_id == state.quorum_id and event.step == state.step + 1:
+        state.longest_healthy_gap = max(state.longest_healthy_gap, event.at - state.step_at)
+    state.step, state.step_at, state.quorum_id = event.step, event.at, event.quorum_id
+    state.high_water = max(state.high_water, event.step)
+    if state.failed_rounds.rounds or state.failed_rounds.errors:
+        state.failed_rounds = FailedRounds()
+    if event.members is not None:
+        state.members = event.members
+        inside = {number for first, last in event.members for number in range(first, last + 1)}
+        for number in state.groups.keys() - inside:
+            if attempt := state.groups[number].attempt:
+                attempt.holds = False
+
+
+def _apply_to_run(state: RunState, event: ev.Event) -> None:
+    match event:
+        case ev.RunnerStarted():
+            state.generation = event.generation
+            for launch in state.launches():
+                launch.connected.clear()
+                launch.unconfirmed = launch.job_id is None
+        case ev.Scaled():
+            for number in range(state.replica_count, event.replica_count):
+                group = state.groups.setdefault(number, Group(number))
+                group.abandoned = group.setback = group.rejection = None
+                group.setbacks = group.strikes = group.failure_number = 0
+            state.replica_count = event.replica_count
+        case ev.GroupAbandoned():
+            state.groups[event.group].abandoned = event.reason
+        case ev.StepFailed() if event.step > state.step:
+            failed = state.failed_rounds
+            failed.since = failed.since if failed.rounds else event.at
+            failed.rounds = failed.rounds + 1 if event.unexplained else 0
+        case ev.GroupsGathered():
+            state.gathered = True
+        case ev.RollbackStarted():
+            state.rolling_back = True
+            state.rollbacks += 1
+            offered = any(g.live_attempt and g.live_attempt.offer for g in state.groups.values())
+            state.first_offer_at = event.at if offered else None
+        case ev.RollbackEnded():
+            state.rolling_back = False
+            state.step = event.step
+            for group in state.groups.values():
+                if (attempt := group.attempt) and attempt.offer is not None:
+                    attempt.holds = 0 < event.step <= attempt.offer
+        case ev.RunEnding():
+            state.killing = state.grace_over
+            state.grace_over = state.ending is not None or event.outcome != "succeeded"
+            state.ending = state.ending or event
+        case ev.RunEnded():
+            state.ended = True
+        case ev.StateCompared():
+            state.diverged.update((event.rank, entry) for entry in event.diverged)
+        case ev.FaultInjected():
+            state.fault_count = event.fault + 1
+
+
+def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
+    group = state.groups[event.group]
+    if isinstance(event, ev.LaunchRequested):
+        group.launches.append(Launch(group.number, event.launch, event.at, event.exclude))
+        group.launch_count = event.launch + 1
+        return True
+    launch = group.find_launch(event.launch)
+    if launch is None:
+        return False
+    match event:
+        case ev.LaunchSubmitted():
+            launch.job_id, launch.unconfirmed = event.job_id, False
+            group.rejection = None
+        case ev.SubmitFailed():
+            launch.unconfirmed, launch.gone = not event.rejected, event.rejected
+            launch.waiting_reason = event.message
+            if event.rejected and launch.exclude:  # perhaps too few nodes were left
+                state.bad_hosts.clear()
+                _note_trouble(launch, Reason("requeued", event.message, event.at))
+            elif event.rejected:
+                group.rejection = event.message
+                _note_trouble(launch, Reason("job-failed", event.message, event.at))
+        case ev.JobSeen():
+            if launch.waiting_reason and not event.reason:
+                launch.running_since = None  # its last node starts only now
+            launch.waiting_reason = event.reason
+            launch.expires_at, launch.time_limit_secs = event.expires_at, event.time_limit_secs
+            launch.running_since = (launch.running_since or event.at) if event.running else None
+        case ev.JobEnded():
+            if launch.gone:
+                return False
+            launch.gone = True
+            _note_trouble(launch, Reason(event.cause, event.detail, event.at))
+            if (
+                event.cause == "cancelled"
+                and launch.retired
+                and launch.retired.cause == "terminated"
+            ):
+                _count_failure(state, group)
+        case ev.AgentConnected():
+            launch.hosts[event.node] = event.host
+            launch.workers_per_node = event.workers
+            launch.connected.add(event.node)
+            launch.running_since = launch.running_since or event.at
+        case ev.AgentLeaving():
+            detail = f"the agent on {launch.hosts.get(event.node, 'its node')} was told to leave"
+            return _note_trouble(launch, Reason("terminated", detail, event.at))
+        case ev.AgentLost():
+            launch.lost.add(event.node)
+            launch.connected.discard(event.node)
+            host = launch.hosts.get(event.node)
+            silent = event.cause == "node-lost"
+            detail = f"the agent on {host} {'fell silent' if silent else 'died'}"
+            if _note_trouble(launch, Reason(event.cause, detail, event.at)) and silent:
+                launch.suspect_host = host
+        case ev.LaunchRetired():
+            launch.retired = Reason(event.cause, event.detail, event.at)
+            if event.avoid_host:
+                state.bad_hosts[event.avoid_host] = event.at
+            _charge(state, group, launch, launch.retired)
+    if launch.gone and launch.retired:
+        group.launches.remove(launch)
+    return True
+
+
+def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
+    group = state.groups[event.group]
+    if isinstance(event, ev.AttemptStarted):
+        launch = group.find_launch(event.launch)
+        if launch is None:
+            return False
+        group.attempt = Attempt(event.attempt, launch, event.at, state.high_water, state.rollbacks)
+        group.setback, launch.charged = None, False
+        return True
+    attempt = group.live_attempt
+    if attempt is None or attempt.number != event.attempt:
+        return False
+    match event:
+        case ev.ServiceReady():
+            attempt.address = event.address
+        case ev.StepOffered():
+            attempt.offer, attempt.has_asked = event.step, True
+            attempt.holds = 0 < state.step <= event.step
+            if state.first_offer_at is None:
+                state.first_offer_at = event.at
+        case ev.QuorumJoined():
+            attempt.joined, attempt.offer = True, None
+        case ev.HealStarted():
+            attempt.healing, attempt.holds, attempt.offer = True, False, None
+            attempt.heals += 1
+        case ev.RoundsFailing():
+            return _note_error(state, attempt, event)
+        case ev.StateHeld():
+            attempt.committed = attempt.holds = True
+            attempt.healing, attempt.offer = False, None
+            attempt.heals, attempt.error = 0, ""
+        case ev.HangDetected():
+            attempt.trouble = attempt.trouble or Reason(event.cause, event.detail, event.at)
+        case ev.WorkerFailed():
+            if attempt.trouble or attempt.stopping:
+                return False  # a consequence of the first failure
+            attempt.trouble = Reason("crashed", event.detail, event.at)
+            attempt.launch.suspect_host = attempt.launch.hosts.get(event.node)
+            group.log_tail = state.last_log_tail = event.log_tail
+        case ev.WorkersExited():
+            attempt.exited.add(event.node)
+            if event.completed:
+                attempt.completed.add(event.node)
+            if event.log_tail:
+                group.log_tail = state.last_log_tail = event.log_tail
+        case ev.AttemptStopping():
+            attempt.stopping = Reason(event.cause, event.detail, event.at)
+            _charge(state, group, attempt.launch, attempt.stopping)
+            _excuse_failed_rounds(state)
+            if CAUSES[event.cause].fatal:
+                _note_dead(state, group, attempt, event.at)
+        case ev.AttemptEnded():
+            attempt.ended = True
+            if attempt.stopping and attempt.stopping.cause != "completed":
+                _note_dead(state, group, attempt, event.at)
+    return True
+
+
+def _note_error(state: RunState, attempt: Attempt, event: ev.RoundsFailing) -> bool:
+    """False if it is not worth a record. A thousand groups would all report the same failure."""
+    errors = state.failed_rounds.errors
+    is_among_first = event.group not in errors and len(errors) < _MAX_ERRORS_KEPT
+    if is_among_first:
+        errors[event.group] = event.error
+    elif attempt.holds or attempt.error:
+        return False
+    if not attempt.holds:
+        attempt.error = event.error
+    return True
+
+
+def _excuse_failed_rounds(state: RunState) -> None:
+    """Rounds and heals fail whenever a member goes, so the count starts again."""
+    state.failed_rounds.rounds = 0
+    for group in state.groups.values():
+        if group.attempt:
+            group.attempt.heals = 0
+
+
+def _note_trouble(launch: Launch, reason: Reason) -> bool:
+    is_first = launch.trouble is None and launch.retired is None
+    if is_first:
+        launch.trouble = reason
+    return is_first
+
+
+def _note_dead(state: RunState, group: Group, attempt: Attempt, at: float) -> None:
+    if group.number != ev.LIGHTHOUSE:
+        state.dead[group.number] = (attempt.number, at)
+
+
+def _charge(state: RunState, group: Group, launch: Launch, reason: Reason) -> None:
+    attempt = group.attempt
+    if attempt and attempt.launch is launch and not launch.charged:
+        worked = attempt.committed or group.number == ev.LIGHTHOUSE
+        if worked and state.high_water > attempt.high_water_at_start:
+            group.setbacks = group.strikes = launch.failures = 0
+    blame = CAUSES[reason.cause].blame
+    if launch.charged or blame == "plan":
+        return
+    launch.charged = True
+    group.setback = reason
+    group.setbacks += 1
+    if blame == "script":
+        group.strikes += 1
+        launch.failures += 1
+    if blame != "nobody":
+        _count_failure(state, group)
+
+
+def _count_failure(state: RunState, group: Group) -> None:
+    if group.number != ev.LIGHTHOUSE:
+        state.failures += 1
+        group.failure_number = state.failures

@@ -1,0 +1,50 @@
+"""Every restart decision, as a pure function of the state and the time."""
+
+from ftjobs.control.policy import (
+    budget,
+    ending,
+    failed_rounds,
+    failures,
+    launching,
+    rollback,
+    time_limits,
+)
+from ftjobs.control.state import RunState
+from ftjobs.model.events import Event
+
+# In order of precedence. A rule can rely on those above it having nothing left to do.
+_CHECKLIST = (
+    ending.notice_completion,
+    failures.retire_broken_launches,
+    failures.stop_broken_attempts,
+    failures.end_stopped_attempts,
+    ending.wind_down,
+)
+_WHILE_TRAINING = (
+    budget.abandon_spent_groups,
+    budget.fail_hopeless_run,
+    failed_rounds.stop_groups_that_cannot_join,
+    failed_rounds.break_the_loop,
+    launching.retire_unwanted_groups,
+    rollback.begin,
+    rollback.restart_stale_attempts,
+    rollback.accept_best_offer,
+    time_limits.rotate_groups,
+    time_limits.replace_lighthouse,
+    launching.leave_bad_nodes,
+    launching.request_launches,
+    launching.start_attempts,
+    launching.gather_groups,
+)
+
+
+def decide(state: RunState, now: float) -> list[Event]:
+    """The next decisions. Apply them and ask again, until there are none."""
+    if state.ended:
+        return []
+    for rule in _CHECKLIST + (() if state.ending else _WHILE_TRAINING):
+        if decisions := list(rule(state, now)):
+            for decision in decisions:
+                decision.at = now
+            return decisions
+    return []

@@ -1,0 +1,57 @@
+"""Heals and rounds that keep failing although no member has died. The cheapest cure comes first."""
+
+from collections.abc import Iterator
+
+from ftjobs.control.state import Group, RunState
+from ftjobs.model import events as ev
+
+_MAX_HEALS = 3
+_MAX_ROUNDS = 5
+# Before the first commit there is no state to lose, and the script is the likely cause.
+_PATIENCE_BEFORE_TRAINING_SECS = 10
+
+
+def summary(state: RunState) -> str:
+    if not state.failed_rounds.errors:
+        return ""
+    return f"step {state.step + 1} keeps failing{_errors(state)}"
+
+
+def stop_groups_that_cannot_join(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Restarts a group that heals and never commits. Its restart budget then ends the loop."""
+    for group in state.groups.values():
+        attempt = group.attempt
+        if not (attempt and attempt.healing and attempt.running and state.holders()):
+            continue
+        if attempt.heals > _MAX_HEALS:
+            why = _errors(state) or (attempt.error and f": {attempt.error}")
+            yield _stop(group, f"{_MAX_HEALS} heals in a row led to no commit{why}")
+        elif state.failed_rounds.rounds >= _MAX_ROUNDS:
+            yield _stop(group, f"it healed, but {summary(state) or 'no round commits'}")
+
+
+def break_the_loop(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Restarts the suspect, or ends the run. It waits first, because network trouble can pass."""
+    failed, patience = state.failed_rounds, state.plan.recovery.hang_timeout_secs
+    if state.high_water == 0:
+        patience = min(patience, _PATIENCE_BEFORE_TRAINING_SECS)
+    if failed.rounds < _MAX_ROUNDS or now - failed.since < patience:
+        return
+    detail = f"{failed.rounds} rounds in a row failed in {now - failed.since:.0f} s{_errors(state)}"
+    suspect = state.groups[next(iter(failed.errors))] if failed.errors else None
+    if suspect and suspect.holds_state and len(state.holders()) > 1:
+        yield _stop(suspect, detail)
+    else:
+        yield ev.RunEnding(outcome="failed", message=f"no step can be committed: {detail}")
+
+
+def _stop(group: Group, detail: str) -> ev.AttemptStopping:
+    assert group.attempt is not None
+    return ev.AttemptStopping(
+        group=group.number, attempt=group.attempt.number, cause="cannot-commit", detail=detail
+    )
+
+
+def _errors(state: RunState) -> str:
+    first_with = {error: group for group, error in reversed(state.failed_rounds.errors.items())}
+    return "".join(f"; group {group}: {error}" for error, group in reversed(first_with.items()))

@@ -1,0 +1,85 @@
+"""Which groups get a job, and which jobs get an attempt. Restarting in place comes first."""
+
+from collections.abc import Iterator
+
+from ftjobs.control.policy.budget import may_restart
+from ftjobs.control.policy.failures import retire
+from ftjobs.control.state import Group, RunState
+from ftjobs.model import events as ev
+
+AVOID_HOST_SECS = 600
+_FAILURES_PER_LAUNCH = 3
+
+
+def request(state: RunState, group: Group, now: float) -> ev.LaunchRequested:
+    avoid = sorted(host for host, at in state.bad_hosts.items() if now - at < AVOID_HOST_SECS)
+    return ev.LaunchRequested(group=group.number, launch=group.launch_count, exclude=avoid)
+
+
+def retire_unwanted_groups(state: RunState, now: float) -> Iterator[ev.Event]:
+    unwanted = [g for g in state.groups.values() if not state.is_wanted(g) and g.launch]
+    state_is_safe = bool(unwanted) and any(group.holds_state for group in state.trainers())
+    for group in unwanted:
+        if group.launch and (state_is_safe or not group.holds_state):
+            yield retire(group.launch, "abandoned" if group.abandoned else "scaled-down")
+
+
+def leave_bad_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
+    for group in state.groups.values():
+        if group.live_attempt or not (launch := group.launch):
+            continue
+        # If the script has never trained anywhere, it is more likely at fault than the node.
+        if launch.failures >= _FAILURES_PER_LAUNCH and state.high_water > 0:
+            detail = f"{launch.failures} attempts in a row failed there"
+            yield retire(launch, "bad-node", detail, launch.suspect_host)
+        elif (
+            launch.exclude
+            and launch.running_since is None
+            and now - launch.requested_at > AVOID_HOST_SECS
+        ):
+            # It may be waiting for exactly the nodes that it avoids.
+            yield retire(launch, "requeued", "it no longer avoids any node")
+
+
+def request_launches(state: RunState, now: float) -> Iterator[ev.Event]:
+    for group in state.groups.values():
+        if group.launch is None and state.is_wanted(group) and may_restart(state, group, now):
+            # Wait for the failed attempt to end, because only then is it held against the restart
+            # budget.
+            if group.setback and group.live_attempt:
+                continue
+            yield request(state, group, now)
+
+
+def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
+    idle = [group for group in state.groups.values() if not group.live_attempt]
+    # Workers that are still stopping may yet write the checkpoint to go on from.
+    hold_groups = state.lighthouse()[0] is None or (
+        state.rolling_back
+        and any(g.live_attempt and not g.live_attempt.running for g in state.groups.values())
+    )
+    for group in idle:
+        launch = group.launch
+        if launch is None or (hold_groups and group.number != ev.LIGHTHOUSE):
+            continue
+        if state.is_ready(launch) and state.is_wanted(group) and may_restart(state, group, now):
+            number = group.attempt.number + 1 if group.attempt else 0
+            yield ev.AttemptStarted(group=group.number, launch=launch.number, attempt=number)
+
+
+def gather_groups(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Delays the first quorum until every running group has asked, so that none trains alone.
+
+    It does not wait for groups that are queued or have failed already.
+    """
+    if state.gathered or state.first_offer_at is None:
+        return
+    awaited = any(
+        group.launch
+        and group.launch.running_since is not None
+        and group.setbacks == 0
+        and not (group.attempt and group.attempt.has_asked)
+        for group in state.trainers()
+    )
+    if not awaited or now - state.first_offer_at > state.plan.join_timeout_secs:
+        yield ev.GroupsGathered()

@@ -1,0 +1,62 @@
+"""When nobody holds the run's latest step, go on from the best one that anybody can offer.
+
+That is the script's checkpoint, or a group that had fallen behind. Meanwhile relays hold back
+every quorum, so nothing trains from an older step unnoticed.
+"""
+
+from collections.abc import Iterator
+
+from ftjobs.control.state import RunState
+from ftjobs.model import events as ev
+
+
+def begin(state: RunState, now: float) -> Iterator[ev.Event]:
+    if state.step == 0 or state.rolling_back or any(g.holds_state for g in state.groups.values()):
+        return
+    attempts = [group.live_attempt for group in state.groups.values()]
+    # An agent that has not reached this runner yet may have news of a commit.
+    if all(state.is_ready(each.launch) for each in attempts if each and each.running):
+        yield ev.RollbackStarted(step=state.step)
+
+
+def restart_stale_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Restarts attempts from before the rollback, because a newer checkpoint may exist by now."""
+    if not state.rolling_back or state.holders():
+        return
+    for group in state.trainers():
+        attempt = group.live_attempt
+        if not attempt or not attempt.running or attempt.rollbacks_at_start == state.rollbacks:
+            continue
+        may_have_healed = attempt.joined and attempt.offer is None
+        if not attempt.committed and not may_have_healed:
+            yield ev.AttemptStopping(group=group.number, attempt=attempt.number, cause="rollback")
+
+
+def accept_best_offer(state: RunState, now: float) -> Iterator[ev.Event]:
+    if not state.rolling_back:
+        return
+    if state.holders():
+        yield ev.RollbackEnded(step=state.step)
+        return
+    offers, awaited, awaited_with_state = [], False, False
+    for group in state.trainers():
+        attempt = group.live_attempt
+        if attempt and attempt.running and attempt.offer is not None:
+            offers.append(attempt.offer)
+        elif attempt and attempt.running and attempt.joined:
+            awaited = awaited_with_state = True
+        elif group.launch and group.launch.running_since is not None:
+            awaited = True  # a queued group could take hours
+    if not offers:
+        return
+    waited = now - (state.first_offer_at or now)
+    if awaited and waited < state.plan.join_timeout_secs:
+        return
+    if max(offers) > 0 or state.plan.recovery.allow_restart_from_zero:
+        yield ev.RollbackEnded(step=max(offers))
+    elif not awaited_with_state:
+        message = (
+            f"every group was lost at step {state.step}, and the script came back with no "
+            "checkpoint; have it save and load one, or set recovery.allow_restart_from_zero"
+        )
+        yield ev.RunEnding(outcome="failed", message=message, log_tail=state.last_log_tail)

@@ -1,0 +1,200 @@
+"""What the runner knows. All of it follows from the history, so a resumed runner knows the same."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ftjobs.model.causes import Cause
+from ftjobs.model.events import LIGHTHOUSE, GroupRanges, RunCreated, RunEnding
+
+
+@dataclass(frozen=True)
+class Reason:
+    cause: Cause
+    detail: str
+    at: float
+
+
+@dataclass
+class Launch:
+    group: int
+    number: int
+    requested_at: float
+    exclude: list[str]
+    job_id: str | None = None
+    # The job may exist although no id is known, so it must be looked up, and never sent again.
+    unconfirmed: bool = False
+    running_since: float | None = None
+    waiting_reason: str = ""
+    expires_at: float | None = None
+    time_limit_secs: float | None = None
+    hosts: dict[int, str] = field(default_factory=dict)
+    workers_per_node: int = 1
+    # Nodes whose agent has reached the current runner.
+    connected: set[int] = field(default_factory=set)
+    lost: set[int] = field(default_factory=set)
+    # The first sign that the launch is unusable, and the host that gave it.
+    trouble: Reason | None = None
+    suspect_host: str | None = None
+    retired: Reason | None = None
+    gone: bool = False
+    # Attempts in a row that failed here without progress.
+    failures: int = 0
+    # The current failure has been counted, so further signs of it are not.
+    charged: bool = False
+
+
+@dataclass
+class Attempt:
+    number: int
+    launch: Launch
+    started_at: float
+    high_water_at_start: int
+    rollbacks_at_start: int
+    address: str | None = None
+    # The step at which it asks for a quorum, while that is its first or is behind the run.
+    offer: int | None = None
+    has_asked: bool = False
+    joined: bool = False
+    healing: bool = False
+    # Heals begun since its last commit, and since any attempt was last stopped.
+    heals: int = 0
+    # Why its rounds fail, while it has no state.
+    error: str = ""
+    committed: bool = False
+    holds: bool = False
+    trouble: Reason | None = None
+    stopping: Reason | None = None
+    exited: set[int] = field(default_factory=set)
+    completed: set[int] = field(default_factory=set)
+    ended: bool = False
+
+    @property
+    def running(self) -> bool:
+        return self.stopping is None
+
+
+@dataclass
+class Group:
+    number: int
+    # Jobs that are not yet both retired and gone, oldest first.
+    launches: list[Launch] = field(default_factory=list)
+    launch_count: int = 0
+    attempt: Attempt | None = None
+    # Why the group is down, until its next attempt starts.
+    setback: Reason | None = None
+    # Failures in a row with no progress. `setbacks` counts all of them and sets the backoff.
+    # `strikes` counts those blamed on the script, and spends the budget.
+    setbacks: int = 0
+    strikes: int = 0
+    # Its latest failure was the run's Nth. That number is compared with max_restarts.
+    failure_number: int = 0
+    rejection: str | None = None
+    abandoned: str | None = None
+    log_tail: str = ""
+
+    @property
+    def launch(self) -> Launch | None:
+        """The launch in use. Only the lighthouse can have a second one, waiting to take over."""
+        for launch in self.launches:
+            if launch.retired is None:
+                return launch
+        return None
+
+    @property
+    def live_attempt(self) -> Attempt | None:
+        return self.attempt if self.attempt and not self.attempt.ended else None
+
+    @property
+    def holds_state(self) -> bool:
+        attempt = self.attempt
+        return attempt is not None and attempt.holds and attempt.stopping is None
+
+    def has_attempt_in(self, launch: Launch) -> bool:
+        return self.live_attempt is not None and self.live_attempt.launch is launch
+
+    def find_launch(self, number: int) -> Launch | None:
+        return next((launch for launch in self.launches if launch.number == number), None)
+
+
+@dataclass
+class FailedRounds:
+    """Rounds that failed since the last commit."""
+
+    # How many in a row had no fault behind them, and when the first of those ended.
+    rounds: int = 0
+    since: float = 0.0
+    # From the first few groups that had an error. The first is the likeliest culprit, because
+    # the others fail only once it has closed its connections.
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass
+class RunState:
+    plan: RunCreated
+    replica_count: int
+    groups: dict[int, Group] = field(default_factory=dict)
+    generation: int = 0
+    step: int = 0
+    step_at: float = 0.0
+    # The highest step ever. Progress means passing it, so a crash loop cannot hide in rollbacks.
+    high_water: int = 0
+    quorum_id: int = -1
+    members: GroupRanges = field(default_factory=list)
+    longest_healthy_gap: float = 0.0
+    failed_rounds: FailedRounds = field(default_factory=FailedRounds)
+    failures: int = 0
+    rollbacks: int = 0
+    gathered: bool = False
+    rolling_back: bool = False
+    # When the first group asked for a quorum, at the run's start or in the current rollback.
+    first_offer_at: float | None = None
+    # Group to its latest dead attempt, and since when.
+    dead: dict[int, tuple[int, float]] = field(default_factory=dict)
+    # Host to the time at which it was found bad.
+    bad_hosts: dict[str, float] = field(default_factory=dict)
+    diverged: set[tuple[int, str]] = field(default_factory=set)
+    fault_count: int = 0
+    last_log_tail: str = ""
+    ending: RunEnding | None = None
+    grace_over: bool = False
+    killing: bool = False
+    ended: bool = False
+
+    @classmethod
+    def new(cls, plan: RunCreated) -> RunState:
+        state = cls(plan, plan.replica_count)
+        first = 0 if plan.external_lighthouse else LIGHTHOUSE
+        state.groups = {number: Group(number) for number in range(first, plan.replica_count)}
+        return state
+
+    def nodes_of(self, group: int) -> int:
+        return 1 if group == LIGHTHOUSE else self.plan.nodes
+
+    def is_wanted(self, group: Group) -> bool:
+        return group.number < self.replica_count and group.abandoned is None
+
+    def trainers(self) -> list[Group]:
+        """The replica groups that should be running."""
+        return [g for g in self.groups.values() if g.number != LIGHTHOUSE and self.is_wanted(g)]
+
+    def holders(self) -> list[Group]:
+        return [group for group in self.groups.values() if group.holds_state]
+
+    def launches(self) -> Iterator[Launch]:
+        for group in self.groups.values():
+            yield from group.launches
+
+    def is_ready(self, launch: Launch) -> bool:
+        return len(launch.connected) == self.nodes_of(launch.group)
+
+    def lighthouse(self) -> tuple[str | None, int]:
+        """Its URL while it is up, and its generation."""
+        if self.plan.external_lighthouse:
+            return self.plan.external_lighthouse, 0
+        attempt = self.groups[LIGHTHOUSE].attempt
+        if attempt is None:
+            return None, 0
+        is_up = attempt.address and attempt.running
+        return (f"http://{attempt.address}" if is_up else None), attempt.number

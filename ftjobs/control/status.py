@@ -1,0 +1,83 @@
+"""The state, as `ftjobs status` shows it."""
+
+from typing import Any
+
+from ftjobs.control.policy import failed_rounds
+from ftjobs.control.state import Group, RunState
+from ftjobs.model.client_messages import GroupStatus, RunStatus
+from ftjobs.model.events import LIGHTHOUSE
+
+
+def describe(state: RunState, runner_alive: bool) -> RunStatus:
+    lighthouse = state.groups.get(LIGHTHOUSE)
+    groups = [
+        _describe_group(state, group)
+        for group in state.groups.values()
+        if group is not lighthouse and (group.number < state.replica_count or group.launches)
+    ]
+    return RunStatus(
+        run_id=state.plan.run_id,
+        name=state.plan.name,
+        scheduler=state.plan.scheduler,
+        state=_run_state(state, groups),
+        message=state.ending.message if state.ending else failed_rounds.summary(state),
+        runner_alive=runner_alive,
+        created_at=state.plan.at,
+        step=state.step,
+        replica_count=state.replica_count,
+        min_replicas=state.plan.min_replicas,
+        nodes=state.plan.nodes,
+        groups=groups,
+        lighthouse=lighthouse and _describe_group(state, lighthouse),
+        lighthouse_address=state.lighthouse()[0],
+    )
+
+
+def _run_state(state: RunState, groups: list[GroupStatus]) -> Any:
+    if state.ending:
+        return state.ending.outcome if state.ended else "ending"
+    if state.high_water == 0:
+        return "starting"
+    training = sum(group.state == "training" for group in groups)
+    commits = training >= state.plan.min_replicas and not state.failed_rounds.errors
+    return "training" if commits else "recovering"
+
+
+def _describe_group(state: RunState, group: Group) -> GroupStatus:
+    launch = group.launch
+    name, detail = _group_state(state, group)
+    return GroupStatus(
+        group=group.number,
+        state=name,
+        holds_state=group.holds_state,
+        restarts=group.attempt.number if group.attempt else 0,
+        job_id=launch.job_id if launch else None,
+        hosts=[launch.hosts[node] for node in sorted(launch.hosts)] if launch else [],
+        detail=detail,
+    )
+
+
+def _group_state(state: RunState, group: Group) -> tuple[Any, str]:
+    attempt, launch = group.attempt, group.launch
+    if attempt and attempt.running:
+        if group.number == LIGHTHOUSE:
+            return ("ready" if attempt.address else "starting"), ""
+        if attempt.holds and attempt.committed:
+            return "training", ""
+        if attempt.healing and attempt.offer is None:
+            return "healing", attempt.error
+        return ("joining" if attempt.has_asked else "starting"), attempt.error
+    if attempt and attempt.stopping and attempt.stopping.cause == "completed":
+        return "completed", ""
+    if attempt and attempt.stopping and not attempt.ended:
+        return "stopping", attempt.stopping.detail
+    if group.abandoned:
+        return "abandoned", group.abandoned
+    if state.ending or not state.is_wanted(group):
+        return "stopped", ""
+    last_failure = group.setback.detail if group.setback else ""
+    if launch and launch.running_since is None:
+        return "queued", launch.waiting_reason or last_failure
+    if launch and not state.is_ready(launch):
+        return "starting", launch.waiting_reason or "waiting for its agents"
+    return ("restarting" if group.setback else "starting"), last_failure

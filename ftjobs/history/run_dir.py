@@ -1,0 +1,181 @@
+"""Where a run's files are, and how a run is found by name."""
+
+import os
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ftjobs.history.records import encode, read_history
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import AmbiguousRunError, UsageError
+from ftjobs.model.events import RunCreated, group_label
+
+# Short enough that a job's name, with its group and launch, fits in a DNS label.
+_MAX_SLUG = 24
+
+
+class RunnerRecord(BaseModel):
+    """Who holds a runner generation."""
+
+    address: str
+    host: str
+    pid: int
+    # Processes with the same value here share their pids, so one can look the other up.
+    machine: str
+    process_started: float
+    job_name: str | None = None
+    job_id: str | None = None
+    released: bool = False
+
+
+def home() -> Path:
+    return Path(os.environ.get("FTJOBS_HOME") or "~/.ftjobs").expanduser().absolute()
+
+
+def new_run_id(name: str) -> str:
+    """An id that is safe as a directory, a job's name and a DNS label, whatever the name."""
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    if not slug[:1].isalpha():
+        slug = f"run-{slug}"
+    return f"{slug[:_MAX_SLUG].strip('-')}-{secrets.token_hex(3)}"
+
+
+@dataclass(frozen=True)
+class RunDir:
+    path: Path
+
+    @property
+    def run_id(self) -> str:
+        return self.path.name
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def backlogs(self) -> Path:
+        return self.path / "backlogs"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def job_log(self, job_name: str) -> Path:
+        return self.logs / "jobs" / f"{job_name}.log"
+
+    def attempt_logs(self, group: int, attempt: int) -> Path:
+        return self.logs / group_label(group).replace(" ", "-") / f"attempt-{attempt}"
+
+    def create(self, config: RunConfig) -> None:
+        try:
+            (self.logs / "jobs").mkdir(parents=True, exist_ok=True)
+            write_atomically(self.path / "token", secrets.token_hex(32).encode())
+            write_atomically(self.path / "config.json", config.model_dump_json(indent=2).encode())
+            write_atomically(self.history, encode(header_for(self.run_id, config)), mode=0o644)
+        except OSError as error:
+            raise UsageError(
+                f"cannot create {self.path}: {error.strerror}; set FTJOBS_HOME to a writable place"
+            ) from None
+
+    def header(self) -> RunCreated:
+        return read_history(self.history)[0]
+
+    def config(self) -> RunConfig:
+        return RunConfig.model_validate_json(self._read_private("config.json"))
+
+    def token(self) -> str:
+        return self._read_private("token")
+
+    def generation_dir(self, generation: int) -> Path:
+        return self.path / "runners" / str(generation)
+
+    def latest_generation(self) -> int:
+        """The number of the latest runner, or 0 if none has claimed the run."""
+        names = [path.name for path in (self.path / "runners").glob("*")]
+        return max((int(name) for name in names if name.isdecimal()), default=0)
+
+    def runner_record(self, generation: int | None = None) -> RunnerRecord | None:
+        directory = self.generation_dir(generation or self.latest_generation())
+        try:
+            return RunnerRecord.model_validate_json((directory / "runner.json").read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def write_runner_record(self, generation: int, record: RunnerRecord) -> None:
+        path = self.generation_dir(generation) / "runner.json"
+        write_atomically(path, record.model_dump_json().encode(), mode=0o644)
+
+    def _read_private(self, name: str) -> str:
+        try:
+            return (self.path / name).read_text(encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path / name}: {error.strerror}") from None
+
+
+def header_for(run_id: str, config: RunConfig) -> RunCreated:
+    return RunCreated(
+        at=time.time(),
+        run_id=run_id,
+        name=config.name or run_id,
+        scheduler=config.scheduler,
+        replica_count=config.replica_count,
+        min_replicas=config.min_replicas,
+        nodes=config.nodes,
+        external_lighthouse=config.lighthouse.address,
+        join_timeout_secs=config.lighthouse.join_timeout_secs,
+        verify=config.verify,
+        recovery=config.recovery,
+    )
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content)
+    draft.replace(path)
+
+
+def all_runs() -> list[RunDir]:
+    """The most recently active last."""
+    histories = sorted(home().glob("*/history.jsonl"), key=lambda path: path.stat().st_mtime)
+    return [RunDir(history.parent) for history in histories]
+
+
+def has_ended(run: RunDir) -> bool:
+    """Reads only the end of the history, so that finding a run stays cheap."""
+    with run.history.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 100))
+        return file.read().endswith(b',"type":"run_ended"}\n')
+
+
+def find_run(reference: str | None) -> RunDir:
+    """By id, name or directory. A live run wins over ended ones; a tie is an error."""
+    if reference and os.sep in reference and Path(reference, "history.jsonl").is_file():
+        return RunDir(Path(reference).resolve())
+    runs = all_runs()
+    if reference is not None:
+        by_id = [run for run in runs if run.run_id == reference]
+        runs = by_id or [run for run in runs if _name_of(run) == reference]
+    if not runs:
+        which = "" if reference is None else f" {reference!r}"
+        raise UsageError(f"there is no run{which} in {home()}")
+    candidates = [run for run in runs if not has_ended(run)] or runs
+    if len(candidates) > 1:
+        ids = ", ".join(run.run_id for run in reversed(candidates[-10:]))
+        raise AmbiguousRunError(f"several runs fit; name one of them: {ids}")
+    return candidates[0]
+
+
+def _name_of(run: RunDir) -> str | None:
+    try:
+        return run.header().name
+    except UsageError:
+        return None  # one damaged run must not hide the others

@@ -1,0 +1,174 @@
+"""The stream between an agent and the runner.
+
+The runner says what should be, not what to do next. An order can therefore be sent twice, or by a
+resumed runner, and the agent just converges on it.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from ftjobs.model import events
+from ftjobs.model.config import Recovery
+
+# A floor above every step: relays ask for no quorum while groups gather or a rollback is decided.
+HOLD = 1 << 62
+_FAILURE_GRACE_SECS = 5
+
+
+class Round(events.AttemptEvent):
+    """One group's outcome of one round. The runner folds all groups' into one record."""
+
+    type: Literal["round"] = "round"
+    step: int
+    committed: bool
+    quorum_id: int
+    contributors: int
+    # Whether the script's `min_replica_size` was met. It is False if no hook can tell.
+    had_enough_groups: bool = False
+    members: events.GroupRanges
+    # None means with the agent's next pulse, so that a thousand groups do not all report at once.
+    send_after_secs: float | None = Field(0, exclude=True)
+
+
+class Fingerprint(events.AttemptEvent):
+    """`trained` names the tensors that changed since this rank's previous fingerprint."""
+
+    type: Literal["fingerprint"] = "fingerprint"
+    step: int
+    rank: int
+    entries: dict[str, int]
+    trained: list[str] | None = None
+
+
+class Interrupt(events.AttemptEvent):
+    """From a group's relay, through the runner, to its other nodes: this quorum is doomed."""
+
+    type: Literal["interrupt"] = "interrupt"
+    quorum_id: int
+    # Agents of release 0.1 send and need this, and a newer runner can take over their run.
+    peers: tuple[str, ...] = ()
+
+
+Report = Annotated[
+    Round
+    | Interrupt
+    | Fingerprint
+    | events.AgentLeaving
+    | events.ServiceReady
+    | events.HooksInstalled
+    | events.StepOffered
+    | events.QuorumJoined
+    | events.HealStarted
+    | events.StateFetched
+    | events.RoundsFailing
+    | events.WorkerFailed
+    | events.WorkersExited
+    | events.FaultDelivered
+    | events.FaultMissed
+    | events.Notice,
+    Field(discriminator="type"),
+]
+
+
+class Hello(BaseModel):
+    group: int
+    launch: int
+    node: int
+    host: str
+    workers: int = Field(1, ge=1)
+
+
+class Vitals(BaseModel):
+    """A node's ranks as the hang watchdog sees them. `rank` is the likeliest culprit."""
+
+    attempt: int
+    rank: int
+    # Since the rank last did something that counts as progress.
+    idle_secs: float
+    state: Literal["running", "silent", "blocked", "queueing"]
+    # Some rank here waits for others.
+    waiting: bool
+
+
+class Update(BaseModel):
+    """From the agent. Times are on its monotonic clock, so a wrong wall clock does no harm."""
+
+    sent: float = Field(allow_inf_nan=False)
+    hello: Hello | None = None
+    # Numbered, so that what is sent again after a reconnect is not taken twice.
+    reports: list[tuple[int, Report]] = []
+    vitals: Vitals | None = None
+
+
+class Stop(BaseModel):
+    signal: str = "SIGTERM"
+    grace_secs: float
+    # The attempt has failed, so its relay closes at once and the other groups do not wait for it.
+    failed: bool = False
+    dump_stacks: bool = False
+
+    @classmethod
+    def at_once(cls) -> Stop:
+        return cls(signal="SIGKILL", grace_secs=0, failed=True)
+
+    @classmethod
+    def after_failure(cls, recovery: Recovery) -> Stop:
+        """A short grace period: the other ranks are stuck, and waiting for them is downtime."""
+        return cls(grace_secs=min(recovery.stop_grace_secs, _FAILURE_GRACE_SECS), failed=True)
+
+
+class Assignment(BaseModel):
+    type: Literal["assignment"] = "assignment"
+    attempt: int | None = None
+    replica_count: int = 1
+    store_address: str | None = None
+    stop: Stop | None = None
+    # Exit once the workers are gone.
+    leave: bool = False
+
+
+class Facts(BaseModel):
+    """What a relay cannot see for itself."""
+
+    type: Literal["facts"] = "facts"
+    lighthouse: str | None = None
+    generation: int = 0
+    floor: int = 0
+    # Group to its latest dead attempt. Relays add these to what they were told before.
+    dead: dict[int, int] = {}
+
+
+class Ack(BaseModel):
+    type: Literal["ack"] = "ack"
+    through: int
+
+
+class Fault(BaseModel):
+    type: Literal["fault"] = "fault"
+    fault: int
+    kind: events.FaultKind
+    attempt: int
+    rank: int | None = None
+    secs: float | None = None
+
+
+class DumpStacks(BaseModel):
+    type: Literal["dump_stacks"] = "dump_stacks"
+
+
+Order = Annotated[
+    Assignment | Facts | Ack | Fault | Interrupt | DumpStacks, Field(discriminator="type")
+]
+
+
+def to_ranges(groups: list[int]) -> events.GroupRanges:
+    ranges: events.GroupRanges = []
+    for group in sorted(groups):
+        if ranges and group <= ranges[-1][1] + 1:
+            ranges[-1] = (ranges[-1][0], group)
+        else:
+            ranges.append((group, group))
+    return ranges

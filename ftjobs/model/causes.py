@@ -1,0 +1,76 @@
+"""Why an attempt or a job stopped, and what each cause means to the runner and the report."""
+
+from typing import Literal, NamedTuple
+
+Cause = Literal[
+    "crashed",
+    "hung",
+    "startup-timeout",
+    "cannot-commit",
+    "agent-died",
+    "job-failed",
+    "out-of-memory",
+    "node-lost",
+    "cancelled",
+    "terminated",
+    "preempted",
+    "not-submitted",
+    "time-limit",
+    "bad-node",
+    "requeued",
+    "rollback",
+    "scaled-down",
+    "abandoned",
+    "completed",
+    "run-ended",
+]
+
+
+class CauseTraits(NamedTuple):
+    # "script" spends both restart budgets, and "cluster" only `max_restarts`. "nobody" spends
+    # neither, but repeats wait for the backoff. "plan" is the runner's own decision, and is free.
+    blame: Literal["script", "cluster", "nobody", "plan"]
+    # The workers are of no more use, so the other groups are told at once not to wait for them.
+    fatal: bool = False
+    # The workers will not exit by themselves, so their stacks are dumped and they are killed.
+    stuck: bool = False
+    # It is noticed by a silence, so it began before it was seen.
+    silent: bool = False
+    # It is only a symptom, and the scheduler may give the reason later.
+    vague: bool = False
+    # If the scheduler reports it, it replaces what the runner had concluded.
+    authoritative: bool = False
+    # A sound attempt is restarted on purpose, so no injected fault is to blame.
+    deliberate: bool = False
+    # The group is not meant to come back.
+    final: bool = False
+    # Another line of the runner's output already tells of it.
+    quiet: bool = False
+
+
+CAUSES: dict[Cause, CauseTraits] = {
+    # A worker exited with an error, or after a signal that ftjobs passed on.
+    "crashed": CauseTraits("script", fatal=True),
+    "hung": CauseTraits("script", fatal=True, stuck=True, silent=True),
+    "startup-timeout": CauseTraits("script", fatal=True, stuck=True),
+    # Its heals or rounds kept failing, with no fault behind them.
+    "cannot-commit": CauseTraits("script", fatal=True),
+    "agent-died": CauseTraits("script", fatal=True, vague=True),
+    "job-failed": CauseTraits("script", fatal=True),
+    "out-of-memory": CauseTraits("script", authoritative=True),
+    "node-lost": CauseTraits("cluster", fatal=True, silent=True, vague=True, authoritative=True),
+    # Someone else cancelled its job.
+    "cancelled": CauseTraits("cluster"),
+    # Its agent was signalled, and the scheduler has not yet said why.
+    "terminated": CauseTraits("nobody", vague=True),
+    "preempted": CauseTraits("nobody", authoritative=True),
+    "not-submitted": CauseTraits("nobody"),
+    "time-limit": CauseTraits("plan", authoritative=True, deliberate=True),
+    "bad-node": CauseTraits("plan"),
+    "requeued": CauseTraits("plan"),
+    "rollback": CauseTraits("plan", deliberate=True),
+    "scaled-down": CauseTraits("plan", final=True),
+    "abandoned": CauseTraits("plan", final=True, quiet=True),
+    "completed": CauseTraits("plan", final=True),
+    "run-ended": CauseTraits("plan", final=True, quiet=True),
+}

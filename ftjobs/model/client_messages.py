@@ -1,0 +1,101 @@
+"""Requests from the CLI and the punisher to a runner. RunStatus is also `status --json`."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from ftjobs.model.config import Seconds
+from ftjobs.model.events import FaultKind
+
+
+class GroupStatus(BaseModel):
+    group: int
+    state: Literal[
+        "queued",
+        "starting",
+        "joining",
+        "healing",
+        "training",
+        "ready",
+        "stopping",
+        "restarting",
+        "completed",
+        "abandoned",
+        "stopped",
+    ]
+    holds_state: bool
+    restarts: int
+    job_id: str | None
+    hosts: list[str]
+    detail: str
+
+
+class RunStatus(BaseModel):
+    run_id: str
+    name: str
+    scheduler: str
+    state: Literal["starting", "training", "recovering", "ending", "succeeded", "failed", "stopped"]
+    message: str
+    runner_alive: bool
+    created_at: float
+    step: int
+    replica_count: int
+    min_replicas: int
+    nodes: int
+    groups: list[GroupStatus]
+    lighthouse: GroupStatus | None
+    lighthouse_address: str | None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("succeeded", "failed", "stopped")
+
+
+class GetStatus(BaseModel):
+    type: Literal["status"] = "status"
+
+
+class StopRun(BaseModel):
+    type: Literal["stop"] = "stop"
+
+
+class ScaleRun(BaseModel):
+    type: Literal["scale"] = "scale"
+    replica_count: int
+
+
+class Inject(BaseModel):
+    """Hit `groups` now or, with `during`, the next healing group or its source among them."""
+
+    type: Literal["inject"] = "inject"
+    kind: FaultKind
+    groups: list[int] = []
+    node: int | None = Field(None, ge=0)
+    rank: int | None = Field(None, ge=0)
+    # In [0, 1): picks the rank or node where none is named, so that a seed decides it.
+    draw: float = Field(0, ge=0, lt=1)
+    secs: Seconds | None = None
+    during: Literal["heal", "heal-source"] | None = None
+    allow_last_holder: bool = False
+
+
+Request = Annotated[GetStatus | StopRun | ScaleRun | Inject, Field(discriminator="type")]
+
+
+class Hit(BaseModel):
+    """`missed` is why the fault could not be delivered."""
+
+    kind: FaultKind
+    group: int | None
+    node: int | None = None
+    rank: int | None = None
+    missed: str | None = None
+
+
+class Reply(BaseModel):
+    status: RunStatus | None = None
+    hits: list[Hit] = []
+    # The request is wrong, and will stay so.
+    error: str | None = None
+    # The request cannot be met yet.
+    wait: str | None = None

@@ -1,0 +1,450 @@
+"""Everything that can happen to a run. A history is a list of these, one JSON object a line.
+
+Stored histories must open in every later release, so never rename or remove anything without a
+migration. Optional fields can be added freely. A new event or cause raises FORMAT, because the
+previous release cannot read it.
+
+`at` is Unix time on the runner's clock. An agent's events can arrive late, so a history is in
+order of arrival and only nearly in order of `at`.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ftjobs.model.causes import Cause
+from ftjobs.model.config import Recovery
+
+FORMAT = 2
+
+# The lighthouse is launched and restarted like a group, so it has a group number.
+LIGHTHOUSE = -1
+
+Outcome = Literal["succeeded", "failed", "stopped"]
+FaultKind = Literal[
+    "cancel",
+    "preempt",
+    "kill-node",
+    "freeze-node",
+    "sigkill",
+    "sigterm",
+    "segfault",
+    "exception",
+    "oom",
+    "pause",
+    "deadlock",
+    "slow",
+    "collective-error",
+    "abort-comms",
+    "kill-comms-process",
+    "partition",
+    "lighthouse",
+    "runner",
+]
+# Inclusive ranges of group numbers.
+GroupRanges = list[tuple[int, int]]
+
+
+class BaseEvent(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    at: float = 0.0
+
+
+class LaunchEvent(BaseEvent):
+    """About one scheduler job. A group's launches count from 0."""
+
+    group: int
+    launch: int
+
+
+class AttemptEvent(BaseEvent):
+    """About one start of a group's workers. A group's attempts count from 0, across launches."""
+
+    group: int
+    attempt: int
+
+
+# The run
+
+
+class RunCreated(BaseEvent):
+    """The first record. It leaves out arguments and variables, which can hold secrets."""
+
+    type: Literal["run_created"] = "run_created"
+    format: int = FORMAT
+    run_id: str
+    name: str
+    scheduler: str
+    replica_count: int
+    min_replicas: int = 1
+    nodes: int = 1
+    external_lighthouse: str | None = None
+    join_timeout_secs: float = 60
+    verify: bool = False
+    recovery: Recovery = Recovery.model_construct()
+
+
+class RunnerStarted(BaseEvent):
+    type: Literal["runner_started"] = "runner_started"
+    generation: int
+
+
+class Scaled(BaseEvent):
+    type: Literal["scaled"] = "scaled"
+    replica_count: int
+
+
+class RunEnding(BaseEvent):
+    """Nothing starts after this. The first one fixes the outcome.
+
+    Each later one cuts a wait short: first the time to finish, then the time to exit.
+    """
+
+    type: Literal["run_ending"] = "run_ending"
+    outcome: Outcome
+    message: str
+    log_tail: str = ""
+
+
+class RunEnded(BaseEvent):
+    """Every job is gone."""
+
+    type: Literal["run_ended"] = "run_ended"
+
+
+class Notice(BaseEvent):
+    """Something the user should know that changes no state."""
+
+    type: Literal["notice"] = "notice"
+    message: str
+
+
+# Launches
+
+
+class LaunchRequested(LaunchEvent):
+    type: Literal["launch_requested"] = "launch_requested"
+    exclude: list[str] = []
+
+
+class LaunchSubmitted(LaunchEvent):
+    type: Literal["launch_submitted"] = "launch_submitted"
+    job_id: str
+
+
+class SubmitFailed(LaunchEvent):
+    """Unless it was `rejected`, the job may exist all the same."""
+
+    type: Literal["submit_failed"] = "submit_failed"
+    message: str
+    rejected: bool
+
+
+class JobSeen(LaunchEvent):
+    type: Literal["job_seen"] = "job_seen"
+    running: bool
+    reason: str = ""
+    expires_at: float | None = None
+    time_limit_secs: float | None = None
+
+
+class JobEnded(LaunchEvent):
+    """`detail` is in the scheduler's words, and can explain a failure recorded earlier."""
+
+    type: Literal["job_ended"] = "job_ended"
+    cause: Cause
+    detail: str = ""
+
+
+class AgentConnected(LaunchEvent):
+    type: Literal["agent_connected"] = "agent_connected"
+    node: int
+    host: str
+    workers: int = 1
+
+
+class AgentLeaving(LaunchEvent):
+    """The agent was signalled from outside, and is stopping its workers."""
+
+    type: Literal["agent_leaving"] = "agent_leaving"
+    node: int
+
+
+class AgentLost(LaunchEvent):
+    type: Literal["agent_lost"] = "agent_lost"
+    node: int
+    cause: Literal["node-lost", "agent-died"]
+
+
+class LaunchRetired(LaunchEvent):
+    """The launch gets no further attempt, and its job is to be cancelled."""
+
+    type: Literal["launch_retired"] = "launch_retired"
+    cause: Cause
+    detail: str = ""
+    avoid_host: str | None = None
+
+
+class GroupAbandoned(BaseEvent):
+    type: Literal["group_abandoned"] = "group_abandoned"
+    group: int
+    reason: str
+
+
+# Attempts, in the order of a life
+
+
+class AttemptStarted(AttemptEvent):
+    type: Literal["attempt_started"] = "attempt_started"
+    launch: int
+
+
+class ServiceReady(AttemptEvent):
+    """The attempt's TCPStore, or the lighthouse, listens at `address`."""
+
+    type: Literal["service_ready"] = "service_ready"
+    address: str
+
+
+class HooksInstalled(AttemptEvent):
+    """Rank 0 made its Manager. `versions` has torch, torchft and, with a GPU, nccl."""
+
+    type: Literal["hooks_installed"] = "hooks_installed"
+    hooks: list[str]
+    versions: dict[str, str]
+
+
+class StepOffered(AttemptEvent):
+    """The attempt asked for its first quorum, or asked for one while behind the run."""
+
+    type: Literal["step_offered"] = "step_offered"
+    step: int
+
+
+class QuorumJoined(AttemptEvent):
+    """The attempt's first quorum."""
+
+    type: Literal["quorum_joined"] = "quorum_joined"
+
+
+class HealStarted(AttemptEvent):
+    """The attempt is in a quorum that is ahead of it, and fetches `step` from group `source`."""
+
+    type: Literal["heal_started"] = "heal_started"
+    step: int
+    source: int | None = None
+
+
+class StateFetched(AttemptEvent):
+    """One rank has received its part of a heal, in `secs` from its request to its last tensor."""
+
+    type: Literal["state_fetched"] = "state_fetched"
+    rank: int
+    step: int
+    quorum_id: int
+    size_bytes: int
+    secs: float
+
+
+class RoundsFailing(AttemptEvent):
+    """The attempt has failed several rounds in a row. `error` is the latest round's first."""
+
+    type: Literal["rounds_failing"] = "rounds_failing"
+    rank: int
+    error: str
+
+
+class StateHeld(AttemptEvent):
+    """The attempt's first commit, or its first after falling behind."""
+
+    type: Literal["state_held"] = "state_held"
+    step: int
+
+
+class HangDetected(AttemptEvent):
+    type: Literal["hang_detected"] = "hang_detected"
+    cause: Literal["hung", "startup-timeout"]
+    detail: str
+
+
+class WorkerFailed(AttemptEvent):
+    """The first failure on a node. `detail` reads like "rank 3 was killed by SIGKILL"."""
+
+    type: Literal["worker_failed"] = "worker_failed"
+    node: int
+    detail: str
+    log_tail: str = ""
+
+
+class AttemptStopping(AttemptEvent):
+    """The runner has noticed a failure, or has its own reason. Every AttemptEnded follows one."""
+
+    type: Literal["attempt_stopping"] = "attempt_stopping"
+    cause: Cause
+    detail: str = ""
+
+
+class WorkersExited(AttemptEvent):
+    """No process is left on the node. `completed`: every rank there exited 0 unprompted."""
+
+    type: Literal["workers_exited"] = "workers_exited"
+    node: int
+    completed: bool = False
+    log_tail: str = ""
+
+
+class AttemptEnded(AttemptEvent):
+    type: Literal["attempt_ended"] = "attempt_ended"
+
+
+# Training. One record per round, however many groups took part.
+
+
+class GroupsGathered(BaseEvent):
+    """The groups that started together have all asked for a quorum, and the first may form."""
+
+    type: Literal["groups_gathered"] = "groups_gathered"
+
+
+class StepCommitted(BaseEvent):
+    """`step` counts commits, so the first is 1. `members` is given when the quorum changed.
+
+    A step is recorded twice only if two quorums committed it. Steps can be missing if the runner
+    was down for longer than the agents could buffer.
+    """
+
+    type: Literal["step"] = "step"
+    step: int
+    quorum_id: int
+    contributors: int
+    members: GroupRanges | None = None
+
+
+class StepFailed(BaseEvent):
+    """Some group failed to commit `step` in this quorum. Others may have committed it.
+
+    `unexplained` is False if the script may just be waiting for groups that are down.
+    """
+
+    type: Literal["step_failed"] = "step_failed"
+    step: int
+    quorum_id: int
+    unexplained: bool = False
+
+
+class RollbackStarted(BaseEvent):
+    """No live attempt holds `step`, the run's latest."""
+
+    type: Literal["rollback_started"] = "rollback_started"
+    step: int
+
+
+class RollbackEnded(BaseEvent):
+    """Training goes on from `step`, the best one offered. Later steps are lost."""
+
+    type: Literal["rollback_ended"] = "rollback_ended"
+    step: int
+
+
+class StateCompared(BaseEvent):
+    """One rank's shard of the registered state, compared across two or more groups after `step`.
+
+    `diverged` maps each entry that differs for the first time in this run to the odd group out.
+    `shared` counts the tensors that changed since the previous comparison and have never
+    differed; it is None when there is no previous comparison.
+    """
+
+    type: Literal["state_compared"] = "state_compared"
+    step: int
+    rank: int
+    groups: int
+    entries: int
+    shared: int | None = None
+    diverged: dict[str, int] = {}
+
+
+# Faults. The policy never sees these.
+
+
+class FaultInjected(BaseEvent):
+    """One fault at one target. Those injected together share `at`.
+
+    `group` is LIGHTHOUSE for a `lighthouse` fault and None for a `runner` fault.
+    """
+
+    type: Literal["fault_injected"] = "fault_injected"
+    fault: int
+    kind: FaultKind
+    group: int | None = None
+    attempt: int | None = None
+    node: int | None = None
+    rank: int | None = None
+    secs: float | None = None
+
+
+class FaultDelivered(BaseEvent):
+    type: Literal["fault_delivered"] = "fault_delivered"
+    fault: int
+
+
+class FaultMissed(BaseEvent):
+    type: Literal["fault_missed"] = "fault_missed"
+    fault: int
+    reason: str
+
+
+class FaultSurvived(BaseEvent):
+    """The attempt that was hit committed a round that began after the fault was over."""
+
+    type: Literal["fault_survived"] = "fault_survived"
+    fault: int
+
+
+Event = Annotated[
+    RunCreated
+    | RunnerStarted
+    | Scaled
+    | RunEnding
+    | RunEnded
+    | Notice
+    | LaunchRequested
+    | LaunchSubmitted
+    | SubmitFailed
+    | JobSeen
+    | JobEnded
+    | AgentConnected
+    | AgentLeaving
+    | AgentLost
+    | LaunchRetired
+    | GroupAbandoned
+    | AttemptStarted
+    | ServiceReady
+    | HooksInstalled
+    | StepOffered
+    | QuorumJoined
+    | HealStarted
+    | StateFetched
+    | RoundsFailing
+    | StateHeld
+    | HangDetected
+    | WorkerFailed
+    | AttemptStopping
+    | WorkersExited
+    | AttemptEnded
+    | GroupsGathered
+    | StepCommitted
+    | StepFailed
+    | RollbackStarted
+    | RollbackEnded
+    | StateCompared
+    | FaultInjected
+    | FaultDelivered
+    | FaultMissed
+    | FaultSurvived,
+    Field(discriminator="type"),
+]
+
+
+def group_label(group: int) -> str:
+    return "lighthouse" if group == LIGHTHOUSE else f"group {group}"

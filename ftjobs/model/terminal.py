@@ -1,0 +1,19 @@
+"""Showing text safely, whoever wrote it and wherever it goes."""
+
+import contextlib
+import re
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Spells out whatever could move a terminal's cursor, hide text or reorder it."""
+    return "".join(
+        char if char.isprintable() or char in keep else ascii(char)[1:-1]
+        for char in _COLOUR.sub("", text)
+    )
+
+
+def say(line: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not stop the runner
+        print(line, flush=True)

@@ -1,0 +1,131 @@
+"""What a worker and its agent say to each other, as JSON lines on a Unix socket.
+
+They are plain dataclasses, so that nothing of ftjobs imports pydantic into the user's process.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import get_args
+
+
+@dataclass(frozen=True)
+class HookSettings:
+    assist: bool
+    verify_every: int | None
+    hang_timeout_secs: float
+    # The address of `network.interface`, as written in a URL.
+    host: str | None
+
+
+@dataclass
+class Listening:
+    """From the attempt's store, lighthouse or watchdog."""
+
+    service: str
+    port: int
+
+
+@dataclass
+class Hooked:
+    hooks: list[str]
+    versions: dict[str, str]
+
+
+@dataclass
+class Pulse:
+    idle_secs: float
+    # It is in a torchft call that waits for other ranks.
+    waiting: bool
+
+
+@dataclass
+class RoundEnded:
+    step: int
+    committed: bool
+    quorum_id: int
+    contributors: int
+    had_enough_groups: bool = False
+
+
+@dataclass
+class RoundsFail:
+    error: str
+
+
+@dataclass
+class Fetched:
+    step: int
+    quorum_id: int
+    size_bytes: int
+    secs: float
+
+
+@dataclass
+class Fingerprinted:
+    step: int
+    rank: int
+    entries: dict[str, int]
+    trained: list[str] | None
+
+
+@dataclass
+class FaultOutcome:
+    fault: int
+    # Why it could not be delivered.
+    missed: str | None = None
+
+
+@dataclass
+class Warned:
+    text: str
+
+
+@dataclass
+class Failing:
+    """The script has raised, and the process is about to exit."""
+
+
+@dataclass
+class GiveUpQuorum:
+    quorum_id: int
+
+
+@dataclass
+class RaiseFault:
+    fault: int
+    kind: str
+    secs: float
+
+
+@dataclass
+class DumpFlightRecorder:
+    path: str
+
+
+FromWorker = (
+    Listening
+    | Hooked
+    | Pulse
+    | RoundEnded
+    | RoundsFail
+    | Fetched
+    | Fingerprinted
+    | FaultOutcome
+    | Warned
+    | Failing
+)
+ToWorker = GiveUpQuorum | RaiseFault | DumpFlightRecorder
+
+_BY_NAME = {kind.__name__: kind for kind in get_args(FromWorker | ToWorker)}
+
+
+def encode(rank: int, message: FromWorker | ToWorker) -> bytes:
+    return json.dumps([rank, type(message).__name__, vars(message)]).encode() + b"\n"
+
+
+def decode(line: bytes) -> tuple[int, FromWorker | ToWorker]:
+    try:
+        rank, name, fields = json.loads(line)
+        return rank, _BY_NAME[name](**fields)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"not a message of this ftjobs: {error}") from None

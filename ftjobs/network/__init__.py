@@ -1,0 +1,1 @@
+"""Addresses, and the gRPC calls to a runner and to a lighthouse."""

@@ -1,0 +1,64 @@
+"""How a client reaches a run: its files, its runner, and its jobs when the runner is dead."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ftjobs.history.run_dir import RunDir
+from ftjobs.model.client_messages import Reply, Request
+from ftjobs.model.errors import FtjobsError, UnreachableError
+from ftjobs.network.rpc import call_runner
+
+if TYPE_CHECKING:
+    from ftjobs.platforms.backend import Backend
+
+_STATUS_TIMEOUT_SECS = 3
+_INJECT_TIMEOUT_SECS = 120
+
+
+class Access:
+    """For a run whose directory is on a file system that this machine has."""
+
+    can_host_runner = True
+
+    def __init__(self, run: RunDir, open_backend: Callable[[], Backend]) -> None:
+        self.run = run
+        self._open_backend = open_backend
+
+    @cached_property
+    def backend(self) -> Backend:
+        return self._open_backend()
+
+    def refresh(self, logs: str | None = None) -> None:
+        """Updates the history in `run`, and the logs that match a glob. Here they are current."""
+
+    def call(self, request: Request) -> Reply:
+        record = self.run.runner_record()
+        if record is None or record.released:
+            raise UnreachableError(f"{self.run.run_id} has no runner; `ftjobs resume` starts one")
+        return call_runner(record.address, self.run.token(), request, timeout_for(request))
+
+    def start_runner(self) -> None:
+        """Submits it as a job, so that it outlives this process."""
+        self.backend.launch_runner()
+
+    def why_no_runner(self) -> str:
+        """In the scheduler's words, while the runner's job waits."""
+        with contextlib.suppress(FtjobsError):
+            for job in self.backend.runner_jobs():
+                if not job.ended:
+                    return f"the runner's job {job.job_id} is {job.reason or 'starting'}"
+        return ""
+
+    def stop_without_runner(self, run_runner_here: Callable[[Backend], None]) -> None:
+        run_runner_here(self.backend)
+
+    def clean_up(self) -> None:
+        """Called after the end. The runner has cancelled its jobs, so nothing is left here."""
+
+
+def timeout_for(request: Request) -> float:
+    return _INJECT_TIMEOUT_SECS if request.type == "inject" else _STATUS_TIMEOUT_SECS

@@ -1,0 +1,110 @@
+"""What a back end adds to TorchX's Scheduler: one query for many jobs, and why a job ended."""
+
+import abc
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchx import specs
+from torchx.runner import Runner
+from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler
+
+from ftjobs.history.run_dir import RunDir
+from ftjobs.jobs import apps
+from ftjobs.model.causes import Cause
+from ftjobs.model.config import RunConfig
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    job_id: str
+    # UNKNOWN counts as alive.
+    state: specs.AppState
+    # In the scheduler's words: why it waits, or how it ended.
+    reason: str = ""
+    cause: Cause = "job-failed"
+    time_left_secs: float | None = None
+    time_limit_secs: float | None = None
+    # It will not run again, but the scheduler has not yet said how it ended.
+    cleaning_up: bool = False
+
+    @property
+    def ended(self) -> bool:
+        return specs.is_terminal(self.state)
+
+
+class Backend(Scheduler[Any]):
+    """Serves one run. A method raises UnreachableError when the outcome is unknown.
+
+    `schedule` raises RejectedError when the job was refused for good.
+    """
+
+    # The time between polls: short while some job's agents are missing, and long otherwise.
+    busy_poll_secs: float
+    quiet_poll_secs: float
+    submit_gap_secs: float
+
+    def __init__(self, run: RunDir, config: RunConfig) -> None:
+        Scheduler.__init__(self, config.scheduler, "ftjobs")
+        self.run = run
+        self.config = config
+
+    @abc.abstractmethod
+    def find(self, names: Collection[str]) -> list[Job]:
+        """The jobs with exactly these names, in one query. Those long gone are left out."""
+
+    @abc.abstractmethod
+    def cancel_all(self, job_ids: Collection[str]) -> None:
+        """Asks the jobs to end, and does not wait."""
+
+    def check(self, app: specs.AppDef) -> None:
+        """Raises RejectedError if the scheduler would refuse `app`. Submits nothing."""
+
+    def own_job(self) -> tuple[str, str] | None:
+        """The name and id of the job that this process is in, if it needs a successor."""
+        return None
+
+    def launch(self, app: specs.AppDef) -> str:
+        return specs.parse_app_handle(self._torchx().run(app, self.backend)).app_id
+
+    def launch_runner(self, after_job: str | None = None) -> None:
+        self.launch(apps.runner_app(self.run, self.config, after_job))
+
+    def runner_jobs(self, *other_names: str) -> list[Job]:
+        return self.find({apps.runner_job_name(self.run.run_id), *other_names})
+
+    def cancel_other_runners(self, *stray_names: str) -> None:
+        """Cancels queued successors, and the jobs with these names, but never this process's."""
+        alive = (job for job in self.runner_jobs(*stray_names) if not job.ended)
+        if others := [job.job_id for job in alive if (job.name, job.job_id) != self.own_job()]:
+            self.cancel_all(others)
+
+    def preview(self, app: specs.AppDef) -> str:
+        return str(self._torchx().dryrun(app, self.backend))
+
+    def _torchx(self) -> Runner:
+        # A factory, because a registered plugin would become TorchX's default scheduler.
+        return Runner("ftjobs", {self.backend: lambda session_name, **_: self})
+
+
+class NamedJobsBackend(Backend):
+    """TorchX's per-job calls, for a back end that can list all of its run's jobs."""
+
+    @abc.abstractmethod
+    def run_jobs(self) -> list[Job]: ...
+
+    def describe(self, app_id: str) -> DescribeAppResponse | None:
+        for job in self.run_jobs():
+            if job.job_id == app_id:
+                return DescribeAppResponse(app_id=app_id, state=job.state, msg=job.reason)
+        return None
+
+    def _cancel_existing(self, app_id: str) -> None:
+        self.cancel_all([app_id])
+
+    def _validate(self, app: specs.AppDef, scheduler: str, cfg: Any) -> None:
+        """TorchX's default refuses a role with no resource request; ours may have none."""
+
+    def list(self, cfg: Mapping[str, specs.CfgVal] | None = None) -> list[ListAppResponse]:
+        return [ListAppResponse(job.job_id, job.state, name=job.name) for job in self.run_jobs()]

@@ -1,0 +1,5 @@
+"""One machine, where a job is a few processes."""
+
+from ftjobs.platforms.interface import Platform
+
+PLATFORM = Platform(__name__)

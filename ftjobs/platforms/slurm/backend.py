@@ -1,0 +1,162 @@
+"""Runs Slurm's commands."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import subprocess
+from collections.abc import Collection
+from typing import Any
+
+from torchx import specs
+from torchx.schedulers.api import DescribeAppResponse
+
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import RejectedError, UnreachableError
+from ftjobs.platforms.backend import Job, NamedJobsBackend
+from ftjobs.platforms.slurm import squeue
+from ftjobs.platforms.slurm.sbatch import BatchRequest, asks_for_gpus, batch_request, user_options
+
+_COMMAND_TIMEOUT_SECS = 90
+# The controller was not reached or not heard, as opposed to having said no.
+_TRANSIENT = re.compile(
+    r"unable to contact|timed out|connect failure|connection re|zero bytes|try again"
+    r"|temporarily|standby mode|communication",
+    re.IGNORECASE,
+)
+# Inherited from a job that submits, these would describe the wrong allocation.
+_JOB_VARIABLES = re.compile(
+    r"(?!SLURM_CONF|SLURM_JWT)(SLURM_|SLURMD_|SRUN_|SQUEUE_|SCANCEL_).*"
+    r"|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+)
+# Linux refuses a single argument over 128 KiB.
+_MAX_NAME_LIST_BYTES = 100_000
+
+
+class SlurmBackend(NamedJobsBackend):
+    busy_poll_secs = 2
+    quiet_poll_secs = 60
+    submit_gap_secs = 0.1
+
+    def _submit_dryrun(self, app: specs.AppDef, cfg: Any) -> specs.AppDryRunInfo[BatchRequest, Any]:
+        return specs.AppDryRunInfo(batch_request(app, self.run, self.config), str)
+
+    def schedule(self, dryrun_info: specs.AppDryRunInfo[BatchRequest, Any]) -> str:
+        output = _sbatch(dryrun_info.request, "--parsable")
+        if match := re.search(r"^(\d+)(;\S+)?$", output, re.MULTILINE):
+            return match[1]
+        raise UnreachableError(f"sbatch printed no job id: {output.strip()!r}")
+
+    def check(self, app: specs.AppDef) -> None:
+        _sbatch(batch_request(app, self.run, self.config), "--test-only")
+
+    def find(self, names: Collection[str]) -> list[Job]:
+        # By name, because a query by id fails outright once one job is purged.
+        listed = ",".join(names)
+        jobs = self.run_jobs() if len(listed) > _MAX_NAME_LIST_BYTES else _squeue(listed)
+        wanted = set(names)
+        return [job for job in jobs if job.name in wanted]
+
+    def run_jobs(self) -> list[Job]:
+        return _squeue(None, prefix=f"{self.run.run_id}-")
+
+    def cancel_all(self, job_ids: Collection[str]) -> None:
+        _run(["scancel", "--quiet", *job_ids])
+
+    def own_job(self) -> tuple[str, str] | None:
+        job_id = os.environ.get("SLURM_JOB_ID")
+        return (os.environ["SLURM_JOB_NAME"], job_id) if job_id else None
+
+
+def controller_answers() -> bool:
+    try:
+        return "is UP" in _run(["scontrol", "ping"], timeout_secs=15, check=False)
+    except UnreachableError:
+        return False
+
+
+def wants_gpus(config: RunConfig) -> bool:
+    if config.nproc_per_node == "cpu":
+        return False
+    partition = user_options(config.slurm.sbatch, "sbatch").get("partition")
+    return config.uses_nccl or asks_for_gpus(config) or _has_gpus(partition)
+
+
+@functools.cache
+def let_torchx_describe_queued_jobs() -> None:
+    """On Slurm 22.05, `torchx run` submits and then dies of a KeyError if any job is queued."""
+    from torchx.schedulers.slurm_scheduler import SlurmScheduler
+
+    describe = SlurmScheduler.describe
+
+    def tolerant(self: SlurmScheduler, app_id: str) -> DescribeAppResponse | None:
+        try:
+            return describe(self, app_id)
+        except KeyError:
+            return DescribeAppResponse(app_id=app_id, state=specs.AppState.SUBMITTED)
+
+    SlurmScheduler.describe = tolerant  # type: ignore[method-assign]
+
+
+def _has_gpus(partition: str | None) -> bool:
+    """Whether the partition, or else the default one, has GPU nodes."""
+    wanted = set(partition.split(",")) if partition else None
+    for line in _run(["sinfo", "--noheader", "--all", "--format=%P %G"]).splitlines():
+        name, _, resources = line.partition(" ")
+        if (name.rstrip("*") in wanted if wanted else name.endswith("*")) and "gpu" in resources:
+            return True
+    return False
+
+
+def _squeue(names: str | None, prefix: str = "") -> list[Job]:
+    command = ["squeue", "--me", "--all", "--noheader", "--states=all", f"--Format={squeue.FORMAT}"]
+    if names is not None:
+        return squeue.parse_squeue(_run([*command, f"--name={names}"]))
+    ours = [line for line in _run(command).split("\n") if f"|{prefix}" in line]
+    return [job for job in squeue.parse_squeue("\n".join(ours)) if job.name.startswith(prefix)]
+
+
+def _sbatch(request: BatchRequest, mode: str) -> str:
+    try:
+        return _run(["sbatch", mode, *request.options], stdin=request.script)
+    except _CommandError as error:
+        if _TRANSIENT.search(str(error)):
+            raise
+        raise RejectedError(str(error)) from None
+
+
+class _CommandError(UnreachableError):
+    """The command ran and failed. The message is Slurm's own."""
+
+
+def _run(
+    command: list[str],
+    stdin: str = "",
+    timeout_secs: float = _COMMAND_TIMEOUT_SECS,
+    check: bool = True,
+) -> str:
+    env = {key: value for key, value in os.environ.items() if not _JOB_VARIABLES.fullmatch(key)}
+    if "SLURM_JOB_ID" in os.environ:
+        env.pop("TMPDIR", None)  # often private to this job
+    try:
+        result = subprocess.run(
+            command,
+            input=stdin,
+            env=env,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_secs,
+            start_new_session=True,  # or Ctrl-C would cut a submit short
+        )
+    except subprocess.TimeoutExpired:
+        raise UnreachableError(f"{command[0]} gave no answer in {timeout_secs:g} s") from None
+    except OSError as error:
+        raise UnreachableError(f"cannot run {command[0]}: {error.strerror}") from None
+    if check and result.returncode != 0:
+        raise _CommandError(result.stderr.strip() or f"{command[0]} failed")
+    return result.stdout
+
+
+BACKEND = SlurmBackend

@@ -1,0 +1,238 @@
+"""The runner's side of the agents' streams: takes their reports, and keeps their orders current."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from ftjobs.control import assignments
+from ftjobs.control.fingerprint_comparer import Comparer
+from ftjobs.control.journal import Journal
+from ftjobs.control.round_merger import RoundMerger
+from ftjobs.control.watchdogs import AgentKey, Contact
+from ftjobs.model import agent_messages as wire
+from ftjobs.model import events as ev
+
+_ACK_EVERY_REPORTS = 20
+_MAX_QUEUED_ORDERS = 256
+_BATCH = 16
+_BATCH_GAP_SECS = 0.004
+# How fast two monotonic clocks are allowed to drift apart.
+_DRIFT = 1e-4
+# Agents find a new runner through the file system, whose caches take their time.
+_FIRST_CONTACT_SECS = 10
+_CHANGES_FACTS = (
+    ev.GroupsGathered,
+    ev.AttemptStopping,
+    ev.AttemptEnded,
+    ev.RollbackStarted,
+    ev.RollbackEnded,
+)
+
+
+@dataclass
+class Session:
+    """One stream. None in the queue ends it."""
+
+    key: AgentKey
+    outgoing: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
+    assignment: wire.Assignment | None = None
+    floor_sent: int = -1
+    failed_last_round: bool = False
+    acknowledged: int = 0
+    clock_offset: float = math.inf
+    last_sent: float = 0.0
+
+    def send(self, order: BaseModel | bytes) -> None:
+        # An agent that reads nothing is cut off, and gets current orders if it dials again.
+        if self.outgoing.qsize() > _MAX_QUEUED_ORDERS:
+            return
+        if self.outgoing.qsize() == _MAX_QUEUED_ORDERS:
+            self.outgoing.put_nowait(None)
+        else:
+            self.outgoing.put_nowait(order if isinstance(order, bytes) else _encode(order))
+
+
+class AgentHub:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._state = journal.state
+        self._sessions: dict[int, dict[AgentKey, Session]] = {}
+        self._taken_through: dict[AgentKey, int] = {}
+        self._rounds = RoundMerger()
+        self._comparer = Comparer()
+        self._changed_groups: set[int] = set()
+        self._facts_changed = asyncio.Event()
+        self.round_listeners: list[Callable[[wire.Round], None]] = []
+        self.contacts: dict[AgentKey, Contact] = {
+            (launch.group, launch.number, node): Contact(journal.now() + _FIRST_CONTACT_SECS)
+            for launch in self._state.launches()
+            for node in launch.hosts
+        }
+        journal.listeners.append(self._note_change)
+
+    def take_backlog(self, reports: Iterable[wire.Report]) -> None:
+        """Takes the reports that agents saved to disk when they exited with no runner."""
+        for report in sorted(reports, key=lambda report: report.at):
+            report.at = min(report.at, self._journal.now())
+            self._take(report)
+
+    def attach(self, hello: wire.Hello, update: wire.Update) -> Session:
+        key = (hello.group, hello.launch, hello.node)
+        session = Session(key)
+        group = self._state.groups.get(hello.group)
+        launch = group.find_launch(hello.launch) if group else None
+        if launch is None or not 0 <= hello.node < self._state.nodes_of(hello.group):
+            session.send(wire.Assignment(leave=True))
+            return session
+        if previous := self._sessions.setdefault(hello.group, {}).get(key):
+            previous.outgoing.put_nowait(None)
+        self._sessions[hello.group][key] = session
+        self.contacts[key] = Contact(self._journal.now())
+        # Take its buffered reports first, so that the policy knows them when it sees the agent.
+        self.receive(session, update)
+        if hello.node not in launch.connected and hello.node not in launch.lost:
+            self._journal.record(ev.AgentConnected(**hello.model_dump()))
+        session.send(assignments.current_facts(self._state))
+        self._changed_groups.add(hello.group)
+        return session
+
+    def detach(self, session: Session) -> None:
+        if self._is_current(session):
+            del self._sessions[session.key[0]][session.key]
+            contact = self.contacts[session.key]
+            now = self._journal.now()
+            # A stream that a ping timeout closed belongs to a node that had gone quiet before.
+            if now - contact.heard_at < self._state.plan.recovery.node_timeout_secs:
+                self.contacts[session.key] = Contact(now, hung_up=True)
+
+    def receive(self, session: Session, update: wire.Update) -> None:
+        now = self._journal.now()
+        if self._is_current(session):
+            contact = self.contacts[session.key]
+            contact.heard_at, contact.vitals = now, update.vitals
+            # The quickest message so far gives the best estimate of the agent's clock.
+            drift = _DRIFT * abs(update.sent - session.last_sent)
+            session.clock_offset = min(session.clock_offset + drift, now - update.sent)
+            session.last_sent = update.sent
+            for number, report in update.reports:
+                if number > self._taken_through.get(session.key, 0):
+                    self._taken_through[session.key] = number
+                    report.at = round(min(now, report.at + session.clock_offset), 4)
+                    if getattr(report, "group", session.key[0]) == session.key[0]:
+                        self._take(report)
+                    if isinstance(report, wire.Round):
+                        session.failed_last_round = not report.committed
+        if update.reports:
+            last = update.reports[-1][0]
+            urgent = any(
+                not isinstance(r, wire.Round | wire.Fingerprint) for _, r in update.reports
+            )
+            if urgent or last - session.acknowledged >= _ACK_EVERY_REPORTS:
+                session.acknowledged = last
+                session.send(wire.Ack(through=last))
+
+    def send_to(self, key: AgentKey, order: BaseModel) -> bool:
+        session = self._sessions.get(key[0], {}).get(key)
+        if session:
+            session.send(order)
+        return session is not None
+
+    def send_to_group(self, group: int, order: BaseModel) -> None:
+        for session in self._sessions.get(group, {}).values():
+            session.send(order)
+
+    def vitals(self) -> Iterator[tuple[int, wire.Vitals]]:
+        return ((key[0], each.vitals) for key, each in self.contacts.items() if each.vitals)
+
+    def send_assignments(self) -> None:
+        groups, self._changed_groups = self._changed_groups, set()
+        for group in groups:
+            for session in self._sessions.get(group, {}).values():
+                assignment = assignments.assignment_for(self._state, *session.key[:2])
+                if assignment != session.assignment:
+                    session.assignment = assignment
+                    # Send the latest step first, or the attempt could join a quorum that is behind
+                    # it.
+                    self._send_facts([session])
+                    session.send(assignment)
+
+    async def spread_facts(self) -> None:
+        """Tells every relay of each change, a few at a time, so a restart order can overtake."""
+        while True:
+            await self._facts_changed.wait()
+            self._facts_changed.clear()
+            relays = list(self._relays())
+            for first in range(0, len(relays), _BATCH):
+                self._send_facts(relays[first : first + _BATCH])
+                await asyncio.sleep(_BATCH_GAP_SECS)
+
+    def tick(self) -> None:
+        """Sends the latest step to relays that may be behind, and ends overdue comparisons."""
+        groups, floor = self._state.groups, assignments.floor(self._state)
+        self._send_facts(
+            [
+                session
+                for session in self._relays()
+                if (session.failed_last_round or not groups[session.key[0]].holds_state)
+                and session.floor_sent != floor
+            ]
+        )
+        for comparison in self._comparer.flush(self._state, self._journal.now()):
+            self._journal.record(comparison)
+
+    def _relays(self) -> Iterator[Session]:
+        for group, sessions in self._sessions.items():
+            if group != ev.LIGHTHOUSE:
+                yield from (session for key, session in sessions.items() if key[2] == 0)
+
+    def _send_facts(self, sessions: list[Session]) -> None:
+        facts = assignments.current_facts(self._state, self._journal.now())
+        body = _encode(facts)
+        for session in sessions:
+            session.floor_sent = facts.floor
+            session.send(body)
+
+    def _is_current(self, session: Session) -> bool:
+        return self._sessions.get(session.key[0], {}).get(session.key) is session
+
+    def _take(self, report: wire.Report) -> None:
+        if isinstance(report, wire.Round):
+            for event in self._rounds.merge(self._state, report):
+                self._journal.record(event)
+            for listener in self.round_listeners:
+                listener(report)
+        elif isinstance(report, wire.Fingerprint):
+            for comparison in self._comparer.add(self._state, report):
+                self._journal.record(comparison)
+        elif isinstance(report, wire.Interrupt):
+            self.send_to_group(report.group, report)
+        else:
+            self._journal.record(report)
+
+    def _note_change(self, event: ev.Event) -> None:
+        if isinstance(event, ev.LaunchEvent | ev.AttemptEvent):
+            self._changed_groups.add(event.group)
+            if isinstance(event, ev.LaunchEvent):
+                self._forget_if_gone(event.group, event.launch)
+        if isinstance(event, ev.RunEnding):
+            self._changed_groups.update(self._sessions)
+        if isinstance(event, _CHANGES_FACTS) or (
+            isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE
+        ):
+            self._facts_changed.set()
+
+    def _forget_if_gone(self, group: int, launch: int) -> None:
+        if self._state.groups[group].find_launch(launch) is None:
+            for node in range(self._state.nodes_of(group)):
+                key = (group, launch, node)
+                self.contacts.pop(key, None)
+                self._taken_through.pop(key, None)
+                if session := self._sessions.get(group, {}).pop(key, None):
+                    session.send(wire.Assignment(leave=True))
+
+
+def _encode(order: BaseModel) -> bytes:
+    return order.model_dump_json().encode()

@@ -1,0 +1,68 @@
+"""Runs a runner in this process until its run ends, or until it is told to leave."""
+
+import asyncio
+import gc
+import resource
+import signal
+import threading
+from collections.abc import Callable
+
+from ftjobs.control.state import RunState
+from ftjobs.model.events import Notice
+from ftjobs.platforms.backend import Backend
+from ftjobs.runner.main_loop import Runner
+from ftjobs.runner.metrics import serve_metrics
+
+
+def collect_garbage_rarely() -> None:
+    """At Python's usual rate, a thousand agents' messages pause the runner every second."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def host_runner(
+    backend: Backend,
+    prepare: Callable[[Runner], None],
+    say: Callable[[str], None] | None = None,
+    supervised: bool = False,
+) -> tuple[RunState, bool]:
+    """Returns the last state, and whether a signal stopped the run. With `say`, it serves metrics.
+
+    SIGINT stops the run, and a second one skips the grace period. SIGHUP, as from a dropped
+    connection, leaves it training. SIGTERM stops it, unless this runner is in a cluster's job:
+    there it means that the job's time is up, and a successor takes over.
+    """
+
+    async def main() -> tuple[RunState, bool]:
+        runner, interrupted = Runner(backend, supervised), False
+
+        def interrupt() -> None:
+            nonlocal interrupted
+            runner.stop("interrupted", insist=interrupted)
+            interrupted = True
+
+        if threading.current_thread() is threading.main_thread():
+            loop = asyncio.get_running_loop()
+            hands_over = supervised and not backend.config.platform.one_machine
+            loop.add_signal_handler(signal.SIGINT, interrupt)
+            loop.add_signal_handler(signal.SIGTERM, runner.leave if hands_over else interrupt)
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+                loop.add_signal_handler(signal.SIGHUP, runner.leave)
+        prepare(runner)
+        if say and backend.config.metrics_port is not None:
+            try:
+                say(f"metrics at {serve_metrics(runner, backend.config)}")
+            except OSError as error:
+                runner.journal.record(Notice(message=f"metrics_port: {error.strerror}"))
+        await runner.serve()
+        return runner.state, interrupted
+
+    # Each agent needs a connection, and a usual soft limit is 1024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    return asyncio.run(main())
+
+
+def stop_run(backend: Backend) -> None:
+    """Becomes the runner of a run that has none, for as long as it takes to end it."""
+    host_runner(backend, lambda runner: runner.stop("stopped by request"))

@@ -1,0 +1,219 @@
+"""Delivers the punisher's faults and records them. The policy must detect each one by itself."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from dataclasses import dataclass, field
+
+from ftjobs.control.journal import Journal
+from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import Fault, Round
+from ftjobs.model.client_messages import Hit, Inject, Reply
+from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.model.faults import FAULTS
+from ftjobs.runner.agent_hub import AgentHub
+from ftjobs.runner.launcher import Launcher
+
+# How long a request waits for a heal, and then for word of the delivery.
+_AMBUSH_SECS = 5
+_DELIVERY_SECS = 2
+
+
+@dataclass
+class _Active:
+    """A fault whose attempt has neither ended nor got over it."""
+
+    event: ev.FaultInjected
+    missed: asyncio.Future[str | None] = field(default_factory=asyncio.Future)
+    over_at: float | None = None
+    round_began_after: bool = False
+
+
+class Injector:
+    def __init__(
+        self, journal: Journal, hub: AgentHub, launcher: Launcher, supervised: bool
+    ) -> None:
+        self._journal = journal
+        self._state = journal.state
+        self._hub = hub
+        self._launcher = launcher
+        self._supervised = supervised
+        self._active: dict[int, _Active] = {}
+        self._ambushes: list[tuple[Inject, asyncio.Future[int]]] = []
+        journal.listeners.append(self._note_event)
+        hub.round_listeners.append(self._note_round)
+
+    async def inject(self, request: Inject) -> Reply:
+        if request.kind == "runner":
+            return self._kill_runner()
+        groups = self._checked_groups(request)
+        if request.during:
+            if (caught := await self._ambush(request)) is None:
+                return Reply(wait="no group is healing")
+            groups = [caught]
+        if reason := self._reason_to_wait(request, groups):
+            return Reply(wait=reason)
+
+        now = self._journal.now()
+        faults = [self._record(request, group, now) for group in groups]
+        await asyncio.gather(*map(self._deliver, faults))
+        await asyncio.wait([fault.missed for fault in faults], timeout=_DELIVERY_SECS)
+        hits = [
+            Hit(
+                **fault.event.model_dump(include={"kind", "group", "node", "rank"}),
+                missed=fault.missed.result() if fault.missed.done() else None,
+            )
+            for fault in faults
+        ]
+        return Reply(hits=hits)
+
+    def _checked_groups(self, request: Inject) -> list[int]:
+        if request.kind == "lighthouse":
+            if self._state.plan.external_lighthouse:
+                raise UsageError("the lighthouse is not this run's own, so it cannot be killed")
+            return [ev.LIGHTHOUSE]
+        if not request.groups:
+            raise UsageError("no group to hit")
+        for group in request.groups:
+            if not 0 <= group < self._state.replica_count:
+                last = self._state.replica_count - 1
+                raise UsageError(f"there is no group {group}; the run has groups 0 to {last}")
+        if (request.node or 0) >= self._state.plan.nodes:
+            raise UsageError(
+                f"there is no node {request.node}; a group has {self._state.plan.nodes}"
+            )
+        return sorted(set(request.groups))
+
+    def _reason_to_wait(self, request: Inject, groups: list[int]) -> str | None:
+        if self._state.ending:
+            return "the run is ending"
+        for number in groups:
+            group = self._state.groups[number]
+            if request.kind == "cancel":
+                if not (group.launch and group.launch.job_id):
+                    return f"group {number} has no job"
+            elif not (group.attempt and group.attempt.running and group.attempt.address):
+                return f"{ev.group_label(number)} is not running"
+        doomed = {f.event.group for f in self._active.values() if FAULTS[f.event.kind].fatal}
+        if already := doomed.intersection(groups):
+            return f"group {already.pop()} has not yet gone down from the last fault"
+        if not FAULTS[request.kind].fatal or request.allow_last_holder:
+            return None
+        # A group that is already hit may not have shown it yet.
+        shaken = {*groups, *(fault.event.group for fault in self._active.values())}
+        holders = {group.number for group in self._state.holders()}
+        if holders & set(groups) and holders <= shaken:
+            return "that would take the last group that holds the state"
+        return None
+
+    def _record(self, request: Inject, number: int, now: float) -> _Active:
+        group, traits = self._state.groups[number], FAULTS[request.kind]
+        attempt = group.attempt if group.attempt and group.attempt.running else None
+        node, rank = self._aim(request, number)
+        event = ev.FaultInjected(
+            at=now,
+            fault=self._state.fault_count,
+            kind=request.kind,
+            group=number,
+            attempt=attempt.number if attempt else None,
+            node=node,
+            rank=rank,
+            secs=traits.secs and (request.secs or traits.secs),
+        )
+        self._journal.record(event)
+        fault = self._active[event.fault] = _Active(event)
+        return fault
+
+    def _aim(self, request: Inject, group: int) -> tuple[int | None, int | None]:
+        """The node and the rank."""
+        hits, nodes = FAULTS[request.kind].hits, self._state.plan.nodes
+        if hits == "job":
+            return None, None
+        if hits in ("relay", "control"):
+            return 0, None
+        launch = self._state.groups[group].launch
+        workers = launch.workers_per_node if launch else 1
+        if request.rank is not None:
+            if request.rank >= nodes * workers:
+                raise UsageError(f"there is no rank {request.rank}; a group has {nodes * workers}")
+            rank = request.rank
+        elif request.node is not None:
+            rank = request.node * workers + int(request.draw * workers)
+        else:
+            rank = int(request.draw * nodes * workers)
+        return rank // workers, rank if hits == "rank" else None
+
+    async def _deliver(self, fault: _Active) -> None:
+        event = fault.event
+        assert event.group is not None
+        launch = self._state.groups[event.group].launch
+        if launch is None:
+            self._journal.record(ev.FaultMissed(fault=event.fault, reason="its job was gone"))
+        elif event.kind == "cancel":
+            try:
+                await self._launcher.cancel(launch)
+                self._journal.record(ev.FaultDelivered(fault=event.fault))
+            except UnreachableError as error:
+                self._journal.record(ev.FaultMissed(fault=event.fault, reason=str(error)))
+            if event.attempt is None:
+                self._active.pop(event.fault, None)
+        else:
+            order = Fault(**event.model_dump(include={"fault", "kind", "attempt", "rank", "secs"}))
+            nodes = list(launch.hosts) if event.node is None else [event.node]
+            if not [n for n in nodes if self._hub.send_to((event.group, launch.number, n), order)]:
+                reason = "its agent was not connected"
+                self._journal.record(ev.FaultMissed(fault=event.fault, reason=reason))
+
+    def _kill_runner(self) -> Reply:
+        if not self._supervised:
+            raise UsageError("nothing would bring this runner back; start the run with --detach")
+        number = self._state.fault_count
+        self._journal.record(ev.FaultInjected(fault=number, kind="runner"))
+        self._journal.record(ev.FaultDelivered(fault=number))
+        # After a moment, so that the reply gets out.
+        asyncio.get_running_loop().call_later(0.05, os.kill, os.getpid(), signal.SIGKILL)
+        return Reply(hits=[Hit(kind="runner", group=None)])
+
+    async def _ambush(self, request: Inject) -> int | None:
+        ambush: tuple[Inject, asyncio.Future[int]] = (request, asyncio.Future())
+        self._ambushes.append(ambush)
+        try:
+            with contextlib.suppress(asyncio.TimeoutError):
+                return await asyncio.wait_for(ambush[1], _AMBUSH_SECS)
+            return None
+        finally:
+            self._ambushes.remove(ambush)
+
+    def _note_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.FaultDelivered | ev.FaultMissed):
+            fault = self._active.get(event.fault)
+            if fault and not fault.missed.done():
+                fault.missed.set_result(event.reason if isinstance(event, ev.FaultMissed) else None)
+                fault.over_at = event.at + (fault.event.secs or 0)
+            if isinstance(event, ev.FaultMissed):
+                self._active.pop(event.fault, None)
+        elif isinstance(event, ev.AttemptEnded):
+            for fault in self._faults_at(event):
+                del self._active[fault.event.fault]
+                if not fault.missed.done() and FAULTS[fault.event.kind].in_process:
+                    reason = "the attempt ended before the fault could strike"
+                    self._journal.record(ev.FaultMissed(fault=fault.event.fault, reason=reason))
+        elif isinstance(event, ev.HealStarted):
+            for request, caught in self._ambushes:
+                group = event.group if request.during == "heal" else event.source
+                if group is not None and group in request.groups and not caught.done():
+                    caught.set_result(group)
+
+    def _note_round(self, report: Round) -> None:
+        for fault in self._faults_at(report):
+            kind = fault.event.kind
+            survivable = not FAULTS[kind].fatal or kind in ("sigterm", "freeze-node")
+            if fault.round_began_after and report.committed and survivable:
+                del self._active[fault.event.fault]
+                self._journal.record(ev.FaultSurvived(at=report.at, fault=fault.event.fault))
+            fault.round_began_after = fault.over_at is not None and report.at >= fault.over_at
+
+    def _faults_at(self, where: ev.AttemptEvent) -> list[_Active]:
+        target = (where.group, where.attempt)
+        return [f for f in self._active.values() if (f.event.group, f.event.attempt) == target]

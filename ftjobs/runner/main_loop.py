@@ -1,0 +1,182 @@
+"""Wires the parts of a runner together, and turns its loop."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from ftjobs.control import fold, watchdogs
+from ftjobs.control.journal import Journal
+from ftjobs.control.status import describe
+from ftjobs.history.records import HistoryReader, HistoryWriter
+from ftjobs.history.run_dir import RunDir
+from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import DumpStacks, Update
+from ftjobs.model.client_messages import Inject, Reply, Request, ScaleRun, StopRun
+from ftjobs.model.config import MAX_GROUPS
+from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.platforms.backend import Backend
+from ftjobs.runner.agent_hub import AgentHub
+from ftjobs.runner.injector import Injector
+from ftjobs.runner.launcher import Launcher
+from ftjobs.runner.lease import Lease, SupersededError
+from ftjobs.runner.server import ControlPort
+
+_TICK_SECS = 0.2
+# A tick this late means that the runner itself stalled, so no agent's silence counts.
+_STALL_SECS = 1
+_GIVE_UP_CLEANING_SECS = 60
+_ROUTINE = (ev.StepCommitted, ev.StepFailed, ev.StateCompared)
+
+
+class Clock:
+    """Unix time that never jumps, whatever happens to the wall clock."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+
+    def __call__(self) -> float:
+        return round(time.monotonic() + self._offset, 4)
+
+
+class Runner:
+    """Make it inside the event loop. Making it claims the run, and `serve` releases it."""
+
+    def __init__(self, backend: Backend, supervised: bool = False) -> None:
+        run = backend.run
+        self._port = ControlPort(backend.config, run.token())
+        self.lease = Lease(run, self._port.address, backend.own_job() if supervised else None)
+        reader = HistoryReader(run.history)
+        self.state = fold.replay(*reader.read_from_start())
+        self._history = HistoryWriter(run.history, reader.offset)
+        self.journal = Journal(self.state, self._write, Clock())
+        self._hub = AgentHub(self.journal)
+        self._launcher = Launcher(self.journal, backend, self._history.sync)
+        self._injector = Injector(self.journal, self._hub, self._launcher, supervised)
+        self._hangs = watchdogs.HangWatchdog()
+        self._wake = asyncio.Event()
+        self._leaving = False
+        self._superseded: SupersededError | None = None
+        self.on_tick: list[Callable[[], None]] = []
+        if not self.state.ended:
+            self.journal.record(ev.RunnerStarted(generation=self.lease.generation))
+            self._take_backlogs(run)
+
+    def stop(self, message: str, insist: bool = False) -> None:
+        """With `insist`, stopping a run that is stopping already kills its workers at once."""
+        if (insist or not self.state.grace_over) and not self.state.ended:
+            self.journal.record(ev.RunEnding(outcome="stopped", message=message))
+
+    def leave(self) -> None:
+        """Ends `serve` and leaves the jobs running, for another runner to adopt."""
+        self._leaving = True
+        self._wake.set()
+
+    async def serve(self) -> None:
+        await self._port.start(self._hub, self._handle, self._wake.set)
+        tasks = [
+            asyncio.create_task(job) for job in (self._launcher.run(), self._hub.spread_facts())
+        ]
+        try:
+            await self._turn(tasks)
+            if self.state.ended:
+                with contextlib.suppress(UnreachableError):
+                    await self._launcher.cancel_strays()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await self._port.stop()
+            self._history.close()
+            self.lease.release()
+
+    def _take_backlogs(self, run: RunDir) -> None:
+        files = list(run.backlogs.glob("*.json"))
+        updates = [Update.model_validate_json(file.read_bytes()) for file in files]
+        self._hub.take_backlog(report for update in updates for _, report in update.reports)
+        for file in files:
+            file.unlink()
+
+    async def _turn(self, tasks: list[asyncio.Task[None]]) -> None:
+        ticked_at = time.monotonic()
+        while not (self.state.ended or self._leaving):
+            for task in tasks:
+                if task.done():
+                    task.result()
+            if self._superseded:
+                raise self._superseded
+            since_tick = time.monotonic() - ticked_at
+            if since_tick >= _TICK_SECS:
+                ticked_at = time.monotonic()
+                self._tick(stalled=since_tick > _STALL_SECS)
+            self.journal.decide()
+            self._wake.clear()
+            self._hub.send_assignments()
+            timer = asyncio.get_running_loop().call_later(
+                ticked_at + _TICK_SECS - time.monotonic(), self._wake.set
+            )
+            await self._wake.wait()
+            timer.cancel()
+
+    def _tick(self, stalled: bool) -> None:
+        self.lease.renew()
+        self._history.flush()
+        self._hub.tick()
+        now = self.journal.now()
+        if stalled:
+            for contact in self._hub.contacts.values():
+                contact.heard_at = max(contact.heard_at, now)
+        for lost in list(watchdogs.lost_agents(self.state, self._hub.contacts, now)):
+            self.journal.record(lost)
+        if hang := self._hangs.check(self.state, self._hub.vitals(), now):
+            self._act_on(hang)
+        if error := self._history.error:
+            self.journal.record(ev.Notice(message=f"the history is behind: {error.strerror}"))
+        since = self._launcher.unreachable_since
+        if (
+            self.state.ending
+            and since
+            and now - max(since, self.state.ending.at) > _GIVE_UP_CLEANING_SECS
+        ):
+            raise UnreachableError(
+                f"{self._launcher.last_error}; jobs may be left, so run "
+                f"`ftjobs stop {self.state.plan.run_id}` once the scheduler is back"
+            )
+        for callback in self.on_tick:
+            callback()
+
+    def _act_on(self, hang: watchdogs.Hang) -> None:
+        if not hang.spared:
+            self.journal.record(hang.event)
+            return
+        message = (
+            f"group {hang.event.group} seems hung ({hang.event.detail}), but it is the last to "
+            "hold the state, so it is left running; its stacks are in its log"
+        )
+        if self.journal.record(ev.Notice(message=message)):
+            self._hub.send_to_group(hang.event.group, DumpStacks())
+
+    def _write(self, event: ev.Event) -> None:
+        try:
+            self.lease.renew()
+            self._history.append(event)
+        except SupersededError as error:
+            self._superseded = error
+        if not isinstance(event, _ROUTINE):
+            self._wake.set()
+
+    async def _handle(self, request: Request) -> Reply:
+        if isinstance(request, Inject):
+            return await self._injector.inject(request)
+        if isinstance(request, StopRun):
+            self.stop("stopped by request")
+        elif isinstance(request, ScaleRun):
+            self._scale(request.replica_count)
+        return Reply(status=describe(self.state, runner_alive=True))
+
+    def _scale(self, count: int) -> None:
+        least = self.state.plan.min_replicas
+        if self.state.ending:
+            raise UsageError("the run is ending, so it cannot be scaled")
+        if not least <= count <= MAX_GROUPS:
+            raise UsageError(f"replica_count must be from min_replicas ({least}) to {MAX_GROUPS}")
+        self.journal.record(ev.Scaled(replica_count=count))

@@ -1,0 +1,1 @@
+"""Predicts goodput by running the real policy on a virtual clock."""

@@ -1,0 +1,123 @@
+"""From a run's report and the user's figures to a simulation, and back to a prediction."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from ftjobs.model.config import MAX_GROUPS
+from ftjobs.model.errors import UsageError
+from ftjobs.report.model import Report
+from ftjobs.simulate import world
+from ftjobs.simulate.world import FailureCost
+
+_DEFAULT_FAILURES = 300
+_MAX_FAILURES = 5000
+
+
+class Prediction(BaseModel):
+    """`ftjobs simulate --json`."""
+
+    goodput: float
+    restart_from_checkpoint_goodput: float
+    replica_count: int
+    mtbf_secs: float
+    failures: int
+    rollbacks: int
+    checkpoint_secs: float
+    checkpoint_interval_secs: float
+    restart_secs: float
+
+    def as_text(self) -> str:
+        return (
+            f"{self.replica_count} groups, a failure every {self.mtbf_secs:g} s\n"
+            f"  ftjobs                   goodput {self.goodput:6.1%}   "
+            f"{self.failures} simulated failures, {self.rollbacks} rollbacks\n"
+            f"  restart from checkpoint  goodput {self.restart_from_checkpoint_goodput:6.1%}   "
+            f"{self.checkpoint_secs:g} s to write, every {self.checkpoint_interval_secs:.4g} s; "
+            f"{self.restart_secs:.4g} s to restart"
+        )
+
+
+def predict(
+    report: Report | None,
+    *,
+    mtbf_secs: float,
+    replica_count: int | None = None,
+    min_replicas: int = 1,
+    step_secs: float | None = None,
+    phases: Sequence[str] = (),
+    checkpoint_secs: float = 30,
+    checkpoint_interval_secs: float | None = None,
+    restart_secs: float | None = None,
+    duration_secs: float | None = None,
+    seed: int = 0,
+) -> Prediction:
+    replica_count = replica_count or (report.replica_count if report else None)
+    step_secs = step_secs or (report.step_secs if report else None)
+    duration_secs = duration_secs or _DEFAULT_FAILURES * mtbf_secs
+    if replica_count is None or not min_replicas <= replica_count <= MAX_GROUPS:
+        raise UsageError(f"give a --replica-count from --min-replicas to {MAX_GROUPS}")
+    if step_secs is None:
+        raise UsageError("the run has too few steps to time one; give --step-secs")
+    if duration_secs > _MAX_FAILURES * mtbf_secs:
+        raise UsageError(f"--duration-secs can be at most {_MAX_FAILURES} times --mtbf-secs")
+    given = dict(map(_parse_phase, phases))
+    measured = _measured_costs(report) if report else []
+    if report and report.step_secs:
+        measured = [cost.with_longer_steps(step_secs - report.step_secs) for cost in measured]
+    if not measured and not given:
+        raise UsageError(
+            "the run has no finished restart to learn from; punish it, or give --phase"
+        )
+    costs = [dataclasses.replace(cost, **given) for cost in measured or [FailureCost()]]
+
+    interval = checkpoint_interval_secs or world.best_checkpoint_interval(
+        mtbf_secs, checkpoint_secs
+    )
+    if restart_secs is None:
+        down = statistics.fmean(cost.detect + cost.teardown for cost in costs)
+        up = statistics.fmean(cost.schedule + cost.start for cost in costs)
+        restart_secs = down + max(up, (report and report.startup_secs) or 0)
+    outcome = world.simulate(
+        world.Scenario(
+            replica_count, min_replicas, step_secs, mtbf_secs, duration_secs, interval, costs, seed
+        )
+    )
+    return Prediction(
+        **dataclasses.asdict(outcome),
+        restart_from_checkpoint_goodput=world.restart_goodput(
+            mtbf_secs, interval, checkpoint_secs, restart_secs
+        ),
+        replica_count=replica_count,
+        mtbf_secs=mtbf_secs,
+        checkpoint_secs=checkpoint_secs,
+        checkpoint_interval_secs=interval,
+        restart_secs=restart_secs,
+    )
+
+
+def _measured_costs(report: Report) -> list[FailureCost]:
+    """Groups' single failures that led to a restart, and were seen through to the end."""
+    return [
+        FailureCost(incident.stall_secs or 0, **incident.phases.model_dump(exclude_none=True))
+        for incident in report.incidents
+        if incident.recovered
+        and incident.cause != "fault"
+        and not (incident.planned or incident.setbacks)
+        and incident.group is not None
+        and incident.group >= 0
+    ]
+
+
+def _parse_phase(text: str) -> tuple[str, float]:
+    names = [field.name for field in dataclasses.fields(FailureCost)]
+    name, _, value = text.partition("=")
+    try:
+        if name in names and 0 <= float(value) < math.inf:
+            return name, float(value)
+    except ValueError:
+        pass
+    raise UsageError(f"--phase {text}: expected NAME=SECS, with one of {', '.join(names)}")

@@ -1,0 +1,1 @@
+"""What ftjobs attaches to each torchft Manager that the script makes. `install` lists the hooks."""

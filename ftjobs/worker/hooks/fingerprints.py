@@ -1,0 +1,114 @@
+"""Fingerprints of the state that the script registers with torchft.
+
+They are taken at the first torchft call after a commit. By then the optimizer has applied the
+step, and LocalSGD has not yet taken a local one.
+"""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ftjobs.model import worker_messages as messages
+from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.hooks import patching
+
+# Consecutive steps, so that a DiLoCo fragment is seen both just synced and drifting.
+_STEPS_AFTER_A_CHANGE = 4
+
+
+def attach(manager: Any, link: AgentLink, every: int) -> None:
+    patching.require(manager, "_user_state_dicts", "_quorum_id", "_group_rank")
+    taker = _Taker(manager, link, every)
+    patching.after_commit(manager, taker.note_round)
+    patching.before(manager, "start_quorum", taker.take_if_due)
+    patching.before(manager, "disallow_state_dict_read", taker.take_if_due)
+
+
+class _Taker:
+    def __init__(self, manager: Any, link: AgentLink, every: int) -> None:
+        self._manager = manager
+        self._link = link
+        self._every = every
+        self._quorum_id: int | None = None
+        self._commits_in_quorum = 0
+        self._due = False
+        self._broken = False
+        self._previous: dict[str, int] | None = None
+
+    def note_round(self, committed: bool) -> None:
+        if self._manager._quorum_id != self._quorum_id:
+            self._quorum_id, self._commits_in_quorum = self._manager._quorum_id, 0
+        self._commits_in_quorum += committed
+        is_early = self._commits_in_quorum <= _STEPS_AFTER_A_CHANGE
+        self._due = committed and (is_early or self._manager.current_step() % self._every == 0)
+
+    def take_if_due(self) -> None:
+        if not self._due or self._broken:
+            return
+        self._due = False
+        try:
+            state = {key: read() for key, read in self._manager._user_state_dicts.items()}
+            entries, tensors = fingerprint(state)
+        except Exception as error:
+            self._broken = True
+            self._link.warn(f"cannot fingerprint the state, so it goes unverified: {error}")
+            return
+        previous, self._previous = self._previous, entries
+        trained = [n for n in tensors if previous.get(n) != entries[n]] if previous else None
+        step, rank = self._manager.current_step(), self._manager._group_rank
+        self._link.send(messages.Fingerprinted(step, rank, entries, trained))
+
+
+def fingerprint(state: Any) -> tuple[dict[str, int], list[str]]:
+    """Each entry's fingerprint, and the names of the entries that are tensors of several values."""
+    import torch
+
+    entries: dict[str, int] = {}
+    sums: dict[torch.device, dict[str, torch.Tensor]] = {}
+    tensors = []
+    for name, value in _leaves(state, ""):
+        if isinstance(value, torch.Tensor):
+            shard = _local_shard(value)
+            sums.setdefault(shard.device, {})[name] = _sum_bits(shard)
+            if shard.numel() > 1:
+                tensors.append(name)
+        elif isinstance(value, bool | int | float | str | bytes | None):
+            entries[name] = zlib.crc32(repr(value).encode())
+    for by_name in sums.values():  # one transfer per device, not one per tensor
+        entries.update(zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True))
+    return entries, tensors
+
+
+def tensor_bytes(state: Any) -> int:
+    import torch
+
+    leaves = (value for _, value in _leaves(state, ""))
+    return sum(_local_shard(leaf).nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def _local_shard(tensor: Any) -> Any:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _sum_bits(tensor: Any) -> Any:
+    """Integer sums are exact in any order, so equal tensors match on any device."""
+    import torch
+
+    raw = (
+        tensor.detach().contiguous().view(-1).view(torch.uint8)
+        if tensor.numel()
+        else tensor.new_zeros(0, dtype=torch.uint8)
+    )
+    if raw.storage_offset() % 8:  # a view into a flat buffer; its healed copy would be aligned
+        raw = raw.clone()
+    words = raw.view(torch.int64) if raw.numel() > 0 and raw.numel() % 8 == 0 else raw
+    # The second term makes the order of the values count, too.
+    return words.sum(dtype=torch.int64) + words[::3].sum(dtype=torch.int64) * 7919
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{name}.{key}" if name else str(key))
+    else:
+        yield name, value

@@ -1,0 +1,144 @@
+"""Attaches to each torchft Manager that the script makes.
+
+A hook that does not fit the installed torchft turns itself off with a warning.
+"""
+
+import importlib.abc
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ftjobs.model import worker_messages as messages
+from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.hooks import assist, fingerprints, interface, nccl, patching, progress
+from ftjobs.worker.hooks.doom import DoomedQuorums
+from ftjobs.worker.hooks.faults import InProcessFaults
+from ftjobs.worker.hooks.heals import WholeHeals
+from ftjobs.worker.hooks.interrupts import Interrupts
+from ftjobs.worker.hooks.transfers import Transfers
+
+
+def install_when_imported(link: AgentLink, settings: messages.HookSettings) -> None:
+    hooks = _Hooks(link, settings)
+    if "torchft" in sys.modules:
+        hooks.install()
+    else:
+        # A cold worker leaves the import to the script, which may set variables first.
+        sys.meta_path.insert(0, _AfterImport("torchft", hooks.install))
+
+
+class _Hooks:
+    def __init__(self, link: AgentLink, settings: messages.HookSettings) -> None:
+        self._link = link
+        self._settings = settings
+        self._nccl_settings = nccl.current_settings()  # before the script can change them
+        self._activity = progress.Activity()
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            messages.DumpFlightRecorder: nccl.dump_flight_recorder
+        }
+        self._listening = False
+
+    def install(self) -> None:
+        import torchft
+
+        patching.wrap(torchft.Manager, "__init__", self._construct)
+        if self._settings.assist:
+            nccl.survive_a_full_disk(torchft.Manager)
+
+    def _construct(
+        self, init: Callable[..., None], manager: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._settings.host:
+            kwargs["hostname"] = self._settings.host
+        init(manager, *args, **kwargs)
+        names = []
+        for name, attach in self._wanted().items():
+            try:
+                attach(manager)
+                names.append(name)
+            except (AttributeError, ImportError, TypeError) as error:
+                self._link.warn(f"the {name} hook does not fit this torchft, and is off: {error}")
+        self._link.send(messages.Hooked(names, _versions()))
+        if not self._listening:
+            self._listening = True
+            self._link.listen(self._handle, self._activity.pulse)
+
+    def _wanted(self) -> dict[str, Callable[[Any], object]]:
+        """Each hook wraps those before it."""
+        link, settings, doomed = self._link, self._settings, DoomedQuorums()
+        transfers = Transfers(link, doomed)
+
+        def attach_interrupts(manager: Any) -> None:
+            self._handlers[messages.GiveUpQuorum] = Interrupts(manager, doomed, transfers).interrupt
+
+        hooks: dict[str, Callable[[Any], object]] = {
+            "rounds": lambda manager: progress.RoundReporter(manager, link),
+            "transfers": transfers.watch,
+        }
+        if host := settings.host:
+            hooks["interface"] = lambda manager: interface.advertise(manager, host)
+        if settings.assist:
+            patience = settings.hang_timeout_secs
+            hooks |= {
+                "abort-after-failed-commit": assist.abort_after_failed_commit,
+                "interrupts": attach_interrupts,
+                "whole-heals": lambda manager: WholeHeals(manager, doomed, transfers, patience),
+                "patient-quorum": assist.wait_patiently_for_quorums,
+                "ddp-survives-errors": assist.let_ddp_survive_errors,
+                "fail-with-the-child": assist.fail_with_the_child,
+                "nccl-settings": lambda manager: nccl.keep_settings(manager, self._nccl_settings),
+            }
+        # Outside `whole-heals`, so that a rank which waits for a heal counts as waiting.
+        hooks["phases"] = self._activity.watch
+        if every := settings.verify_every:
+            hooks["fingerprints"] = lambda manager: fingerprints.attach(manager, link, every)
+        # Last, so that it is outermost: a rank that it holds up must not look as if it waits.
+        hooks["faults"] = self._attach_faults
+        return hooks
+
+    def _attach_faults(self, manager: Any) -> None:
+        self._handlers[messages.RaiseFault] = InProcessFaults(manager, self._link).receive
+
+    def _handle(self, order: object) -> None:
+        if handler := self._handlers.get(type(order)):  # its hook may be off
+            handler(order)
+
+
+def _versions() -> dict[str, str]:
+    import torch
+
+    versions = {"torch": str(torch.__version__)}
+    for distribution in ("torchft", "torchft-nightly"):
+        for found in importlib.metadata.distributions(name=distribution):
+            if sys.modules["torchft"].__file__ == str(found.locate_file("torchft/__init__.py")):
+                versions["torchft"] = found.version
+    if torch.distributed.is_nccl_available():
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
+        self._action = action
+        self._searching = False
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec and spec.loader:
+            patching.wrap(spec.loader, "exec_module", self._execute)
+        return spec
+
+    def _execute(self, exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
+        exec_module(module)
+        self._action()

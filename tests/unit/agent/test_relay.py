@@ -1,0 +1,158 @@
+"""The relay against the real lighthouse, with the test playing the managers."""
+
+import asyncio
+import contextlib
+import sys
+
+import grpc
+import pytest
+
+from ftjobs.agent.relay.quorums import Tag
+from ftjobs.agent.relay.server import Relay
+from ftjobs.model.agent_messages import Facts
+from ftjobs.network import lighthouse, rpc
+from ftjobs.worker.services import _torchft_extension
+
+# Field 9 of a member, which the relay does not declare: length-delimited, six bytes.
+UNDECLARED = b"\x4a\x06handle"
+
+
+@pytest.fixture(scope="module")
+def extension():
+    return sys.modules.get("torchft._torchft") or _torchft_extension()
+
+
+@pytest.fixture
+def start_lighthouse(extension):
+    servers = []
+
+    def start():
+        # A quorum that waits for a straggler would outlast the test.
+        options = {"min_replicas": 1, "join_timeout_ms": 10**7, "heartbeat_timeout_ms": 10**7}
+        servers.append(extension.LighthouseServer(bind="127.0.0.1:0", quorum_tick_ms=10, **options))
+        return f"http://127.0.0.1:{servers[-1].address().rpartition(':')[2]}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+
+
+class Manager:
+    """Also the relay's observer."""
+
+    def __init__(self, group, attempt=0):
+        self.name = f"manager-{group}-{attempt}"
+        tag = Tag(run_id="run", group=group, attempt=attempt, floor=0, replica_id="")
+        self.relay = Relay(tag, f"alias-{group}", self)
+        self.doomed_ids = []
+
+    async def start(self, stack, facts):
+        url = await self.relay.start()
+        stack.push_async_callback(self.relay.close)
+        channel = grpc.aio.insecure_channel(lighthouse.grpc_target(url), rpc.CHANNEL_OPTIONS)
+        self._channel = await stack.enter_async_context(channel)
+        self.relay.learn(facts)
+        return self
+
+    async def heartbeat(self):
+        request = lighthouse.HeartbeatRequest(replica_id=self.name).SerializeToString()
+        await self._channel.unary_unary(lighthouse.HEARTBEAT)(request)
+
+    async def ask(self, step):
+        request = lighthouse.QuorumRequest()
+        request.requester.MergeFromString(UNDECLARED)
+        request.requester.replica_id, request.requester.step = self.name, step
+        body = await self._channel.unary_unary(lighthouse.QUORUM)(request.SerializeToString())
+        return lighthouse.QuorumResponse.FromString(body).quorum
+
+    async def ask_in_background(self, step):
+        asking = asyncio.create_task(self.ask(step))
+        while not (self.relay.asking or asking.done()):
+            await asyncio.sleep(0.005)
+        return asking
+
+    def asked(self, step): ...
+    def offered(self, step): ...
+    def granted(self, quorum, replica_id): ...
+    def doomed(self, quorum):
+        self.doomed_ids.append(quorum.quorum_id)
+
+
+def names(quorum):
+    return sorted(member.replica_id for member in quorum.participants)
+
+
+def run(scenario):
+    async def main():
+        async with contextlib.AsyncExitStack() as stack:
+            await asyncio.wait_for(scenario(stack), 60)
+
+    asyncio.run(main())
+
+
+async def pair_in_a_quorum(stack, facts):
+    first, second = [await Manager(group).start(stack, facts) for group in (0, 1)]
+    await first.ask(5)
+    joining = await second.ask_in_background(5)
+    while len((quorum := await first.ask(5)).participants) < 2:
+        pass
+    await joining
+    return first, second, quorum
+
+
+def test_fields_pass_through_and_a_slow_starter_blocks_nobody(start_lighthouse):
+    async def scenario(stack):
+        facts = Facts(lighthouse=start_lighthouse())
+        quick, slow = [await Manager(group).start(stack, facts) for group in (0, 1)]
+        await slow.heartbeat()
+        (member,) = (await quick.ask(0)).participants
+        assert (member.replica_id, member.data) == (quick.name, "")
+        assert UNDECLARED in member.SerializeToString()
+
+    run(scenario)
+
+
+def test_a_restarted_attempt_takes_its_predecessors_place_in_a_new_quorum(start_lighthouse):
+    async def scenario(stack):
+        facts = Facts(lighthouse=start_lighthouse())
+        survivor, dead, before = await pair_in_a_quorum(stack, facts)
+        await dead.relay.close()
+        successor = await Manager(1, attempt=1).start(stack, facts)
+        after, _ = await asyncio.gather(survivor.ask(5), successor.ask(0))
+        assert names(after) == [survivor.name, successor.name]
+        assert after.quorum_id > before.quorum_id
+
+    run(scenario)
+
+
+def test_a_quorum_with_a_dead_member_is_withheld(start_lighthouse):
+    async def scenario(stack):
+        facts = Facts(lighthouse=start_lighthouse())
+        survivor, dying, before = await pair_in_a_quorum(stack, facts)
+        survivor.relay.learn(facts.model_copy(update={"dead": {1: 0}}))
+        assert survivor.doomed_ids == [before.quorum_id]
+        asking = await survivor.ask_in_background(6)
+        assert names(await dying.ask(6)) == [survivor.name, dying.name]
+        successor = await Manager(1, attempt=1).start(stack, facts)
+        await successor.ask(0)
+        assert names(await asking) == [survivor.name, successor.name]
+
+    run(scenario)
+
+
+def test_a_new_lighthouse_gives_new_ids_and_no_quorum_of_one(start_lighthouse):
+    async def scenario(stack):
+        first, second, before = await pair_in_a_quorum(stack, Facts(lighthouse=start_lighthouse()))
+        asking = await first.ask_in_background(6)
+        replaced = Facts(lighthouse=start_lighthouse(), generation=1)
+        first.relay.learn(replaced)
+        while not first.doomed_ids:
+            await asyncio.sleep(0.005)
+        done, _ = await asyncio.wait([asking], timeout=0.3)  # long enough to be granted one alone
+        assert not done
+        second.relay.learn(replaced)
+        after = await second.ask(6)
+        assert names(await asking) == names(after) == [first.name, second.name]
+        assert after.quorum_id >> 32 == 1 and first.doomed_ids == [before.quorum_id]
+
+    run(scenario)

@@ -1,0 +1,77 @@
+"""States that the test cluster cannot produce, or only by a race."""
+
+import pytest
+from torchx.specs import AppState
+
+from ftjobs.platforms.kubernetes.states import job_state
+
+
+def job(*conditions, parallelism=1, **spec):
+    status = {"conditions": [{"type": c, "status": "True", "reason": "Why"} for c in conditions]}
+    return {
+        "metadata": {"uid": "j"},
+        "spec": {"parallelism": parallelism, **spec},
+        "status": status,
+    }
+
+
+def pod(phase, state=None, deleted_with_grace=None, disrupted_by=None, **status):
+    metadata = {"name": "p", "uid": "p"}
+    if deleted_with_grace is not None:
+        metadata |= {"deletionTimestamp": "now", "deletionGracePeriodSeconds": deleted_with_grace}
+    if state:
+        status["containerStatuses"] = [{"name": "ftjobs", "state": state}]
+    if disrupted_by:
+        status["conditions"] = [
+            {"type": "DisruptionTarget", "status": "True", "reason": disrupted_by}
+        ]
+    return {"metadata": metadata, "status": {"phase": phase, **status}}
+
+
+def exited(code, reason="Error", **more):
+    return {"terminated": {"exitCode": code, "reason": reason, **more}}
+
+
+RUNNING = pod("Running", {"running": {}})
+
+
+@pytest.mark.parametrize(
+    ("pods", "cause", "words"),
+    [
+        ([pod("Failed", exited(1, message="a\nNo module"))], "job-failed", "code 1; a; No module"),
+        ([pod("Failed", exited(1), deleted_with_grace=0)], "job-failed", "exit code 1"),
+        ([pod("Failed", exited(137), deleted_with_grace=35)], "cancelled", "was deleted"),
+        ([pod("Succeeded", exited(0, "OOMKilled"), 35)], "cancelled", "was deleted"),
+        ([pod("Failed", reason="Evicted", message="low on disk")], "preempted", "low on disk"),
+        ([pod("Failed", disrupted_by="PreemptionByScheduler")], "preempted", "ByScheduler"),
+        ([pod("Running", disrupted_by="DeletionByTaintManager")], "node-lost", "TaintManager"),
+        (
+            [pod("Succeeded", exited(0), 35), pod("Failed", exited(137, "OOMKilled"))],
+            "out-of-memory",
+            "OOMKilled",
+        ),
+        ([pod("Succeeded", exited(0), 35)] * 2, "cancelled", "one of its pods"),
+        ([], "job-failed", "Why"),
+    ],
+)
+def test_why_a_job_ended(pods, cause, words):
+    state = job_state("name", job("Failed"), [], pods, warn=str)
+    assert state.ended and state.cause == cause and words in state.reason
+
+
+@pytest.mark.parametrize("remains", [None, job("Failed")])
+def test_a_job_has_not_ended_while_a_pod_holds_resources(remains):
+    assert not job_state("name", remains, [RUNNING], [], warn=str).ended
+
+
+def test_a_group_waits_until_all_of_its_pods_run():
+    creating = pod("Pending", {"waiting": {"reason": "ContainerCreating"}})
+    warnings = {"p": "FailedMount: no such Secret"}
+    state = job_state("name", job(parallelism=2), [RUNNING, creating], [], warnings.get)
+    assert (state.state, state.reason) == (AppState.PENDING, warnings["p"])
+    assert job_state("name", job(parallelism=2), [RUNNING] * 2, [], str).state == AppState.RUNNING
+
+
+def test_a_job_that_a_queue_holds_is_pending():
+    state = job_state("name", job(suspend=True), [], [], warn=str)
+    assert state.state == AppState.PENDING and "queue" in state.reason

@@ -1,0 +1,122 @@
+"""What is sent to Slurm and read from it."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torchx.specs import AppState
+
+from ftjobs.history.run_dir import RunDir
+from ftjobs.jobs import apps
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.platforms.slurm.sbatch import batch_request
+from ftjobs.platforms.slurm.squeue import parse_squeue
+
+
+@pytest.mark.parametrize(
+    ("state", "ended", "cause"),
+    [
+        *((alive, False, None) for alive in ("PENDING", "SUSPENDED", "COMPLETING", "REQUEUED")),
+        ("SOMETHING_NEW", False, None),
+        ("TIMEOUT", True, "time-limit"),
+        ("PREEMPTED", True, "preempted"),
+        ("NODE_FAIL", True, "node-lost"),
+        ("OUT_OF_MEMORY", True, "out-of-memory"),
+        ("CANCELLED", True, "cancelled"),
+        ("COMPLETED", True, "job-failed"),
+    ],
+)
+def test_states(state, ended, cause):
+    (job,) = parse_squeue(f"7|a-g0-0|{state}|INVALID|UNLIMITED|Nodes are down | or drained\n")
+    assert (job.ended, job.cause if ended else None) == (ended, cause)
+    assert state in job.reason and (job.state == AppState.UNKNOWN) == (state == "SOMETHING_NEW")
+
+
+@pytest.mark.parametrize(
+    ("text", "secs"),
+    [("0:59", 59), ("12:00:00", 43200), ("2-00:00:01", 172801), ("UNLIMITED", None)],
+)
+def test_times(text, secs):
+    (job,) = parse_squeue(f"7|a|RUNNING|{text}|3-00:00:00|None")
+    assert (job.time_left_secs, job.time_limit_secs) == (secs, 259200)
+
+
+FIELDS = st.text(max_size=8) | st.sampled_from(["7", "RUNNING", "FAILED", "1-2:03:04", "²", "\n"])
+
+
+@given(st.lists(FIELDS, max_size=8).map("|".join))
+def test_any_output_fails_the_poll_or_yields_a_job_for_every_line(output):
+    with contextlib.suppress(UnreachableError):
+        assert len(parse_squeue(output)) == sum(bool(line.strip()) for line in output.split("\n"))
+
+
+def request(group=0, directory="/runs/a", avoid=(), **keys):
+    config = RunConfig(scheduler="slurm", **keys)
+    run = RunDir(Path(directory))
+    return batch_request(apps.launch_app(run, config, group, 0, avoid), run, config)
+
+
+def test_options_pass_through_and_control_jobs_take_only_the_placement():
+    slurm = {
+        "sbatch": {
+            "account": "ml",
+            "qos": "high",
+            "constraint": "a&b",
+            "exclusive": True,
+            "exclude": "n1",
+        },
+        "srun": {
+            "container-image": "/images/a b.sqsh",
+            "container_mounts": "/a:/a,/b:/b",
+            "mpi": "none",
+        },
+        "control_sbatch": {"partition": "cpu"},
+    }
+    keys = {"slurm": slurm, "resources": {"gpu": 8}, "nodes": 2, "nproc_per_node": 8}
+    group, lighthouse = request(avoid=["n2"], **keys), request(LIGHTHOUSE, **keys)
+    wanted = {
+        "--constraint=a&b",
+        "--exclusive",
+        "--exclude=n1,n2",
+        "--gres=gpu:8",
+        "--nodes=2",
+        "--no-requeue",
+    }
+    assert wanted <= set(group.options) and not [o for o in group.options if o.startswith("--mem")]
+    assert {"--account=ml", "--qos=high", "--partition=cpu"} <= set(lighthouse.options)
+    assert wanted & set(lighthouse.options) == {"--no-requeue"}
+    assert not [o for o in lighthouse.options if o.startswith("--exclude")]
+    assert "--mpi=none" in group.script and "'--container-image=/images/a b.sqsh'" in group.script
+    assert (
+        "--container-mounts=/a:/a,/b:/b" in lighthouse.script and "--mpi" not in lighthouse.script
+    )
+
+
+def test_an_option_that_would_break_the_runner_is_refused():
+    with pytest.raises(UsageError, match=r"slurm\.sbatch\.job-name"):
+        request(slurm={"sbatch": {"job_name": "mine"}})
+
+
+def test_a_shell_hands_the_agent_its_directory_as_typed(tmp_path):
+    (tmp_path / "srun").write_text(
+        '#!/bin/sh\nwhile [ "$1" != sh ]; do shift; done\nSLURM_NODEID=3 exec "$@"'
+    )
+    (tmp_path / "my python").write_text('#!/bin/sh\nprintf "%s\\0" "$@"')
+    for tool in tmp_path.iterdir():
+        tool.chmod(0o755)
+    directory = "/a b/'c' \"d\" $HOME $$ ${app_id} $(id) `id`\n;e"
+    script = request(directory=directory, python=f"{tmp_path}/my python").script
+    output = subprocess.check_output(
+        ["sh", "-c", script], env={"PATH": f"{tmp_path}:/bin"}, text=True
+    )
+    assert output.split("\0")[2:6] == [
+        f"--run-dir={directory}",
+        "--group=0",
+        "--launch=0",
+        "--node=3",
+    ]

@@ -1,0 +1,35 @@
+import random
+
+import pytest
+
+from ftjobs.simulate.world import FailureCost, Scenario, restart_goodput, simulate
+
+
+def outcome(groups, cost, mtbf_secs=100, interval_secs=50, failures=400):
+    return simulate(
+        Scenario(groups, 1, 1.0, mtbf_secs, failures * mtbf_secs, interval_secs, [cost])
+    )
+
+
+def test_stalls_cost_everyone_and_recoveries_cost_one_group():
+    stalled = outcome(10, FailureCost(stall=5))
+    assert stalled.goodput == pytest.approx(1 - 5 * stalled.failures / 40_000, abs=0.003)
+    slow = outcome(10, FailureCost(start=15, heal=5))
+    assert slow.goodput == pytest.approx(1 - 20 * slow.failures / 400_000, abs=0.002)
+    assert stalled.rollbacks == slow.rollbacks == 0
+    assert [stalled.failures, slow.failures] == pytest.approx([400, 400], rel=0.2)
+
+
+def test_one_group_alone_is_no_better_than_restarting_from_a_checkpoint():
+    alone = outcome(1, FailureCost(start=1), failures=1500)
+    assert alone.rollbacks > 1400
+    assert alone.goodput == pytest.approx(restart_goodput(100, 50, 0, 1), rel=0.03)
+
+
+def test_the_restart_formula_matches_a_direct_simulation():
+    rng, elapsed, kept = random.Random(0), 0.0, 0
+    for _ in range(20_000):
+        life = rng.expovariate(1 / 100)
+        elapsed += life
+        kept += max(0, (life - 20) // (40 + 10)) * 40
+    assert restart_goodput(100, 40, 10, 20) == pytest.approx(kept / elapsed, rel=0.02)
