@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Tests mostly wait, so this can be more than the cores.
+WORKERS ?= 3
 KIT_PYTHON ?= 3.12
 IMAGE_PYTHON ?= $(BIN)/python
 
-.PHONY: install bytecode demo lint test test-local test-slurm test-kubernetes test-gpu test-torchtitan docs
+.PHONY: install bytecode demo lint test test-unit test-local test-slurm test-kubernetes test-gpu test-torchtitan docs
 .PHONY: gpu-kit test-gpu-kit
 
 install: $(INSTALLED)
@@ -24,19 +26,31 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Tests start a thousand interpreters, and PYTHONDONTWRITEBYTECODE may be set.
+# Tests start a thousand interpreters, and those in pods cannot write their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 bytecode: install
 	$(BIN)/python -m compileall -q ftjobs examples
+	$(BIN)/python -c 'import torch._dynamo, torchft, ftjobs.agent.__main__, ftjobs.runner.detached'
 
-# Tests whose cluster or GPU is missing skip, and say why.
+# Tests whose cluster or GPU is missing skip, and say why. pytest exits with 5 if none is selected.
+define run_tests
+	$(BIN)/pytest -n $(WORKERS) --dist loadgroup -m '($(1)) and not alone' $(PYTEST_ARGS) || [ $$? = 5 ]
+	$(BIN)/pytest -m '($(1)) and alone' $(PYTEST_ARGS) tests/e2e || [ $$? = 5 ]
+endef
+
 test: bytecode
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -m gpu tests/e2e/test_nccl.py $(PYTEST_ARGS) || [ $$? = 5 ]
+	$(call run_tests,not gpu)
+
+test-unit: install
+	$(BIN)/pytest -n 2 tests/unit $(PYTEST_ARGS)
 
 test-local: bytecode
-	$(BIN)/pytest -m 'not slurm and not kubernetes' $(PYTEST_ARGS)
+	$(call run_tests,not (slurm or kubernetes or gpu))
 
+test-slurm test-kubernetes: export FTJOBS_TEST_CLUSTERS = required
 test-slurm test-kubernetes: bytecode
-	FTJOBS_TEST_CLUSTERS=required $(BIN)/pytest -m $(@:test-%=%) $(PYTEST_ARGS)
+	$(call run_tests,$(@:test-%=%))
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)

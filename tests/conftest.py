@@ -15,15 +15,32 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_KUBERNETES = contextlib.ExitStack()
 
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Kubernetes goes last: its idle cluster would slow the rest, and its last test maims it."""
+    """Tests run side by side, so the long kinds start first and the short ones fill the end.
+
+    The Kubernetes tests share one cluster and so one worker. The last of them maims that cluster.
+    """
 
     def turn(item):
-        on_kubernetes = item.get_closest_marker("kubernetes") is not None
-        return on_kubernetes, on_kubernetes and item.path.name == "test_kubernetes.py"
+        if item.get_closest_marker("kubernetes"):
+            item.add_marker(pytest.mark.xdist_group("kubernetes"))
+            return 0, item.path.name == "test_kubernetes.py"
+        return 1 if item.get_closest_marker("slurm") else 2, "unit" in item.path.parts
 
     items.sort(key=turn)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    try:
+        return (yield)
+    finally:
+        if not (nextitem and nextitem.get_closest_marker("kubernetes")):
+            _KUBERNETES.close()  # an idle cluster would slow the other tests
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +73,7 @@ def slurm(tmp_path, slurm_cluster):
 def kubernetes_cluster():
     if reason := kubernetes_site.why_unavailable():
         slurm_site.skip_or_fail(reason)
-    with kubernetes_site.open_cluster() as cluster:
-        yield cluster
+    return _KUBERNETES.enter_context(kubernetes_site.open_cluster())
 
 
 @pytest.fixture
@@ -74,5 +90,5 @@ def kubernetes(tmp_path, kubernetes_cluster):
     ]
 )
 def site(request):
-    """Each back end in turn."""
+    """Each platform in turn."""
     return request.getfixturevalue(request.param)
