@@ -13,7 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -33,6 +33,7 @@ FAULTS = 10
 LEAST_SHARE_OF_STOCK = 0.8
 _TIMEOUT = timedelta(seconds=60)
 _STEPS_AVERAGED = 20
+_RESTART_SECS = 15
 
 
 def _serve_state(parent: Connection) -> None:
@@ -47,22 +48,37 @@ def _serve_state(parent: Connection) -> None:
     parent.recv()
 
 
-def stock_rates() -> list[float]:
-    """Of torchft's transport alone, between two processes on an idle machine, in bytes a second."""
-    ours, theirs = multiprocessing.Pipe()
-    source = multiprocessing.get_context("spawn").Process(target=_serve_state, args=[theirs])
+def _fetch_state(address: str) -> list[float]:
+    """The rates of a new process's first fetch, and of its third."""
+    time.sleep(_RESTART_SECS)
+    transport: HTTPTransport[Any] = HTTPTransport(_TIMEOUT, num_chunks=0)
+    rates = []
+    for _ in range(3):
+        started = time.monotonic()
+        size = size_bytes(transport.recv_checkpoint(0, address, 1, _TIMEOUT))
+        rates.append(size / (time.monotonic() - started))
+    return rates[::2]
+
+
+def stock_rate() -> float:
+    """Of torchft's transport alone, on an idle machine, in bytes a second.
+
+    The first touch of each page costs more than the transfer, above all in a virtual machine whose
+    host takes idle memory back. So this fetches as a healer does: in a new process, and a
+    restart's time after the last one freed its memory.
+    """
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = spawn.Pipe()
+    source = spawn.Process(target=_serve_state, args=[theirs])
     source.start()
     theirs.close()
-    address, rates = ours.recv(), []
-    transport: HTTPTransport[Any] = HTTPTransport(_TIMEOUT, num_chunks=0)
-    for _ in range(5):
-        started = time.monotonic()
-        state = transport.recv_checkpoint(0, address, 1, _TIMEOUT)
-        rates.append(size_bytes(state) / (time.monotonic() - started))
-        del state
+    with spawn.Pool(1, maxtasksperchild=1) as pool:
+        first, third = zip(*pool.map(_fetch_state, [ours.recv()] * 5, chunksize=1), strict=True)
     ours.send(None)
     source.join()
-    return rates
+    print(f"torchft's transport alone, into a new process: {_spread(first)}")
+    print(f"  and into memory that it has just used: {_spread(third)}", flush=True)
+    return float(statistics.median(first))
 
 
 @contextlib.contextmanager
@@ -101,7 +117,7 @@ def train_through_faults(site: Any, mtbf_secs: float, stock_rate: float) -> bool
     return bool(sound and share >= LEAST_SHARE_OF_STOCK)
 
 
-def _spread(rates: list[float]) -> str:
+def _spread(rates: Sequence[float]) -> str:
     low, middle, high = (pick(rates) / 1e9 for pick in (min, statistics.median, max))
     return f"min {low:.2f}, median {middle:.2f}, max {high:.2f} GB/s ({len(rates)})"
 
@@ -109,17 +125,16 @@ def _spread(rates: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sites", nargs="*", default=["local", "slurm"])
-    parser.add_argument("--mtbf-secs", type=float, default=30)
+    parser.add_argument("--mtbf-secs", type=float, default=15)
     options = parser.parse_args()
     if unknown := set(options.sites) - {"local", "slurm"}:
         parser.error(f"no such site: {unknown.pop()}")
-    stock = stock_rates()
-    print(f"torchft's transport alone: {_spread(stock)}")
+    stock = stock_rate()
     passed = True
     for name in options.sites:
         print(name, flush=True)
         with open_site(name) as site:
-            passed &= train_through_faults(site, options.mtbf_secs, statistics.median(stock))
+            passed &= train_through_faults(site, options.mtbf_secs, stock)
     sys.exit(0 if passed else 1)
 
 
