@@ -97,6 +97,32 @@ def test_a_fresh_or_returning_group_cannot_train_alone(local):
     assert run.report()["verdict"]["result"] == "pass"
 
 
+def test_a_send_that_gloo_loses_with_its_peer_does_not_hold_the_survivor(local):
+    orders = Orders(local)
+    run = local.train("--", NO_TIMEOUT, orders.flag)
+    run.wait_training()
+
+    # Group 0 waits in an allreduce, and is frozen there. Group 1 adds its own half and dies, so
+    # group 0 wakes to a request for data, and its answer meets a closed connection.
+    orders.give(
+        "1-0",
+        "import psutil\n"
+        "def die_behind_a_frozen_peer(*args, allreduce=manager.allreduce):\n"
+        "    time.sleep(2)\n"
+        f"    psutil.Process({(holder := worker_of(run, 0)).pid}).suspend()\n"
+        "    allreduce(*args)\n"
+        "    time.sleep(0.5)\n"
+        "    os.kill(os.getpid(), signal.SIGKILL)\n"
+        "manager.allreduce = die_behind_a_frozen_peer",
+    )
+    run.wait_event(ev.AttemptEnded, group=1)
+    assert not run.events(ev.StepFailed), "a slow peer must not fail the step"
+    holder.resume()
+    run.wait_rejoined(group=1, attempt=1)
+    assert run.restarts() == [0, 1]
+    run.assert_equal_weights()
+
+
 def _lighthouse_quorum(run):
     """From its status page."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

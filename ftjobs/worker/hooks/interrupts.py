@@ -7,7 +7,9 @@ a slow, healthy start is never disturbed.
 Only the connections of torchft's process group and of its heals are cut, wherever they lead.
 """
 
+import math
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +18,9 @@ from ftjobs.model import worker_messages as messages
 from ftjobs.worker.hooks import patching, sockets
 from ftjobs.worker.hooks.doom import DoomedQuorums
 from ftjobs.worker.hooks.transfers import Transfers, over_http
+
+# A Gloo collective that has not failed this long after its connections were cut never will.
+_LOST_WORK_SECS = 0.5
 
 
 class Interrupts:
@@ -34,6 +39,7 @@ class Interrupts:
         # The quorum that the process group is set up for. None during a reconfigure.
         self._configured_for: int | None = None
         self._connections: set[int] = set()
+        self._cut_at = math.inf
 
         # torchft 0.2.0 calls it `configure`.
         reconfigure = "configure" if hasattr(self._group, "configure") else "reconfigure"
@@ -45,6 +51,8 @@ class Interrupts:
         patching.wrap(torchft.manager, "ManagerClient", self._reach_manager)
         if self._is_gloo or self._is_nccl:
             patching.wrap(self._group, "_create_pg", self._abandonable)
+        if self._is_gloo:
+            patching.wrap(self._group, "allreduce", self._reduce_abandonably)
         if over_http(manager):
             patching.wrap(manager._checkpoint_transport, "recv_checkpoint", self._abandonable)
 
@@ -57,6 +65,7 @@ class Interrupts:
 
     def _disconnect(self) -> None:
         sockets.cut(self._connections | self._transfers.connections)
+        self._cut_at = time.monotonic()
         if self._is_nccl:
             self._group.abort(errored=False)
         elif child := getattr(self._group, "_p", None):
@@ -64,7 +73,7 @@ class Interrupts:
 
     def _reconfigure(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._lock:
-            self._configured_for, self._connections = None, set()
+            self._configured_for, self._connections, self._cut_at = None, set(), math.inf
         open_before = sockets.open_sockets()
         try:
             return original(*args, **kwargs)
@@ -80,6 +89,14 @@ class Interrupts:
                     self._connections = sockets.of_gloo(opened, self._group._timeout)
                 if self._configured_for in self._doomed:
                     self._disconnect()
+
+    def _reduce_abandonably(self, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from ftjobs.worker.hooks.gloo_work import AbandonableWork
+
+        def is_lost() -> bool:
+            return time.monotonic() - self._cut_at > _LOST_WORK_SECS
+
+        return AbandonableWork(reduce(*args, **kwargs), self._group, is_lost)
 
     def _reach_manager(self, connect: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         client = patching.Patchable(self._abandonable(connect, *args, **kwargs))

@@ -1,0 +1,50 @@
+"""A Gloo collective that can be walked away from. Import it only once torch is loaded.
+
+Gloo forgets a send whose write fails. The collective then waits for that send until its timeout,
+and closing its connections does not wake it.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import Work
+
+_CHECK_EVERY = timedelta(seconds=0.25)
+
+
+class AbandonableWork(Work):
+    def __init__(self, work: Work, group: Any, is_lost: Callable[[], bool]) -> None:
+        super().__init__()
+        self._work = work
+        self._group = group
+        self._is_lost = is_lost
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            return self._work.wait(timeout)
+        while not self._work.is_completed():
+            if self._is_lost():
+                # Destroying a group waits for its collectives, so another thread has to own it.
+                threading.Thread(
+                    target=self._outlast, args=[self._group.parent], daemon=True
+                ).start()
+                raise ConnectionAbortedError("ftjobs: a member of this quorum is gone")
+            with contextlib.suppress(RuntimeError):  # a real error is raised again below
+                self._work.wait(_CHECK_EVERY)
+        return self._work.wait()
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
+
+    def get_future(self) -> Any:
+        return self._work.get_future()
+
+    def block_current_stream(self) -> None:
+        self._work.block_current_stream()
+
+    def _outlast(self, native_group: Any) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._work.wait()
