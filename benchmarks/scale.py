@@ -29,7 +29,7 @@ from ftjobs.model import events as ev
 from ftjobs.model.config import RunConfig
 from ftjobs.platforms.backend import Job, NamedJobsBackend
 from ftjobs.report.incidents import percentiles
-from ftjobs.runner.in_process import collect_garbage_rarely, host_runner
+from ftjobs.runner.in_process import collect_garbage_rarely, host, run_runner
 from tests.clusters.slurm_site import SlurmCluster, SlurmSite
 
 # In a process of their own, so that the other agents' backlog is not counted as the runner's.
@@ -76,7 +76,7 @@ def new_run(name: str, groups: int) -> RunDir:
 
 def serve(run: RunDir) -> None:
     collect_garbage_rarely()
-    host_runner(SimulatedScheduler(run), lambda runner: None)
+    host(run_runner(SimulatedScheduler(run), lambda runner: None))
 
 
 def start_runner(stack: contextlib.ExitStack, run: RunDir) -> psutil.Process:

@@ -37,13 +37,12 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-async def serve_run(args: argparse.Namespace) -> int:
-    run = RunDir(args.run_dir)
+async def serve_run(run: RunDir, group: int, launch: int, node: int) -> int:
     config = run.config()
-    place = Placement(run, config, args.group, args.launch, args.node)
-    workers = 1 if args.group == LIGHTHOUSE else place.workers
+    place = Placement(run, config, group, launch, node)
+    workers = 1 if group == LIGHTHOUSE else place.workers
     host = os.environ.get(config.platform.node_name_variable) or socket.gethostname()
-    hello = Hello(group=args.group, launch=args.launch, node=args.node, host=host, workers=workers)
+    hello = Hello(group=group, launch=launch, node=node, host=host, workers=workers)
     link = RunnerLink(run, hello, pulse_secs=config.recovery.node_timeout_secs / 4)
     await Agent(place, link).run()
     link.leave_backlog()
@@ -69,8 +68,11 @@ def main() -> None:
     processes.adopt_orphans()
     code = 1
     try:
-        serve = serve_run if args.run_dir else serve_alone
-        code = asyncio.new_event_loop().run_until_complete(serve(args))
+        if args.run_dir:
+            serving = serve_run(RunDir(args.run_dir), args.group, args.launch, args.node)
+        else:
+            serving = serve_alone(args)
+        code = asyncio.new_event_loop().run_until_complete(serving)
     except FtjobsError as error:
         logging.error("%s", error)
     except Exception:

@@ -124,14 +124,14 @@ class _Story:
 
 
 def _host(access: Access, story: _Story) -> tuple[RunState, bool]:
-    from ftjobs.runner.in_process import host_runner
+    from ftjobs.runner.in_process import host, run_runner
     from ftjobs.runner.main_loop import Runner
 
     def prepare(runner: Runner) -> None:
         runner.journal.listeners.append(story.narrator(runner.state))
         runner.on_tick.append(lambda: story.update(runner.state))
 
-    return host_runner(access.backend, prepare, story.lines.append)
+    return host(run_runner(access.backend, prepare, story.lines.append))
 
 
 def _follow(

@@ -10,7 +10,7 @@ from ftjobs.model import events as ev
 from ftjobs.model.errors import EXIT_FAILED, FtjobsError
 from ftjobs.model.terminal import printable, say
 from ftjobs.platforms.backend import Backend
-from ftjobs.runner.in_process import collect_garbage_rarely, host_runner
+from ftjobs.runner.in_process import collect_garbage_rarely, host, run_runner
 from ftjobs.runner.lease import RunnerAliveError
 from ftjobs.runner.main_loop import Runner
 from ftjobs.runner.plan import PlannedRun
@@ -22,7 +22,10 @@ def serve(run_dir: Path) -> int:
         return 0
     backend = platforms.of_run(run).backend(run, run.config())
     collect_garbage_rarely()
+    return host(take_over(backend))
 
+
+async def take_over(backend: Backend) -> int:
     def prepare(runner: Runner) -> None:
         runner.journal.listeners.append(Narrator(runner.state, say, progress=True))
         try:
@@ -31,7 +34,7 @@ def serve(run_dir: Path) -> int:
             runner.journal.record(ev.Notice(message=f"the runner has no successor: {error}"))
 
     try:
-        ending = host_runner(backend, prepare, say, supervised=True)[0].ending
+        ending = (await run_runner(backend, prepare, say, supervised=True))[0].ending
     except RunnerAliveError as error:
         say(str(error))
         return 0

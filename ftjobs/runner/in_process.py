@@ -5,13 +5,17 @@ import gc
 import resource
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from ftjobs.control.state import RunState
 from ftjobs.model.events import Notice
 from ftjobs.platforms.backend import Backend
+from ftjobs.runner.lease import claim
 from ftjobs.runner.main_loop import Runner
 from ftjobs.runner.metrics import serve_metrics
+
+T = TypeVar("T")
 
 
 def collect_garbage_rarely() -> None:
@@ -20,7 +24,7 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000)
 
 
-def host_runner(
+async def run_runner(
     backend: Backend,
     prepare: Callable[[Runner], None],
     say: Callable[[str], None] | None = None,
@@ -32,37 +36,37 @@ def host_runner(
     connection, leaves it training. SIGTERM stops it, unless this runner is in a cluster's job:
     there it means that the job's time is up, and a successor takes over.
     """
+    runner, interrupted = Runner(backend, await claim(backend.run), supervised), False
 
-    async def main() -> tuple[RunState, bool]:
-        runner, interrupted = Runner(backend, supervised), False
+    def interrupt() -> None:
+        nonlocal interrupted
+        runner.stop("interrupted", insist=interrupted)
+        interrupted = True
 
-        def interrupt() -> None:
-            nonlocal interrupted
-            runner.stop("interrupted", insist=interrupted)
-            interrupted = True
+    if threading.current_thread() is threading.main_thread():
+        loop = asyncio.get_running_loop()
+        hands_over = supervised and not backend.config.platform.one_machine
+        loop.add_signal_handler(signal.SIGINT, interrupt)
+        loop.add_signal_handler(signal.SIGTERM, runner.leave if hands_over else interrupt)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+            loop.add_signal_handler(signal.SIGHUP, runner.leave)
+    prepare(runner)
+    if say and backend.config.metrics_port is not None:
+        try:
+            say(f"metrics at {serve_metrics(runner, backend.config)}")
+        except OSError as error:
+            runner.journal.record(Notice(message=f"metrics_port: {error.strerror}"))
+    await runner.serve()
+    return runner.state, interrupted
 
-        if threading.current_thread() is threading.main_thread():
-            loop = asyncio.get_running_loop()
-            hands_over = supervised and not backend.config.platform.one_machine
-            loop.add_signal_handler(signal.SIGINT, interrupt)
-            loop.add_signal_handler(signal.SIGTERM, runner.leave if hands_over else interrupt)
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-                loop.add_signal_handler(signal.SIGHUP, runner.leave)
-        prepare(runner)
-        if say and backend.config.metrics_port is not None:
-            try:
-                say(f"metrics at {serve_metrics(runner, backend.config)}")
-            except OSError as error:
-                runner.journal.record(Notice(message=f"metrics_port: {error.strerror}"))
-        await runner.serve()
-        return runner.state, interrupted
 
+def host(runner: Coroutine[Any, Any, T]) -> T:
     # Each agent needs a connection, and a usual soft limit is 1024 files.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    return asyncio.run(main())
+    return asyncio.run(runner)
 
 
 def stop_run(backend: Backend) -> None:
     """Becomes the runner of a run that has none, for as long as it takes to end it."""
-    host_runner(backend, lambda runner: runner.stop("stopped by request"))
+    host(run_runner(backend, lambda runner: runner.stop("stopped by request")))

@@ -1,5 +1,6 @@
 """One runner at a time. A generation is claimed by mkdir, which is atomic on NFS too."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -25,18 +26,29 @@ class RunnerAliveError(UsageError):
     """The run already has a live runner."""
 
 
+async def claim(run: RunDir) -> int:
+    """Takes the next generation, and returns its number."""
+    latest = run.latest_generation()
+    if latest and not await _is_gone(run, latest):
+        record = run.runner_record(latest)
+        where = f" on {record.host}" if record else ""
+        raise RunnerAliveError(f"{run.run_id} already has a live runner{where}")
+    try:
+        run.generation_dir(latest + 1).mkdir(parents=True)
+    except FileExistsError:
+        raise RunnerAliveError(f"another runner has just taken {run.run_id}") from None
+    return latest + 1
+
+
 class Lease:
-    def __init__(self, run: RunDir, address: str, job: tuple[str, str] | None) -> None:
+    """A claimed generation. Its record tells agents and clients where this runner is."""
+
+    def __init__(
+        self, run: RunDir, generation: int, address: str, job: tuple[str, str] | None
+    ) -> None:
         self._run = run
-        self.generation = run.latest_generation() + 1
-        self.predecessor = run.runner_record(self.generation - 1) if self.generation > 1 else None
-        if self.generation > 1 and not _is_gone(run, self.generation - 1):
-            where = f" on {self.predecessor.host}" if self.predecessor else ""
-            raise RunnerAliveError(f"{run.run_id} already has a live runner{where}")
-        try:
-            run.generation_dir(self.generation).mkdir(parents=True)
-        except FileExistsError:
-            raise RunnerAliveError(f"another runner has just taken {run.run_id}") from None
+        self.generation = generation
+        self.predecessor = run.runner_record(generation - 1) if generation > 1 else None
         self._record = RunnerRecord(
             address=address,
             host=socket.gethostname(),
@@ -68,21 +80,21 @@ class Lease:
             self._run.write_runner_record(self.generation, self._record)
 
 
-def _is_gone(run: RunDir, generation: int) -> bool:
+async def _is_gone(run: RunDir, generation: int) -> bool:
     if record := run.runner_record(generation):
         if record.released:
             return True
         if record.machine == _machine():
             return _started(record.pid) != record.process_started
         with contextlib.suppress(UnreachableError):
-            call_runner(record.address, run.token(), GetStatus(), timeout_secs=2)
+            await asyncio.to_thread(call_runner, record.address, run.token(), GetStatus(), 2)
             return False
     # An unreachable runner may be alive, and then it keeps changing its pulse file. We watch for a
     # change and not for a time, because the two clocks may differ.
     pulse = _read_pulse(run, generation)
     deadline = time.monotonic() + _EXPIRY_SECS
     while time.monotonic() < deadline:
-        time.sleep(_RENEW_SECS / 2)
+        await asyncio.sleep(_RENEW_SECS / 2)
         if _read_pulse(run, generation) != pulse:
             return False
     return True

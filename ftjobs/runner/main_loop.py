@@ -40,12 +40,13 @@ class Clock:
 
 
 class Runner:
-    """Make it inside the event loop. Making it claims the run, and `serve` releases it."""
+    """Make it inside the event loop. It holds a claimed generation until `serve` returns."""
 
-    def __init__(self, backend: Backend, supervised: bool = False) -> None:
+    def __init__(self, backend: Backend, generation: int, supervised: bool) -> None:
         run = backend.run
         self._port = ControlPort(backend.config, run.token())
-        self.lease = Lease(run, self._port.address, backend.own_job() if supervised else None)
+        job = backend.own_job() if supervised else None
+        self.lease = Lease(run, generation, self._port.address, job)
         reader = HistoryReader(run.history)
         self.state = fold.replay(*reader.read_from_start())
         self._history = HistoryWriter(run.history, reader.offset)
