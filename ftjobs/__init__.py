@@ -2,3 +2,5 @@
 
 The public Python surface is `ftjobs.api` and `ftjobs.components`. Every other module is private.
 """
+
+__version__ = "0.2.0"

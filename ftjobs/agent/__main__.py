@@ -4,20 +4,24 @@ import argparse
 import asyncio
 import logging
 import os
+import queue
 import signal
 import socket
 import sys
 import time
 import traceback
+from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 
+from ftjobs import __version__
+from ftjobs.agent import probes
 from ftjobs.agent.node import Agent
 from ftjobs.agent.placement import Placement
 from ftjobs.agent.runner_link import RunnerLink
 from ftjobs.agent.standalone import StandaloneLink
 from ftjobs.history.run_dir import RunDir, home
 from ftjobs.jobs import handoff
-from ftjobs.model.agent_messages import Hello
+from ftjobs.model.agent_messages import AgentKey, Hello
 from ftjobs.model.errors import FtjobsError
 from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.network.addresses import join_host_port
@@ -30,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--group", type=int, required=True)
     parser.add_argument("--launch", type=int, default=0)
     parser.add_argument("--node", type=int, required=True)
+    parser.add_argument("--inside", type=int, nargs=2, metavar=("GROUP", "LAUNCH"))
     # Without a runner:
     parser.add_argument("--name")
     parser.add_argument("--store-host-variable")
@@ -37,12 +42,20 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-async def serve_run(run: RunDir, group: int, launch: int, node: int) -> int:
-    config = run.config()
+async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None = None) -> int:
+    config, (group, launch, node) = run.config(), key
     place = Placement(run, config, group, launch, node)
-    workers = 1 if group == LIGHTHOUSE else place.workers
-    host = os.environ.get(config.platform.node_name_variable) or socket.gethostname()
-    hello = Hello(group=group, launch=launch, node=node, host=host, workers=workers)
+    hello = Hello(
+        group=group,
+        launch=launch,
+        node=node,
+        host=os.environ.get(config.platform.node_name_variable) or socket.gethostname(),
+        workers=1 if group == LIGHTHOUSE else place.workers,
+        release=__version__,
+        inside=inside,
+    )
+    answering = probes.Answerer(run.run_id, key)
+    hello.address = join_host_port(place.host, await answering.start(config))
     link = RunnerLink(run, hello, pulse_secs=config.recovery.node_timeout_secs / 4)
     await Agent(place, link).run()
     link.leave_backlog()
@@ -64,12 +77,14 @@ async def serve_alone(args: argparse.Namespace) -> int:
 
 def main() -> None:
     args = parse_arguments()
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s agent {args.node}: %(message)s")
+    log_writer = _log_from_a_thread(f"%(asctime)s agent {args.node}: %(message)s")
     processes.adopt_orphans()
     code = 1
     try:
         if args.run_dir:
-            serving = serve_run(RunDir(args.run_dir), args.group, args.launch, args.node)
+            serving = serve_run(
+                RunDir(args.run_dir), (args.group, args.launch, args.node), args.inside
+            )
         else:
             serving = serve_alone(args)
         code = asyncio.new_event_loop().run_until_complete(serving)
@@ -79,8 +94,18 @@ def main() -> None:
         traceback.print_exc()
     finally:
         _kill_descendants()
+        log_writer.stop()
         sys.stdout.flush()
         os._exit(code)  # gRPC's threads can hold up a normal exit
+
+
+def _log_from_a_thread(pattern: str) -> QueueListener:
+    """The log is on the shared disk, and a stall there must not silence the agent."""
+    lines: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    logging.basicConfig(level=logging.INFO, format=pattern, handlers=[QueueHandler(lines)])
+    writer = QueueListener(lines, logging.StreamHandler())
+    writer.start()
+    return writer
 
 
 def _kill_descendants() -> None:

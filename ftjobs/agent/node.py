@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import signal
+import sys
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
-from ftjobs.agent import faults
+from ftjobs.agent import faults, probes
 from ftjobs.agent.attempts.base import Attempt
 from ftjobs.agent.attempts.fork_client import ForkClient
 from ftjobs.agent.attempts.lighthouse import LighthouseAttempt
@@ -42,6 +43,7 @@ class Agent:
         self._attempt: Attempt | None = None
         self._attempt_task: asyncio.Task[None] | None = None
         self._latest_attempt = -1
+        self._latest_guest = -1
         self._leaving = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._finished: asyncio.Future[None] = asyncio.Future()
@@ -61,7 +63,12 @@ class Agent:
         attempt = self._attempt
         if isinstance(order, wire.Assignment):
             self._converge(order)
+        elif isinstance(order, wire.Probe):
+            self._start(probes.carry_out(order, self._place.run.run_id, self._link.report))
         elif isinstance(order, wire.Facts):
+            if order.generation < self._facts.generation:
+                # This runner's history has lost its end. It learns better from the lighthouse.
+                order.lighthouse, order.generation = self._facts.lighthouse, self._facts.generation
             self._facts = order.model_copy(update={"dead": self._facts.dead | order.dead})
             if attempt:
                 attempt.learn(self._facts)
@@ -90,6 +97,10 @@ class Agent:
                 self._begin(number, assignment)
         if self._attempt and self._attempt.number == number:
             self._attempt.assign(assignment)
+        guest = assignment.guest
+        if guest is not None and guest > self._latest_guest and self._place.node == 0:
+            self._latest_guest = guest
+            self._start(_host_lighthouse(self._place, guest))
         if assignment.leave and not self._leaving:
             log.info("the runner has no more use for this job")
             self._leave()
@@ -181,3 +192,21 @@ class Agent:
             self._finished.set_exception(error)
         else:
             self._finished.set_result(None)
+
+
+async def _host_lighthouse(place: Placement, launch: int) -> None:
+    """Starts the lighthouse's agent, which takes its own orders and cannot outlive this one."""
+    arguments = [
+        f"--run-dir={place.run.path}",
+        f"--group={events.LIGHTHOUSE}",
+        f"--launch={launch}",
+    ]
+    arguments += ["--node=0", "--inside", str(place.group), str(place.launch)]
+    try:
+        guest = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "ftjobs.agent", *arguments
+        )
+    except OSError as error:
+        log.warning("cannot start the lighthouse here: %s", error)
+    else:
+        await guest.wait()

@@ -6,13 +6,15 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import grpc
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from ftjobs.history.run_dir import RunDir, write_atomically
 from ftjobs.model import agent_messages as wire
+from ftjobs.model import events as ev
 from ftjobs.network import rpc
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,11 @@ MAX_BUFFERED_ROUNDS = 10_000
 MAX_BUFFERED_FINGERPRINTS = 64
 MAX_BUFFERED_OTHERS = 1000
 _REDIAL_SECS = 0.3
+_SUCCESSOR_CHECK_SECS = 10
+_MILESTONES = (
+    *(ev.ServiceReady, ev.StepOffered, ev.QuorumJoined),
+    *(wire.Round, ev.WorkerFailed, ev.WorkersExited),
+)
 _ORDER: TypeAdapter[wire.Order] = TypeAdapter(wire.Order)
 
 
@@ -30,6 +37,8 @@ class Outbox:
     def __init__(self) -> None:
         self._kinds: dict[int, dict[int, wire.Report]] = {}
         self.last_number = 0
+        # The latest acknowledged report of each kind that a new runner could not do without.
+        self._milestones: dict[type, tuple[int, wire.Report]] = {}
 
     def add(self, report: wire.Report) -> None:
         limits = {wire.Round: MAX_BUFFERED_ROUNDS, wire.Fingerprint: MAX_BUFFERED_FINGERPRINTS}
@@ -47,8 +56,15 @@ class Outbox:
         return sorted(waiting, key=lambda item: item[0])
 
     def acknowledge(self, through: int) -> None:
-        for limit, reports in self._kinds.items():
-            self._kinds[limit] = {n: report for n, report in reports.items() if n > through}
+        for reports in self._kinds.values():
+            for number in [number for number in reports if number <= through]:
+                report = reports.pop(number)
+                if isinstance(report, _MILESTONES) and getattr(report, "committed", True):
+                    self._milestones[type(report)] = (number, report)
+
+    def milestones(self, attempt: int | None) -> list[wire.Report]:
+        in_order = sorted(self._milestones.values(), key=lambda item: item[0])
+        return [report for _, report in in_order if getattr(report, "attempt", -1) == attempt]
 
     def __len__(self) -> int:
         return sum(map(len, self._kinds.values()))
@@ -58,7 +74,7 @@ class RunnerLink:
     def __init__(self, run: RunDir, hello: wire.Hello, pulse_secs: float) -> None:
         self._run = run
         self._token = run.token()
-        self._hello = hello
+        self._hello = hello.model_copy(deep=True)
         self._pulse_secs = pulse_secs
         self._outbox = Outbox()
         self._news = asyncio.Event()
@@ -103,9 +119,12 @@ class RunnerLink:
         while True:
             try:
                 # Always the highest generation: a superseded runner is never dialled again.
-                record = await asyncio.to_thread(self._run.runner_record)
+                generation = await asyncio.to_thread(self._run.latest_generation)
+                record = await asyncio.to_thread(self._run.runner_record, generation)
                 if record and not record.released:
-                    await self._attach(record.address, obey, vitals)
+                    await self._stay_attached(
+                        generation, self._attach(record.address, obey, vitals)
+                    )
             except (grpc.aio.AioRpcError, OSError) as error:
                 complaint = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
                 if str(complaint) != last_complaint:
@@ -113,6 +132,24 @@ class RunnerLink:
                     log.warning("no connection to the runner: %s", complaint)
             self.connected = False
             await asyncio.sleep(_REDIAL_SECS)
+
+    async def _stay_attached(self, generation: int, stream: Coroutine[Any, Any, None]) -> None:
+        """A runner whose disk has stalled keeps its streams open, so look for a successor too."""
+
+        async def until_superseded() -> None:
+            latest = generation
+            while latest <= generation:
+                await asyncio.sleep(_SUCCESSOR_CHECK_SECS)
+                with contextlib.suppress(OSError):
+                    latest = await asyncio.to_thread(self._run.latest_generation)
+
+        either = [asyncio.create_task(stream), asyncio.create_task(until_superseded())]
+        try:
+            done, _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in either:
+                task.cancel()
 
     async def _attach(
         self,
@@ -133,21 +170,36 @@ class RunnerLink:
                     if not self.connected:
                         log.info("connected to the runner at %s", address)
                     self.connected = True
-                    order = _ORDER.validate_json(body)
-                    if isinstance(order, wire.Ack):
-                        self._outbox.acknowledge(order.through)
-                        if not self._outbox:
-                            self._drained.set()
-                    else:
-                        obey(order)
+                    self._take(body, obey)
             finally:
                 sender.cancel()
+
+    def _take(self, body: bytes, obey: Callable[[wire.Order], None]) -> None:
+        try:
+            order = _ORDER.validate_json(body)
+        except ValidationError:
+            self.report(ev.Notice(message="an order is from a newer ftjobs, and was skipped"))
+            return
+        hello = self._hello
+        if isinstance(order, wire.Ack):
+            self._outbox.acknowledge(order.through)
+            if not self._outbox:
+                self._drained.set()
+            return
+        if isinstance(order, wire.Assignment) and order.attempt is not None:
+            hello.attempt = max(order.attempt, hello.attempt or 0)
+        elif isinstance(order, wire.Facts):
+            lighthouse = {ev.LIGHTHOUSE: order.generation} if order.generation else {}
+            for group, attempt in (order.dead | lighthouse).items():
+                hello.attempts_heard_of[group] = max(attempt, hello.attempts_heard_of.get(group, 0))
+        obey(order)
 
     async def _send_updates(
         self,
         call: grpc.aio.StreamStreamCall[bytes, bytes],
         vitals: Callable[[], wire.Vitals | None],
     ) -> None:
+        self._hello.milestones = self._outbox.milestones(self._hello.attempt)
         hello: wire.Hello | None = self._hello
         sent_through = 0
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):

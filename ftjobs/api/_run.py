@@ -10,16 +10,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ftjobs import platforms
+from ftjobs import __version__, platforms
 from ftjobs.api._attending import Ending, Say, Show, attend, request_stop
 from ftjobs.control import fold
 from ftjobs.control.state import RunState
-from ftjobs.control.status import describe
+from ftjobs.control.status import describe, releases_differ
 from ftjobs.history.rank_logs import LogLine, LogReader
 from ftjobs.history.records import HistoryReader, read_history
 from ftjobs.history.run_dir import RunDir, all_runs, find_run, has_ended
 from ftjobs.model.client_messages import GetStatus, Hit, RunStatus, ScaleRun
-from ftjobs.model.errors import AmbiguousRunError, FtjobsError, UnreachableError, UsageError
+from ftjobs.model.errors import (
+    AmbiguousRunError,
+    DiskError,
+    FtjobsError,
+    UnreachableError,
+    UsageError,
+)
 from ftjobs.platforms.access import Access
 from ftjobs.punisher.loop import WARM_UP_STEPS, Punisher
 from ftjobs.punisher.mixes import parse_mix
@@ -94,6 +100,10 @@ class Run:
         """From the runner if it answers, and otherwise from the history."""
         try:
             if status := self._access.call(GetStatus()).status:
+                if status.release != __version__:
+                    status.warnings.append(
+                        releases_differ(status.release, "this command has", __version__)
+                    )
                 return status
         except (UnreachableError, UsageError):  # someone else's token cannot be read
             pass
@@ -123,6 +133,8 @@ class Run:
         """Gives a run whose runner died a new one. Without `detach`, `attend` must follow."""
         if self._require_live().runner_alive:
             raise UsageError(f"{self.id} already has a live runner")
+        if self._access.can_host_runner:
+            self._dir.require_writable()
         if detach or not self._access.can_host_runner:
             self._access.start_runner()
 
@@ -144,7 +156,10 @@ class Run:
         while not (status := self.status()).ended or status.runner_alive:
             overdue = asked_at is None or time.monotonic() - asked_at > _STOP_RETRY_SECS
             if asked_at is None or (overdue and not status.runner_alive):
-                request_stop(self._access)
+                try:
+                    request_stop(self._access)
+                except DiskError as error:
+                    return self._stop_unrecorded(status, error)
                 asked_at = time.monotonic()
             time.sleep(_POLL_SECS)
         self._access.clean_up()
@@ -227,6 +242,12 @@ class Run:
             except OSError as error:
                 raise UsageError(f"--html: cannot write {html}: {error.strerror}") from None
         return report
+
+    def _stop_unrecorded(self, status: RunStatus, error: DiskError) -> RunStatus:
+        while self._access.backend.cancel_the_rest():
+            time.sleep(self._access.backend.busy_poll_secs)
+        warning = f"{error}; its jobs are gone, and another `ftjobs stop` can record that later"
+        return status.model_copy(update={"state": "stopped", "warnings": [warning]})
 
     def _require_live(self) -> RunStatus:
         if (status := self.status()).ended:

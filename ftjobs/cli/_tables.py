@@ -31,6 +31,7 @@ def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
     for group in filter(None, [status.lighthouse, *sorted(rows, key=lambda group: group.group)]):
         table.add_row(*_cells(group))
     lines = [Text(headline, "bold"), *([Text(printable(status.message))] if status.message else [])]
+    lines += [Text(f"warning: {printable(warning)}", "yellow") for warning in status.warnings]
     hidden = len(status.groups) - len(rows)
     return Group(
         *lines,

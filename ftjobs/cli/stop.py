@@ -12,4 +12,7 @@ def stop(run: str | None) -> None:
     from ftjobs.api import Run
 
     handle = Run(run)
-    click.echo(f"{handle.id}: {handle.stop().state}")
+    status = handle.stop()
+    for warning in status.warnings:
+        click.echo(f"warning: {warning}", err=True)
+    click.echo(f"{handle.id}: {status.state}")

@@ -3,6 +3,7 @@
 from ftjobs.control.policy.failures import stop_order
 from ftjobs.control.state import RunState
 from ftjobs.model.agent_messages import HOLD, Assignment, Facts, Stop
+from ftjobs.model.events import LIGHTHOUSE
 
 # Relays remember dead attempts, so after one full list they are told only of recent ones.
 _RECENT_SECS = 10
@@ -10,12 +11,14 @@ _RECENT_SECS = 10
 
 def assignment_for(state: RunState, group_number: int, launch_number: int) -> Assignment:
     """The agents of a superseded launch get no attempt, which fences them off."""
-    group = state.groups.get(group_number)
-    launch = group.find_launch(launch_number) if group else None
-    if group is None or launch is None:
+    launch = state.find_launch(group_number, launch_number)
+    if launch is None:
         return Assignment(leave=True)
     assignment = Assignment(replica_count=state.replica_count, leave=launch.retired is not None)
-    attempt = group.live_attempt
+    for guest in state.groups[LIGHTHOUSE].launches if LIGHTHOUSE in state.groups else ():
+        if guest.inside == (group_number, launch_number) and not guest.hosts:
+            assignment.guest = guest.number
+    attempt = state.groups[group_number].live_attempt
     if attempt and attempt.launch is launch:
         assignment.attempt = attempt.number
         assignment.store_address = attempt.address

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 
-from ftjobs.control.state import Attempt, FailedRounds, Group, Launch, Reason, RunState
+from ftjobs.control.state import Attempt, FailedRounds, Gap, Group, Launch, Reason, RunState
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
 
 _MAX_ERRORS_KEPT = 3
+# A long gap between commits is forgotten once both of these have passed.
+_GAP_MEMORY_SECS = 3600
+_GAP_MEMORY_STEPS = 100
 
 
 def replay(header: ev.RunCreated, events: Iterable[ev.Event]) -> RunState:
@@ -34,13 +37,18 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
         # An older quorum committed this step too. The report shows that, and the state ignores it.
         return
     if event.quorum_id == state.quorum_id and event.step == state.step + 1:
-        state.longest_healthy_gap = max(state.longest_healthy_gap, event.at - state.step_at)
+        secs, longest = event.at - state.step_at, state.longest_recent_gap
+        if secs >= longest.secs or (
+            event.at > longest.at + _GAP_MEMORY_SECS
+            and event.step > longest.step + _GAP_MEMORY_STEPS
+        ):
+            state.longest_recent_gap = Gap(secs, event.step, event.at)
     state.step, state.step_at, state.quorum_id = event.step, event.at, event.quorum_id
     state.high_water = max(state.high_water, event.step)
     if state.failed_rounds.rounds or state.failed_rounds.errors:
         state.failed_rounds = FailedRounds()
     if event.members is not None:
-        state.members = event.members
+        state.members, state.gathered = event.members, True
         inside = {number for first, last in event.members for number in range(first, last + 1)}
         for number in state.groups.keys() - inside:
             if attempt := state.groups[number].attempt:
@@ -50,9 +58,10 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
 def _apply_to_run(state: RunState, event: ev.Event) -> None:
     match event:
         case ev.RunnerStarted():
-            state.generation = event.generation
+            state.generation, state.release = event.generation, event.release
             for launch in state.launches():
                 launch.connected.clear()
+                launch.contact_changed_at = event.at
                 launch.unconfirmed = launch.job_id is None
         case ev.Scaled():
             for number in range(state.replica_count, event.replica_count):
@@ -94,7 +103,9 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
 def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
     group = state.groups[event.group]
     if isinstance(event, ev.LaunchRequested):
-        group.launches.append(Launch(group.number, event.launch, event.at, event.exclude))
+        new = Launch(group.number, event.launch, event.at, event.exclude, event.inside)
+        new.unconfirmed, new.starved, group.starved = bool(event.adopted), group.starved, False
+        group.launches.append(new)
         group.launch_count = event.launch + 1
         return True
     launch = group.find_launch(event.launch)
@@ -103,16 +114,17 @@ def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
     match event:
         case ev.LaunchSubmitted():
             launch.job_id, launch.unconfirmed = event.job_id, False
+            launch.exclude = launch.exclude + (event.apart_from or [])
             group.rejection = None
         case ev.SubmitFailed():
             launch.unconfirmed, launch.gone = not event.rejected, event.rejected
             launch.waiting_reason = event.message
-            if event.rejected and launch.exclude:  # perhaps too few nodes were left
-                state.bad_hosts.clear()
+            is_final = event.rejected and not event.for_now
+            if is_final and launch.exclude:  # perhaps too few nodes were left
                 _note_trouble(launch, Reason("requeued", event.message, event.at))
             elif event.rejected:
-                group.rejection = event.message
-                _note_trouble(launch, Reason("job-failed", event.message, event.at))
+                group.rejection = event.message if is_final else None
+                _note_trouble(launch, Reason("not-submitted", event.message, event.at))
         case ev.JobSeen():
             if launch.waiting_reason and not event.reason:
                 launch.running_since = None  # its last node starts only now
@@ -123,7 +135,8 @@ def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
             if launch.gone:
                 return False
             launch.gone = True
-            _note_trouble(launch, Reason(event.cause, event.detail, event.at))
+            if _note_trouble(launch, Reason(event.cause, event.detail, event.at)):
+                launch.suspect_host = event.suspect_host
             if (
                 event.cause == "cancelled"
                 and launch.retired
@@ -131,10 +144,10 @@ def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
             ):
                 _count_failure(state, group)
         case ev.AgentConnected():
-            launch.hosts[event.node] = event.host
-            launch.workers_per_node = event.workers
-            launch.connected.add(event.node)
-            launch.running_since = launch.running_since or event.at
+            _note_agent(state, launch, event)
+        case ev.AgentSilent():
+            launch.connected.discard(event.node)
+            launch.contact_changed_at = event.at
         case ev.AgentLeaving():
             detail = f"the agent on {launch.hosts.get(event.node, 'its node')} was told to leave"
             return _note_trouble(launch, Reason("terminated", detail, event.at))
@@ -148,6 +161,7 @@ def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
                 launch.suspect_host = host
         case ev.LaunchRetired():
             launch.retired = Reason(event.cause, event.detail, event.at)
+            group.starved |= event.cause == "requeued" and bool(launch.exclude)
             if event.avoid_host:
                 state.bad_hosts[event.avoid_host] = event.at
             _charge(state, group, launch, launch.retired)
@@ -163,6 +177,7 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
         if launch is None:
             return False
         group.attempt = Attempt(event.attempt, launch, event.at, state.high_water, state.rollbacks)
+        group.attempt_count = max(group.attempt_count, event.attempt + 1)
         group.setback, launch.charged = None, False
         return True
     attempt = group.live_attempt
@@ -199,6 +214,8 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             attempt.exited.add(event.node)
             if event.completed:
                 attempt.completed.add(event.node)
+            else:  # any known reason was noted before this
+                attempt.trouble = attempt.trouble or Reason("unrecorded", "", event.at)
             if event.log_tail:
                 group.log_tail = state.last_log_tail = event.log_tail
         case ev.AttemptStopping():
@@ -212,6 +229,21 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             if attempt.stopping and attempt.stopping.cause != "completed":
                 _note_dead(state, group, attempt, event.at)
     return True
+
+
+def _note_agent(state: RunState, launch: Launch, event: ev.AgentConnected) -> None:
+    launch.hosts[event.node] = event.host
+    if event.address:
+        launch.addresses[event.node] = event.address
+    launch.workers_per_node, launch.release = event.workers, event.release
+    launch.connected.add(event.node)
+    launch.contact_changed_at = event.at
+    launch.running_since = launch.running_since or event.at
+    if state.groups[launch.group].has_attempt_in(launch):  # it was out of touch
+        _excuse_failed_rounds(state)
+    for number, attempt in (event.attempts_used or {}).items():
+        group = state.groups.setdefault(number, Group(number))
+        group.attempt_count = max(group.attempt_count, attempt + 1)
 
 
 def _note_error(state: RunState, attempt: Attempt, event: ev.RoundsFailing) -> bool:

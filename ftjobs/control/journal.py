@@ -8,7 +8,7 @@ from ftjobs.model.events import Event, Notice
 
 Listener = Callable[[Event], None]
 
-_MAX_NOTICES = 200
+_MAX_NOTICES_AN_HOUR = 200
 
 
 class Journal:
@@ -17,14 +17,12 @@ class Journal:
         self.now = now
         self.listeners: list[Listener] = []
         self._write = write
-        self._notices: set[str] = set()
+        self._noticed_at: dict[str, float] = {}
 
     def record(self, event: Event) -> bool:
         """Applies, writes and announces the event. Returns False if it came too late to matter."""
-        if isinstance(event, Notice):
-            if event.message in self._notices or len(self._notices) >= _MAX_NOTICES:
-                return False  # every rank of every attempt would say it again
-            self._notices.add(event.message)
+        if isinstance(event, Notice) and not self._is_news(event.message):
+            return False
         event.at = event.at or self.now()
         if not fold.apply(self.state, event):
             return False
@@ -37,3 +35,13 @@ class Journal:
         while decisions := policy.decide(self.state, self.now()):
             for decision in decisions:
                 self.record(decision)
+
+    def _is_news(self, message: str) -> bool:
+        """Every rank of every attempt would say the same, so a notice comes once an hour."""
+        now, recent = self.now(), self._noticed_at
+        while recent and now - recent[oldest := next(iter(recent))] > 3600:
+            del recent[oldest]
+        is_news = message not in recent and len(recent) < _MAX_NOTICES_AN_HOUR
+        if is_news:
+            recent[message] = now
+        return is_news

@@ -44,13 +44,15 @@ def _narrate(event: ev.Event) -> str | None:
     match event:
         case ev.RunnerStarted() if event.generation > 1:
             return f"runner {event.generation} has taken over"
+        case ev.LaunchRequested(inside=(int(host), _)):
+            return f"starting inside the job of group {host}, because it gets none of its own"
         case ev.LaunchSubmitted():
             return f"submitted as job {event.job_id}"
         case ev.SubmitFailed():
             return f"not submitted: {event.message}"
         case ev.JobSeen() if event.reason and not event.running:
             return f"queued: {event.reason}"
-        case ev.LaunchRetired() if not CAUSES[event.cause].quiet:
+        case ev.LaunchRetired() if event.cause != "not-submitted" and not CAUSES[event.cause].quiet:
             return f"giving up its job: {event.detail or event.cause}"
         case ev.AttemptStarted() if event.attempt > 0:
             return f"restart {event.attempt}"

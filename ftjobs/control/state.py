@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ftjobs.model.causes import Cause
-from ftjobs.model.events import LIGHTHOUSE, GroupRanges, RunCreated, RunEnding
+from ftjobs.model.events import FIRST_RELEASE, LIGHTHOUSE, GroupRanges, RunCreated, RunEnding
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Launch:
     number: int
     requested_at: float
     exclude: list[str]
+    # The group and launch whose job it runs in, if it is a guest.
+    inside: tuple[int, int] | None = None
+    # The launch before it got no job while it excluded hosts, so this one excludes none.
+    starved: bool = False
     job_id: str | None = None
     # The job may exist although no id is known, so it must be looked up, and never sent again.
     unconfirmed: bool = False
@@ -30,9 +34,13 @@ class Launch:
     expires_at: float | None = None
     time_limit_secs: float | None = None
     hosts: dict[int, str] = field(default_factory=dict)
+    # Where each node's agent answers probes.
+    addresses: dict[int, str] = field(default_factory=dict)
     workers_per_node: int = 1
-    # Nodes whose agent has reached the current runner.
+    release: str | None = None
+    # Nodes whose agent the current runner can hear, and when that last changed.
     connected: set[int] = field(default_factory=set)
+    contact_changed_at: float = 0.0
     lost: set[int] = field(default_factory=set)
     # The first sign that the launch is unusable, and the host that gave it.
     trouble: Reason | None = None
@@ -82,6 +90,7 @@ class Group:
     launches: list[Launch] = field(default_factory=list)
     launch_count: int = 0
     attempt: Attempt | None = None
+    attempt_count: int = 0
     # Why the group is down, until its next attempt starts.
     setback: Reason | None = None
     # Failures in a row with no progress. `setbacks` counts all of them and sets the backoff.
@@ -90,17 +99,26 @@ class Group:
     strikes: int = 0
     # Its latest failure was the run's Nth. That number is compared with max_restarts.
     failure_number: int = 0
+    # Why the scheduler will never take its job.
     rejection: str | None = None
+    starved: bool = False
     abandoned: str | None = None
     log_tail: str = ""
 
     @property
     def launch(self) -> Launch | None:
-        """The launch in use. Only the lighthouse can have a second one, waiting to take over."""
+        """The launch in use."""
         for launch in self.launches:
             if launch.retired is None:
                 return launch
         return None
+
+    @property
+    def successor(self) -> Launch | None:
+        """A later launch that waits to take over."""
+        if len(self.launches) < 2:
+            return None
+        return next(iter([each for each in self.launches if not each.retired][1:]), None)
 
     @property
     def live_attempt(self) -> Attempt | None:
@@ -130,19 +148,29 @@ class FailedRounds:
     errors: dict[int, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Gap:
+    """The time between two commits of one quorum, the second of which was `step`."""
+
+    secs: float = 0.0
+    step: int = 0
+    at: float = 0.0
+
+
 @dataclass
 class RunState:
     plan: RunCreated
     replica_count: int
     groups: dict[int, Group] = field(default_factory=dict)
     generation: int = 0
+    release: str = FIRST_RELEASE
     step: int = 0
     step_at: float = 0.0
     # The highest step ever. Progress means passing it, so a crash loop cannot hide in rollbacks.
     high_water: int = 0
     quorum_id: int = -1
     members: GroupRanges = field(default_factory=list)
-    longest_healthy_gap: float = 0.0
+    longest_recent_gap: Gap = Gap()
     failed_rounds: FailedRounds = field(default_factory=FailedRounds)
     failures: int = 0
     rollbacks: int = 0
@@ -164,7 +192,7 @@ class RunState:
 
     @classmethod
     def new(cls, plan: RunCreated) -> RunState:
-        state = cls(plan, plan.replica_count)
+        state = cls(plan, plan.replica_count, release=plan.release)
         first = 0 if plan.external_lighthouse else LIGHTHOUSE
         state.groups = {number: Group(number) for number in range(first, plan.replica_count)}
         return state
@@ -186,8 +214,15 @@ class RunState:
         for group in self.groups.values():
             yield from group.launches
 
+    def find_launch(self, group: int, number: int) -> Launch | None:
+        return self.groups[group].find_launch(number) if group in self.groups else None
+
     def is_ready(self, launch: Launch) -> bool:
         return len(launch.connected) == self.nodes_of(launch.group)
+
+    def hears_every_attempt(self) -> bool:
+        attempts = (group.live_attempt for group in self.groups.values())
+        return all(self.is_ready(each.launch) for each in attempts if each and each.running)
 
     def lighthouse(self) -> tuple[str | None, int]:
         """Its URL while it is up, and its generation."""

@@ -1,11 +1,13 @@
 """The state, as `ftjobs status` shows it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ftjobs.control.policy import failed_rounds
 from ftjobs.control.state import Group, RunState
 from ftjobs.model.client_messages import GroupStatus, RunStatus
-from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.events import LIGHTHOUSE, group_label
+from ftjobs.model.platforms import shares_one_machine
 
 
 def describe(state: RunState, runner_alive: bool) -> RunStatus:
@@ -30,7 +32,26 @@ def describe(state: RunState, runner_alive: bool) -> RunStatus:
         groups=groups,
         lighthouse=lighthouse and _describe_group(state, lighthouse),
         lighthouse_address=state.lighthouse()[0],
+        release=state.release,
+        warnings=[] if state.ending or not runner_alive else list(_warnings(state)),
     )
+
+
+def _warnings(state: RunState) -> Iterator[str]:
+    hosts = [set(group.launch.hosts.values() if group.launch else ()) for group in state.trainers()]
+    shared = len(hosts) > 1 and set.intersection(*hosts)
+    if shared and not shares_one_machine(state.plan.scheduler):
+        yield f"every group runs on {min(shared)}, so losing that node would lose the state"
+    launches = [launch for launch in state.launches() if launch.hosts and not launch.retired]
+    if unheard := [each for each in launches if not each.connected.issuperset(each.hosts)]:
+        more = f" and {len(unheard) - 1} more" if unheard[1:] else ""
+        yield f"the runner cannot hear {group_label(unheard[0].group)}{more}"
+    if releases := sorted({str(launch.release) for launch in launches} - {state.release}):
+        yield releases_differ(state.release, "some agents have", " and ".join(releases))
+
+
+def releases_differ(runners: str, others_have: str, theirs: str) -> str:
+    return f"the runner has ftjobs {runners}, and {others_have} {theirs}"
 
 
 def _run_state(state: RunState, groups: list[GroupStatus]) -> Any:
@@ -78,6 +99,8 @@ def _group_state(state: RunState, group: Group) -> tuple[Any, str]:
     last_failure = group.setback.detail if group.setback else ""
     if launch and launch.running_since is None:
         return "queued", launch.waiting_reason or last_failure
+    if not launch and group.setback and group.setback.cause == "not-submitted":
+        return "queued", last_failure
     if launch and not state.is_ready(launch):
         return "starting", launch.waiting_reason or "waiting for its agents"
     return ("restarting" if group.setback else "starting"), last_failure

@@ -103,5 +103,5 @@ class HistoryWriter:
             self.error = error
 
     def close(self) -> None:
-        self.flush()
+        """What is still unwritten is dropped."""
         os.close(self._fd)

@@ -1,17 +1,21 @@
 """Where a run's files are, and how a run is found by name."""
 
+import contextlib
 import os
 import re
 import secrets
+import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from ftjobs import __version__
 from ftjobs.history.records import encode, read_history
 from ftjobs.model.config import RunConfig
-from ftjobs.model.errors import AmbiguousRunError, UsageError
+from ftjobs.model.errors import AmbiguousRunError, DiskError, UsageError
 from ftjobs.model.events import RunCreated, group_label
 
 # Short enough that a job's name, with its group and launch, fits in a DNS label.
@@ -85,11 +89,29 @@ class RunDir:
                 f"cannot create {self.path}: {error.strerror}; set FTJOBS_HOME to a writable place"
             ) from None
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DiskError(f"cannot write to {self.path}: {error.strerror}") from None
+
+    def require_writable(self) -> None:
+        with self.writing(), tempfile.TemporaryFile(dir=self.path, buffering=0) as file:
+            file.write(b"?")
+
     def header(self) -> RunCreated:
         return read_history(self.history)[0]
 
     def config(self) -> RunConfig:
-        return RunConfig.model_validate_json(self._read_private("config.json"))
+        try:
+            return RunConfig.model_validate_json(self._read_private("config.json"))
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"])) or "config.json"
+            raise UsageError(
+                f"{self.run_id} was started by ftjobs {self.header().release}, and this is ftjobs "
+                f"{__version__}, which cannot use its setting {key}"
+            ) from None
 
     def token(self) -> str:
         return self._read_private("token")
@@ -123,6 +145,7 @@ class RunDir:
 def header_for(run_id: str, config: RunConfig) -> RunCreated:
     return RunCreated(
         at=time.time(),
+        release=__version__,
         run_id=run_id,
         name=config.name or run_id,
         scheduler=config.scheduler,
@@ -138,9 +161,13 @@ def header_for(run_id: str, config: RunConfig) -> RunCreated:
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)
-    draft.replace(path)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def all_runs() -> list[RunDir]:

@@ -4,6 +4,7 @@ No argument or variable of the user's goes into one. Agents read those from the 
 they reach neither a shell nor a job listing.
 """
 
+import re
 import sys
 from collections.abc import Sequence
 
@@ -26,6 +27,12 @@ _UNSET = -1  # how TorchX spells "no request"
 
 def job_name(run_id: str, group: int, launch: int) -> str:
     return f"{run_id}-{'lighthouse' if group == LIGHTHOUSE else f'g{group}'}-{launch}"
+
+
+def launch_named(run_id: str, name: str) -> tuple[int, int] | None:
+    """The group and launch, if `name` is one that `job_name` gives."""
+    match = re.fullmatch(rf"{re.escape(run_id)}-(?:lighthouse|g([0-9]+))-([0-9]+)", name)
+    return (int(match[1] or LIGHTHOUSE), int(match[2])) if match else None
 
 
 def runner_job_name(run_id: str) -> str:

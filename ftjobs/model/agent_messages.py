@@ -6,9 +6,9 @@ resumed runner, and the agent just converges on it.
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from ftjobs.model import events
 from ftjobs.model.config import Recovery
@@ -16,6 +16,9 @@ from ftjobs.model.config import Recovery
 # A floor above every step: relays ask for no quorum while groups gather or a rollback is decided.
 HOLD = 1 << 62
 _FAILURE_GRACE_SECS = 5
+
+# Group, launch, node
+AgentKey = tuple[int, int, int]
 
 
 class Round(events.AttemptEvent):
@@ -52,8 +55,26 @@ class Interrupt(events.AttemptEvent):
     peers: tuple[str, ...] = ()
 
 
+class Probed(events.BaseEvent):
+    """The answer to a Probe: whether each of its agents could be reached."""
+
+    type: Literal["probed"] = "probed"
+    asked_at: float
+    reached: list[tuple[AgentKey, bool]]
+
+
+def _skip_if_unknown(report: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(report)
+    except ValidationError as error:
+        if error.errors()[0]["type"] != "union_tag_invalid":
+            raise
+        return events.Notice(message="an agent's report is from a newer ftjobs, and was skipped")
+
+
 Report = Annotated[
     Round
+    | Probed
     | Interrupt
     | Fingerprint
     | events.AgentLeaving
@@ -70,6 +91,7 @@ Report = Annotated[
     | events.FaultMissed
     | events.Notice,
     Field(discriminator="type"),
+    WrapValidator(_skip_if_unknown),
 ]
 
 
@@ -79,6 +101,20 @@ class Hello(BaseModel):
     node: int
     host: str
     workers: int = Field(1, ge=1)
+    release: str = events.FIRST_RELEASE
+    # Where it answers probes.
+    address: str | None = None
+    # The group and launch whose job it runs in, if it has none of its own.
+    inside: tuple[int, int] | None = None
+    # The rest lets a runner make up for a history that has lost its end. It is the agent's latest
+    # attempt, what earlier runners acknowledged about it, and other groups' latest attempts.
+    attempt: int | None = None
+    milestones: list[Report] = []
+    attempts_heard_of: dict[int, int] = {}
+
+    @property
+    def key(self) -> AgentKey:
+        return self.group, self.launch, self.node
 
 
 class Vitals(BaseModel):
@@ -128,6 +164,8 @@ class Assignment(BaseModel):
     stop: Stop | None = None
     # Exit once the workers are gone.
     leave: bool = False
+    # A launch of the lighthouse whose agent is to be started beside this one.
+    guest: int | None = None
 
 
 class Facts(BaseModel):
@@ -159,8 +197,17 @@ class DumpStacks(BaseModel):
     type: Literal["dump_stacks"] = "dump_stacks"
 
 
+class Probe(BaseModel):
+    """Try to reach these agents, which the runner cannot hear."""
+
+    type: Literal["probe"] = "probe"
+    asked_at: float
+    timeout_secs: float
+    addresses: list[tuple[AgentKey, str]]
+
+
 Order = Annotated[
-    Assignment | Facts | Ack | Fault | Interrupt | DumpStacks, Field(discriminator="type")
+    Assignment | Facts | Ack | Fault | Interrupt | DumpStacks | Probe, Field(discriminator="type")
 ]
 
 

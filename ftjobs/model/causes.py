@@ -9,6 +9,7 @@ Cause = Literal[
     "cannot-commit",
     "agent-died",
     "job-failed",
+    "false-start",
     "out-of-memory",
     "node-lost",
     "cancelled",
@@ -18,6 +19,7 @@ Cause = Literal[
     "time-limit",
     "bad-node",
     "requeued",
+    "unrecorded",
     "rollback",
     "scaled-down",
     "abandoned",
@@ -57,6 +59,8 @@ CAUSES: dict[Cause, CauseTraits] = {
     "cannot-commit": CauseTraits("script", fatal=True),
     "agent-died": CauseTraits("script", fatal=True, vague=True),
     "job-failed": CauseTraits("script", fatal=True),
+    # Its job failed before an agent started on one of its nodes, although other jobs work.
+    "false-start": CauseTraits("cluster", fatal=True),
     "out-of-memory": CauseTraits("script", authoritative=True),
     "node-lost": CauseTraits("cluster", fatal=True, silent=True, vague=True, authoritative=True),
     # Someone else cancelled its job.
@@ -64,10 +68,13 @@ CAUSES: dict[Cause, CauseTraits] = {
     # Its agent was signalled, and the scheduler has not yet said why.
     "terminated": CauseTraits("nobody", vague=True),
     "preempted": CauseTraits("nobody", authoritative=True),
+    # The scheduler refused its job, or never got it.
     "not-submitted": CauseTraits("nobody"),
     "time-limit": CauseTraits("plan", authoritative=True, deliberate=True),
     "bad-node": CauseTraits("plan"),
     "requeued": CauseTraits("plan"),
+    # It ended under an earlier runner, whose last records never reached the disk.
+    "unrecorded": CauseTraits("plan", fatal=True),
     "rollback": CauseTraits("plan", deliberate=True),
     "scaled-down": CauseTraits("plan", final=True),
     "abandoned": CauseTraits("plan", final=True, quiet=True),

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from ftjobs.model.config import Seconds
-from ftjobs.model.events import FaultKind
+from ftjobs.model.events import FIRST_RELEASE, FaultKind
 
 
 class GroupStatus(BaseModel):
@@ -45,6 +45,9 @@ class RunStatus(BaseModel):
     groups: list[GroupStatus]
     lighthouse: GroupStatus | None
     lighthouse_address: str | None
+    # Of ftjobs, in the latest runner.
+    release: str = FIRST_RELEASE
+    warnings: list[str] = []
 
     @property
     def ended(self) -> bool:

@@ -27,5 +27,13 @@ class UnreachableError(FtjobsError):
     exit_code = 3
 
 
+class DiskError(FtjobsError):
+    """The run's directory cannot be written."""
+
+
 class RejectedError(UsageError):
-    """The scheduler refused a job, and would refuse it again."""
+    """The scheduler refused a job."""
+
+
+class RejectedForNowError(RejectedError):
+    """The job itself is fine. A partition is drained, say, or the user has too many jobs."""

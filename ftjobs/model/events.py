@@ -16,6 +16,8 @@ from ftjobs.model.causes import Cause
 from ftjobs.model.config import Recovery
 
 FORMAT = 2
+# Records and messages that name no release come from the first one.
+FIRST_RELEASE = "0.1.0"
 
 # The lighthouse is launched and restarted like a group, so it has a group number.
 LIGHTHOUSE = -1
@@ -73,6 +75,7 @@ class RunCreated(BaseEvent):
 
     type: Literal["run_created"] = "run_created"
     format: int = FORMAT
+    release: str = FIRST_RELEASE
     run_id: str
     name: str
     scheduler: str
@@ -88,6 +91,7 @@ class RunCreated(BaseEvent):
 class RunnerStarted(BaseEvent):
     type: Literal["runner_started"] = "runner_started"
     generation: int
+    release: str = FIRST_RELEASE
 
 
 class Scaled(BaseEvent):
@@ -124,13 +128,23 @@ class Notice(BaseEvent):
 
 
 class LaunchRequested(LaunchEvent):
+    """`inside` makes it a guest: it gets no job, and runs in the job of that group and launch.
+
+    An `adopted` launch is an earlier runner's, whose record of it never reached the disk.
+    """
+
     type: Literal["launch_requested"] = "launch_requested"
     exclude: list[str] = []
+    inside: tuple[int, int] | None = None
+    adopted: bool | None = None
 
 
 class LaunchSubmitted(LaunchEvent):
+    """`apart_from` has the hosts that it also excludes, because other groups are there."""
+
     type: Literal["launch_submitted"] = "launch_submitted"
     job_id: str
+    apart_from: list[str] | None = None
 
 
 class SubmitFailed(LaunchEvent):
@@ -139,6 +153,7 @@ class SubmitFailed(LaunchEvent):
     type: Literal["submit_failed"] = "submit_failed"
     message: str
     rejected: bool
+    for_now: bool = False
 
 
 class JobSeen(LaunchEvent):
@@ -155,6 +170,8 @@ class JobEnded(LaunchEvent):
     type: Literal["job_ended"] = "job_ended"
     cause: Cause
     detail: str = ""
+    # The node on which it failed before an agent started there.
+    suspect_host: str | None = None
 
 
 class AgentConnected(LaunchEvent):
@@ -162,6 +179,18 @@ class AgentConnected(LaunchEvent):
     node: int
     host: str
     workers: int = 1
+    release: str = FIRST_RELEASE
+    # Where it answers other agents' probes.
+    address: str | None = None
+    # Groups' attempt numbers that it has heard of and that the history lacks.
+    attempts_used: dict[int, int] | None = None
+
+
+class AgentSilent(LaunchEvent):
+    """The runner cannot hear the agent. That does not mean that it is lost."""
+
+    type: Literal["agent_silent"] = "agent_silent"
+    node: int
 
 
 class AgentLeaving(LaunchEvent):
@@ -414,6 +443,7 @@ Event = Annotated[
     | JobSeen
     | JobEnded
     | AgentConnected
+    | AgentSilent
     | AgentLeaving
     | AgentLost
     | LaunchRetired

@@ -15,6 +15,8 @@ class FaultTraits:
     secs: float | None = None
     # Raised from inside the worker, so the script must have made its Manager.
     in_process: bool = False
+    # It is fatal as a rule, but a script can catch it or outlast it.
+    may_pass: bool = False
 
     @property
     def ends_attempt(self) -> bool:
@@ -26,12 +28,12 @@ FAULTS: dict[FaultKind, FaultTraits] = {
     "cancel": FaultTraits("job", fatal=True),
     "preempt": FaultTraits("job", fatal=True, secs=5),
     "kill-node": FaultTraits("node", fatal=True),
-    "freeze-node": FaultTraits("node", fatal=True, secs=30),
+    "freeze-node": FaultTraits("node", fatal=True, secs=30, may_pass=True),
     "sigkill": FaultTraits("rank", fatal=True),
-    "sigterm": FaultTraits("rank", fatal=True, secs=5),
+    "sigterm": FaultTraits("rank", fatal=True, secs=5, may_pass=True),
     "segfault": FaultTraits("rank", fatal=True, in_process=True),
-    "exception": FaultTraits("rank", fatal=True, in_process=True),
-    "oom": FaultTraits("rank", fatal=True, in_process=True),
+    "exception": FaultTraits("rank", fatal=True, in_process=True, may_pass=True),
+    "oom": FaultTraits("rank", fatal=True, in_process=True, may_pass=True),
     "pause": FaultTraits("rank", fatal=False, secs=5),
     "deadlock": FaultTraits("rank", fatal=True, in_process=True),
     "slow": FaultTraits("rank", fatal=False, secs=10, in_process=True),

@@ -17,3 +17,8 @@ PLATFORMS = {
     "slurm": PlatformTraits(node_name_variable="SLURMD_NODENAME"),
     "kubernetes": PlatformTraits(remote=True, node_name_variable="FTJOBS_NODE_NAME"),
 }
+
+
+def shares_one_machine(scheduler: str) -> bool:
+    """For a stored run, whose platform this release may lack."""
+    return PLATFORMS.get(scheduler, PlatformTraits()).one_machine

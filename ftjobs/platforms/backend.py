@@ -28,6 +28,8 @@ class Job:
     time_limit_secs: float | None = None
     # It will not run again, but the scheduler has not yet said how it ended.
     cleaning_up: bool = False
+    # If it has failed, the node on which that began.
+    host: str | None = None
 
     @property
     def ended(self) -> bool:
@@ -37,7 +39,7 @@ class Job:
 class Backend(Scheduler[Any]):
     """Serves one run. A method raises UnreachableError when the outcome is unknown.
 
-    `schedule` raises RejectedError when the job was refused for good.
+    `schedule` raises RejectedError when the job was refused.
     """
 
     # The time between polls: short while some job's agents are missing, and long otherwise.
@@ -55,11 +57,19 @@ class Backend(Scheduler[Any]):
         """The jobs with exactly these names, in one query. Those long gone are left out."""
 
     @abc.abstractmethod
+    def run_jobs(self) -> list[Job]:
+        """Every job whose name begins with the run's id."""
+
+    @abc.abstractmethod
     def cancel_all(self, job_ids: Collection[str]) -> None:
         """Asks the jobs to end, and does not wait."""
 
     def check(self, app: specs.AppDef) -> None:
         """Raises RejectedError if the scheduler would refuse `app`. Submits nothing."""
+
+    def would_start_on(self, app: specs.AppDef) -> list[str]:
+        """The hosts that `app` would get now. Empty if it would wait, or if that is not known."""
+        return []
 
     def own_job(self) -> tuple[str, str] | None:
         """The name and id of the job that this process is in, if it needs a successor."""
@@ -71,14 +81,22 @@ class Backend(Scheduler[Any]):
     def launch_runner(self, after_job: str | None = None) -> None:
         self.launch(apps.runner_app(self.run, self.config, after_job))
 
-    def runner_jobs(self, *other_names: str) -> list[Job]:
-        return self.find({apps.runner_job_name(self.run.run_id), *other_names})
+    def runner_jobs(self) -> list[Job]:
+        return self.find([apps.runner_job_name(self.run.run_id)])
 
-    def cancel_other_runners(self, *stray_names: str) -> None:
-        """Cancels queued successors, and the jobs with these names, but never this process's."""
-        alive = (job for job in self.runner_jobs(*stray_names) if not job.ended)
-        if others := [job.job_id for job in alive if (job.name, job.job_id) != self.own_job()]:
+    def cancel_the_rest(self) -> bool:
+        """Cancels all of the run's jobs but this process's. Returns whether there were any."""
+        run_id = self.run.run_id
+        others = [
+            job.job_id
+            for job in self.run_jobs()
+            if not job.ended
+            and (job.name, job.job_id) != self.own_job()
+            and (apps.launch_named(run_id, job.name) or job.name == apps.runner_job_name(run_id))
+        ]
+        if others:
             self.cancel_all(others)
+        return bool(others)
 
     def preview(self, app: specs.AppDef) -> str:
         return str(self._torchx().dryrun(app, self.backend))
@@ -89,10 +107,7 @@ class Backend(Scheduler[Any]):
 
 
 class NamedJobsBackend(Backend):
-    """TorchX's per-job calls, for a back end that can list all of its run's jobs."""
-
-    @abc.abstractmethod
-    def run_jobs(self) -> list[Job]: ...
+    """TorchX's per-job calls, for a back end that does not inherit them."""
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
         for job in self.run_jobs():

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ftjobs.model.errors import EXIT_FAILED, FtjobsError
+from ftjobs.model.errors import FtjobsError
 from ftjobs.model.terminal import say
 from ftjobs.runner.supervisor import CRASHED, supervise
 
@@ -20,12 +20,7 @@ def _run(args: argparse.Namespace) -> int:
         from ftjobs.runner.detached import create_or_find
 
         run_dir = create_or_find(args.create)
-    if (code := supervise(run_dir)) is None:
-        from ftjobs.runner.detached import cancel_successors
-
-        cancel_successors(run_dir)
-        return EXIT_FAILED
-    return code
+    return supervise(run_dir)
 
 
 def main() -> int:

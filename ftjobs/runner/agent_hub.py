@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from ftjobs.control import assignments
+from ftjobs.control import adoption, assignments
 from ftjobs.control.fingerprint_comparer import Comparer
 from ftjobs.control.journal import Journal
+from ftjobs.control.liveness import Contact, Liveness
 from ftjobs.control.round_merger import RoundMerger
-from ftjobs.control.watchdogs import AgentKey, Contact
+from ftjobs.control.status import releases_differ
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import AgentKey
 
 _ACK_EVERY_REPORTS = 20
 _MAX_QUEUED_ORDERS = 256
@@ -37,6 +39,7 @@ class Session:
     """One stream. None in the queue ends it."""
 
     key: AgentKey
+    hello: wire.Hello
     outgoing: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
     assignment: wire.Assignment | None = None
     floor_sent: int = -1
@@ -66,7 +69,9 @@ class AgentHub:
         self._changed_groups: set[int] = set()
         self._facts_changed = asyncio.Event()
         self.round_listeners: list[Callable[[wire.Round], None]] = []
-        self.contacts: dict[AgentKey, Contact] = {
+        self.liveness = Liveness(self._state)
+        self.contacts = self.liveness.contacts
+        self.contacts |= {
             (launch.group, launch.number, node): Contact(journal.now() + _FIRST_CONTACT_SECS)
             for launch in self._state.launches()
             for node in launch.hosts
@@ -80,22 +85,27 @@ class AgentHub:
             self._take(report)
 
     def attach(self, hello: wire.Hello, update: wire.Update) -> Session:
-        key = (hello.group, hello.launch, hello.node)
-        session = Session(key)
-        group = self._state.groups.get(hello.group)
-        launch = group.find_launch(hello.launch) if group else None
-        if launch is None or not 0 <= hello.node < self._state.nodes_of(hello.group):
+        state, key = self._state, hello.key
+        session = Session(key, hello)
+        self._record_all(adoption.adopt_launch(state, hello.group, hello.launch, hello.inside))
+        launch = state.find_launch(hello.group, hello.launch)
+        is_ours = launch and launch.inside == hello.inside
+        if not is_ours or not 0 <= hello.node < state.nodes_of(hello.group):
             session.send(wire.Assignment(leave=True))
             return session
         if previous := self._sessions.setdefault(hello.group, {}).get(key):
             previous.outgoing.put_nowait(None)
         self._sessions[hello.group][key] = session
         self.contacts[key] = Contact(self._journal.now())
-        # Take its buffered reports first, so that the policy knows them when it sees the agent.
+        self._record_all(adoption.adopt_attempt(state, hello))
+        for report in adoption.missing_milestones(state, hello):
+            report.at = round(self._journal.now() - max(0, update.sent - report.at), 4)
+            self._take(report)
         self.receive(session, update)
-        if hello.node not in launch.connected and hello.node not in launch.lost:
-            self._journal.record(ev.AgentConnected(**hello.model_dump()))
-        session.send(assignments.current_facts(self._state))
+        if hello.release != state.release:
+            message = releases_differ(state.release, "some agents have", hello.release)
+            self._journal.record(ev.Notice(message=message))
+        session.send(assignments.current_facts(state))
         self._changed_groups.add(hello.group)
         return session
 
@@ -125,6 +135,8 @@ class AgentHub:
                         self._take(report)
                     if isinstance(report, wire.Round):
                         session.failed_last_round = not report.committed
+            # After its reports, so that the policy knows them when it sees the agent.
+            self._note_connected(session.hello)
         if update.reports:
             last = update.reports[-1][0]
             urgent = any(
@@ -143,9 +155,6 @@ class AgentHub:
     def send_to_group(self, group: int, order: BaseModel) -> None:
         for session in self._sessions.get(group, {}).values():
             session.send(order)
-
-    def vitals(self) -> Iterator[tuple[int, wire.Vitals]]:
-        return ((key[0], each.vitals) for key, each in self.contacts.items() if each.vitals)
 
     def send_assignments(self) -> None:
         groups, self._changed_groups = self._changed_groups, set()
@@ -180,8 +189,20 @@ class AgentHub:
                 and session.floor_sent != floor
             ]
         )
-        for comparison in self._comparer.flush(self._state, self._journal.now()):
-            self._journal.record(comparison)
+        self._record_all(self._comparer.flush(self._state, self._journal.now()))
+
+    def _note_connected(self, hello: wire.Hello) -> None:
+        launch = self._state.find_launch(hello.group, hello.launch)
+        if launch and hello.node not in launch.connected and hello.node not in launch.lost:
+            fields = {"group", "launch", "node", "host", "workers", "release", "address"}
+            used = adoption.attempts_used(self._state, hello)
+            self._journal.record(
+                ev.AgentConnected(**hello.model_dump(include=fields), attempts_used=used)
+            )
+
+    def _record_all(self, events: Iterable[ev.Event]) -> None:
+        for event in events:
+            self._journal.record(event)
 
     def _relays(self) -> Iterator[Session]:
         for group, sessions in self._sessions.items():
@@ -200,13 +221,13 @@ class AgentHub:
 
     def _take(self, report: wire.Report) -> None:
         if isinstance(report, wire.Round):
-            for event in self._rounds.merge(self._state, report):
-                self._journal.record(event)
+            self._record_all(self._rounds.merge(self._state, report))
             for listener in self.round_listeners:
                 listener(report)
         elif isinstance(report, wire.Fingerprint):
-            for comparison in self._comparer.add(self._state, report):
-                self._journal.record(comparison)
+            self._record_all(self._comparer.add(self._state, report))
+        elif isinstance(report, wire.Probed):
+            self.liveness.note_probes(report)
         elif isinstance(report, wire.Interrupt):
             self.send_to_group(report.group, report)
         else:
@@ -217,6 +238,8 @@ class AgentHub:
             self._changed_groups.add(event.group)
             if isinstance(event, ev.LaunchEvent):
                 self._forget_if_gone(event.group, event.launch)
+        if isinstance(event, ev.LaunchRequested) and event.inside:
+            self._changed_groups.add(event.inside[0])
         if isinstance(event, ev.RunEnding):
             self._changed_groups.update(self._sessions)
         if isinstance(event, _CHANGES_FACTS) or (

@@ -6,9 +6,11 @@ import resource
 import signal
 import threading
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from ftjobs.control.state import RunState
+from ftjobs.history.run_dir import RunnerRecord
 from ftjobs.model.events import Notice
 from ftjobs.platforms.backend import Backend
 from ftjobs.runner.lease import claim
@@ -36,7 +38,8 @@ async def run_runner(
     connection, leaves it training. SIGTERM stops it, unless this runner is in a cluster's job:
     there it means that the job's time is up, and a successor takes over.
     """
-    runner, interrupted = Runner(backend, await claim(backend.run), supervised), False
+    generation = await claim(backend.run, partial(_has_lost_its_job, backend))
+    runner, interrupted = Runner(backend, generation, supervised), False
 
     def interrupt() -> None:
         nonlocal interrupted
@@ -58,6 +61,13 @@ async def run_runner(
             runner.journal.record(Notice(message=f"metrics_port: {error.strerror}"))
     await runner.serve()
     return runner.state, interrupted
+
+
+def _has_lost_its_job(backend: Backend, runner: RunnerRecord) -> bool:
+    if runner.job_name is None:
+        return False
+    jobs = backend.find([runner.job_name])
+    return not any(job.job_id == runner.job_id and not job.ended for job in jobs)
 
 
 def host(runner: Coroutine[Any, Any, T]) -> T:

@@ -208,7 +208,7 @@ class Injector:
     def _note_round(self, report: Round) -> None:
         for fault in self._faults_at(report):
             kind = fault.event.kind
-            survivable = not FAULTS[kind].fatal or kind in ("sigterm", "freeze-node")
+            survivable = not FAULTS[kind].fatal or FAULTS[kind].may_pass
             if fault.round_began_after and report.committed and survivable:
                 del self._active[fault.event.fault]
                 self._journal.record(ev.FaultSurvived(at=report.at, fault=fault.event.fault))

@@ -6,18 +6,24 @@ it is not there the policy asks for a new launch. A job that turns up late finds
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from torchx.specs import AppState
 
+from ftjobs.control import adoption
 from ftjobs.control.journal import Journal
 from ftjobs.control.state import Launch
 from ftjobs.jobs import apps
 from ftjobs.model import events as ev
-from ftjobs.model.causes import CAUSES, Cause
-from ftjobs.model.errors import RejectedError, UnreachableError
+from ftjobs.model.causes import CAUSES
+from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.platforms.backend import Backend, Job
+from ftjobs.runner.spreading import Spreader
+
+A = TypeVar("A")
+R = TypeVar("R")
 
 _MAX_BACKOFF_SECS = 60
 # A job that is already ending is left alone this long, so that the scheduler can say why.
@@ -27,39 +33,58 @@ _RECANCEL_SECS = 30
 _CLEANUP_SECS = 5
 _EXPIRY_TOLERANCE_SECS = 15
 _JOB_LOG_TAIL_BYTES = 600
+_CHANGES = (ev.LaunchRequested, ev.LaunchRetired, ev.AttemptEnded, ev.AgentSilent)
+
+
+@dataclass
+class _Backoff:
+    """Each kind of call has its own, so that one that keeps failing holds up no other."""
+
+    errors: int = 0
+    failing_since: float = 0.0
+    retry_at: float = 0.0
 
 
 class Launcher:
-    def __init__(self, journal: Journal, backend: Backend, persist: Callable[[], None]) -> None:
+    def __init__(
+        self, journal: Journal, backend: Backend, persist: Callable[[], None], is_first: bool
+    ) -> None:
+        """`persist` puts the history on disk, and raises if another runner has taken over."""
         self._journal = journal
         self._state = journal.state
         self._backend = backend
         self._persist = persist
+        self._spreader = Spreader(journal.state, backend)
         self._wake = asyncio.Event()
         self._polled_at = 0.0
         self._submitted_at = 0.0
         self._changed_at = journal.now()
-        self._errors = 0
-        self._retry_at = 0.0
+        self._backoffs = {kind: _Backoff() for kind in ("cancel", "poll", "submit")}
         self._cancelled_at: dict[tuple[int, int], float] = {}
+        self._submitted: set[tuple[int, int]] = set()
         self._listed: set[tuple[int, int]] = set()
-        # Jobs whose submit had no answer and that were never found. The run's end looks for them
-        # again.
-        self._doubtful: set[str] = set()
-        self.unreachable_since: float | None = None
+        # An earlier runner may have submitted jobs that its history does not tell of.
+        self._knows_all_jobs = is_first
+        # When the latest poll that was answered began.
+        self.polled_from = 0.0
         self.last_error = ""
         journal.listeners.append(self._note_change)
+
+    @property
+    def unreachable_since(self) -> float | None:
+        failing = [self._backoffs[kind] for kind in ("cancel", "poll")]
+        return min((each.failing_since for each in failing if each.errors), default=None)
 
     async def run(self) -> None:
         while True:
             self._wake.clear()
-            if self._journal.now() < self._retry_at or not await self._try_one_thing():
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), 0.1)
+            if not await self._try_one_thing():
+                await self._wake.wait()
 
-    async def cancel_strays(self) -> None:
-        """Cancels queued runners, and jobs that turned up after their submit was given up."""
-        await asyncio.to_thread(self._backend.cancel_other_runners, *self._doubtful)
+    def wake(self, poll_now: bool = False) -> None:
+        self._wake.set()
+        if poll_now:
+            self._polled_at = 0.0
 
     async def cancel(self, launch: Launch) -> None:
         """Cancels a job for the punisher. The runner finds out as if a stranger had done it."""
@@ -67,32 +92,59 @@ class Launcher:
         await asyncio.to_thread(self._backend.cancel_all, [launch.job_id])
 
     def _note_change(self, event: ev.Event) -> None:
-        if isinstance(event, ev.LaunchRequested | ev.LaunchRetired | ev.AttemptEnded):
+        if isinstance(event, _CHANGES):
             self._changed_at = event.at
             self._wake.set()
 
     async def _try_one_thing(self) -> bool:
         now = self._journal.now()
         launches = [launch for launch in self._state.launches() if not launch.gone]
-        try:
-            if to_cancel := [launch for launch in launches if self._should_cancel(launch, now)]:
-                await self._cancel_retired(to_cancel)
-            elif now >= self._polled_at + self._poll_gap(launches, now) and (
-                to_poll := [launch for launch in launches if launch.job_id or launch.unconfirmed]
-            ):
-                await self._poll(to_poll)
-            elif unsent := [each for each in launches if not each.job_id and not each.unconfirmed]:
-                await self._submit(unsent[0])
-            else:
-                return False
-        except UnreachableError as error:
-            self._errors += 1
-            backoff = self._backend.busy_poll_secs * 2 ** min(self._errors - 1, 10)
-            self._retry_at = self._journal.now() + min(backoff, _MAX_BACKOFF_SECS)
-            self.unreachable_since = self.unreachable_since or now
-            self.last_error = str(error)
-            self._journal.record(ev.Notice(message=f"the scheduler does not answer: {error}"))
-        return True
+        for launch in launches:
+            if launch.retired and self._ends_with_no_job(launch):
+                self._journal.record(
+                    ev.JobEnded(
+                        group=launch.group, launch=launch.number, cause=launch.retired.cause
+                    )
+                )
+        for kind, call in self._due_calls([e for e in launches if not (e.inside or e.gone)], now):
+            backoff = self._backoffs[kind]
+            if now < backoff.retry_at:
+                continue
+            try:
+                await call()
+                backoff.errors = 0
+            except UnreachableError as error:
+                secs = self._backend.busy_poll_secs * 2 ** min(backoff.errors, 10)
+                backoff.retry_at = self._journal.now() + min(secs, _MAX_BACKOFF_SECS)
+                backoff.failing_since = backoff.failing_since if backoff.errors else now
+                backoff.errors += 1
+                self.last_error = str(error)
+                self._journal.record(ev.Notice(message=f"the scheduler does not answer: {error}"))
+            return True
+        return False
+
+    def _ends_with_no_job(self, launch: Launch) -> bool:
+        if launch.inside is None:
+            return self._knows_all_jobs and not (launch.job_id or launch.unconfirmed)
+        host = self._state.find_launch(*launch.inside)
+        return not host or host.gone or not self._state.groups[launch.group].has_attempt_in(launch)
+
+    def _due_calls(
+        self, launches: list[Launch], now: float
+    ) -> Iterator[tuple[str, Callable[[], Awaitable[None]]]]:
+        if to_cancel := [launch for launch in launches if self._should_cancel(launch, now)]:
+            yield "cancel", lambda: self._cancel_retired(to_cancel)
+        else:
+            self._backoffs["cancel"].errors = 0
+        if not self._knows_all_jobs:
+            yield "poll", self._adopt_jobs
+            return
+        to_poll = [launch for launch in launches if launch.job_id or launch.unconfirmed]
+        unsent = [launch for launch in launches if not (launch.job_id or launch.unconfirmed)]
+        if to_poll and now >= self._polled_at + self._poll_gap(launches, now):
+            yield "poll", lambda: self._poll(to_poll)
+        if unsent:
+            yield "submit", lambda: self._submit(unsent[0])
 
     def _poll_gap(self, launches: list[Launch], now: float) -> float:
         """Agents report failures, so polls matter only for jobs that they do not account for."""
@@ -117,39 +169,63 @@ class Launcher:
             return False
         return now - self._cancelled_at.get(_key(launch), 0) > _RECANCEL_SECS
 
+    async def _order(self, call: Callable[[A], R], argument: A) -> R:
+        """A successor must know of the decision, even if this node dies right after the call."""
+
+        def persist_and_call() -> R:
+            self._persist()
+            return call(argument)
+
+        return await asyncio.to_thread(persist_and_call)
+
     async def _cancel_retired(self, launches: list[Launch]) -> None:
-        await asyncio.to_thread(self._backend.cancel_all, [each.job_id or "" for each in launches])
+        await self._order(self._backend.cancel_all, [each.job_id or "" for each in launches])
         self._cancelled_at.update(dict.fromkeys(map(_key, launches), self._journal.now()))
 
     async def _submit(self, launch: Launch) -> None:
         whose: dict[str, Any] = {"group": launch.group, "launch": launch.number}
-        if launch.retired:
-            self._journal.record(ev.JobEnded(**whose, cause=launch.retired.cause))
-            return
-        await asyncio.sleep(
-            self._submitted_at + self._backend.submit_gap_secs - self._journal.now()
-        )
-        self._submitted_at = self._journal.now()
         backend = self._backend
-        app = apps.launch_app(backend.run, backend.config, *_key(launch), launch.exclude)
-        # A successor must know of this job, even if this node dies right after the submit.
-        await asyncio.to_thread(self._persist)
+        await asyncio.sleep(self._submitted_at + backend.submit_gap_secs - self._journal.now())
+        self._submitted_at = self._journal.now()
+        apart_from = await self._spreader.hosts_to_leave_alone(launch)
+        app = apps.launch_app(
+            backend.run, backend.config, *_key(launch), launch.exclude + apart_from
+        )
+        self._submitted.add(_key(launch))
         try:
-            job_id = await asyncio.to_thread(backend.launch, app)
+            job_id = await self._order(backend.launch, app)
         except (RejectedError, UnreachableError) as error:
-            rejected = isinstance(error, RejectedError)
-            self._journal.record(ev.SubmitFailed(**whose, message=str(error), rejected=rejected))
+            rejected, for_now = (
+                isinstance(error, RejectedError),
+                isinstance(error, RejectedForNowError),
+            )
+            self._journal.record(
+                ev.SubmitFailed(**whose, message=str(error), rejected=rejected, for_now=for_now)
+            )
             if not rejected:
                 raise
         else:
-            self._errors = 0
-            self._journal.record(ev.LaunchSubmitted(**whose, job_id=job_id))
+            submitted = ev.LaunchSubmitted(**whose, job_id=job_id, apart_from=apart_from or None)
+            self._journal.record(submitted)
+
+    async def _adopt_jobs(self) -> None:
+        jobs = await asyncio.to_thread(self._backend.run_jobs)
+        named = {apps.launch_named(self._state.plan.run_id, job.name): job for job in jobs}
+        for group, number in sorted(filter(None, named)):
+            job = named[group, number]
+            if group < self._state.replica_count or not job.ended:
+                for event in adoption.adopt_launch(self._state, group, number):
+                    self._journal.record(event)
+            if (launch := self._state.find_launch(group, number)) and not launch.job_id:
+                self._journal.record(
+                    ev.LaunchSubmitted(group=group, launch=number, job_id=job.job_id)
+                )
+        self._knows_all_jobs = True
 
     async def _poll(self, launches: list[Launch]) -> None:
-        by_name = {self._name(launch): launch for launch in launches}
+        by_name, began_at = {self._name(launch): launch for launch in launches}, self._journal.now()
         jobs = await asyncio.to_thread(self._backend.find, list(by_name))
-        self._polled_at = self._journal.now()
-        self._errors, self.unreachable_since = 0, None
+        self.polled_from, self._polled_at = began_at, self._journal.now()
         found = {job.name: job for job in jobs}
         for name, launch in by_name.items():
             self._observe(launch, found.get(name))
@@ -160,10 +236,11 @@ class Launcher:
             self._journal.record(ev.LaunchSubmitted(**whose, job_id=job.job_id))
         cancelled_secs = self._polled_at - self._cancelled_at.get(_key(launch), self._polled_at)
         if job is None or job.ended or (job.cleaning_up and cancelled_secs > _CLEANUP_SECS):
-            cause, detail = self._explain_end(launch, job)
+            ending = self._explain_end(launch, job)
             self._cancelled_at.pop(_key(launch), None)
             self._listed.discard(_key(launch))
-            self._journal.record(ev.JobEnded(**whose, cause=cause, detail=detail))
+            self._submitted.discard(_key(launch))
+            self._journal.record(ending)
             return
         if job.state == AppState.UNKNOWN:
             running = launch.running_since is not None
@@ -185,21 +262,30 @@ class Launcher:
                 )
             )
 
-    def _explain_end(self, launch: Launch, job: Job | None) -> tuple[Cause, str]:
+    def _explain_end(self, launch: Launch, job: Job | None) -> ev.JobEnded:
+        ending = ev.JobEnded(group=launch.group, launch=launch.number, cause="job-failed")
         if job is None and launch.job_id is None:
-            self._doubtful.add(self._name(launch))
-            return "not-submitted", launch.waiting_reason or "its submit was cut short"
-        cause, detail = (job.cause, job.reason) if job else ("job-failed", "its job is gone")
+            ending.cause = "not-submitted"
+            ending.detail = launch.waiting_reason or "its submit was cut short"
+            return ending
+        ending.cause, ending.detail = (
+            (job.cause, job.reason) if job else ("job-failed", "its job is gone")
+        )
         if launch.retired:
-            by_someone_else = cause == "cancelled" and _key(launch) not in self._cancelled_at
-            telling = CAUSES[cause].authoritative or by_someone_else
-            return (cause, detail) if telling else (launch.retired.cause, "")
-        if cause == "job-failed" and not launch.hosts:  # only its log can say why it never started
+            by_someone_else = ending.cause == "cancelled" and _key(launch) not in self._cancelled_at
+            if not (CAUSES[ending.cause].authoritative or by_someone_else):
+                ending.cause, ending.detail = launch.retired.cause, ""
+        elif job and ending.cause == "job-failed" and job.host not in launch.hosts.values():
+            # An earlier runner's job may have had an agent of which no record is left.
+            ending.suspect_host = job.host if _key(launch) in self._submitted else None
+            if job.host and self._state.high_water:
+                ending.cause = "false-start"
+        if not (launch.hosts or launch.retired):  # only its log can say why it never started
             with contextlib.suppress(OSError):
                 log = self._backend.run.job_log(self._name(launch)).read_bytes()
                 last_words = log[-_JOB_LOG_TAIL_BYTES:].decode(errors="replace").splitlines()
-                detail = "; ".join([detail, *last_words[-3:]])
-        return cause, detail
+                ending.detail = "; ".join([ending.detail, *last_words[-3:]])
+        return ending
 
     def _name(self, launch: Launch) -> str:
         return apps.job_name(self._state.plan.run_id, *_key(launch))

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -26,17 +28,25 @@ class RunnerAliveError(UsageError):
     """The run already has a live runner."""
 
 
-async def claim(run: RunDir) -> int:
-    """Takes the next generation, and returns its number."""
+async def claim(run: RunDir, has_lost_its_job: Callable[[RunnerRecord], bool]) -> int:
+    """Takes the next generation, and returns its number.
+
+    A live runner is deposed if its job has ended, because it is about to be killed.
+    """
     latest = run.latest_generation()
-    if latest and not await _is_gone(run, latest):
-        record = run.runner_record(latest)
-        where = f" on {record.host}" if record else ""
-        raise RunnerAliveError(f"{run.run_id} already has a live runner{where}")
-    try:
-        run.generation_dir(latest + 1).mkdir(parents=True)
-    except FileExistsError:
-        raise RunnerAliveError(f"another runner has just taken {run.run_id}") from None
+    record = run.runner_record(latest) if latest else None
+    is_alive = latest > 0 and not await _is_gone(run, latest)
+    if is_alive and record is None:
+        raise RunnerAliveError(f"another runner has just taken {run.run_id}")
+    if is_alive and record is not None and not await asyncio.to_thread(has_lost_its_job, record):
+        raise RunnerAliveError(f"{run.run_id} already has a live runner on {record.host}")
+    with run.writing():
+        try:
+            run.generation_dir(latest + 1).mkdir(parents=True)
+        except FileExistsError:
+            raise RunnerAliveError(f"another runner has just taken {run.run_id}") from None
+    if is_alive:
+        await asyncio.sleep(2 * _RENEW_SECS)  # by then it has seen the claim, and writes no more
     return latest + 1
 
 
@@ -58,8 +68,13 @@ class Lease:
             job_name=job and job[0],
             job_id=job and job[1],
         )
-        run.write_runner_record(self.generation, self._record)
-        self._renewed_at = 0.0
+        self._renewed_at = -math.inf
+        with run.writing():
+            try:
+                run.write_runner_record(generation, self._record)
+            except OSError:
+                run.generation_dir(generation).rmdir()  # or the next runner would wait for a pulse
+                raise
 
     def renew(self) -> None:
         """Raises if another runner has taken over, as it can while this one is frozen.
@@ -68,11 +83,14 @@ class Lease:
         """
         if time.monotonic() - self._renewed_at < _RENEW_SECS:
             return
-        if self._run.generation_dir(self.generation + 1).exists():
-            raise SupersededError(f"another runner has taken over {self._run.run_id}")
-        self._renewed_at = time.monotonic()
+        began_at = time.monotonic()
         with contextlib.suppress(OSError):
-            _pulse_file(self._run, self.generation).write_text(str(self._renewed_at))
+            _pulse_file(self._run, self.generation).write_text(str(began_at))
+        # After the write, which can stall for long. And by a listing, because NFS would remember
+        # for a minute that the next generation's directory does not exist.
+        if self._run.latest_generation() > self.generation:
+            raise SupersededError(f"another runner has taken over {self._run.run_id}")
+        self._renewed_at = began_at
 
     def release(self) -> None:
         self._record.released = True

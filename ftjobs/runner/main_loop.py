@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-from ftjobs.control import fold, watchdogs
+from ftjobs import __version__
+from ftjobs.control import fold
+from ftjobs.control.hangs import Hang, HangWatchdog
 from ftjobs.control.journal import Journal
-from ftjobs.control.status import describe
+from ftjobs.control.status import describe, releases_differ
 from ftjobs.history.records import HistoryReader, HistoryWriter
 from ftjobs.history.run_dir import RunDir
 from ftjobs.model import events as ev
@@ -23,8 +26,7 @@ from ftjobs.runner.lease import Lease, SupersededError
 from ftjobs.runner.server import ControlPort
 
 _TICK_SECS = 0.2
-# A tick this late means that the runner itself stalled, so no agent's silence counts.
-_STALL_SECS = 1
+_SYNC_SECS = 5
 _GIVE_UP_CLEANING_SECS = 60
 _ROUTINE = (ev.StepCommitted, ev.StepFailed, ev.StateCompared)
 
@@ -51,16 +53,22 @@ class Runner:
         self.state = fold.replay(*reader.read_from_start())
         self._history = HistoryWriter(run.history, reader.offset)
         self.journal = Journal(self.state, self._write, Clock())
+        self._backend = backend
         self._hub = AgentHub(self.journal)
-        self._launcher = Launcher(self.journal, backend, self._history.sync)
+        self._launcher = Launcher(self.journal, backend, self._persist, is_first=generation == 1)
         self._injector = Injector(self.journal, self._hub, self._launcher, supervised)
-        self._hangs = watchdogs.HangWatchdog()
+        self._hangs = HangWatchdog()
         self._wake = asyncio.Event()
         self._leaving = False
         self._superseded: SupersededError | None = None
         self.on_tick: list[Callable[[], None]] = []
+        # These run for as long as it serves.
+        self.chores: list[Coroutine[Any, Any, None]] = []
         if not self.state.ended:
-            self.journal.record(ev.RunnerStarted(generation=self.lease.generation))
+            self.journal.record(ev.RunnerStarted(generation=generation, release=__version__))
+            if (theirs := self.state.plan.release) != __version__:
+                message = releases_differ(__version__, "the run was started by", theirs)
+                self.journal.record(ev.Notice(message=message))
             self._take_backlogs(run)
 
     def stop(self, message: str, insist: bool = False) -> None:
@@ -75,18 +83,23 @@ class Runner:
 
     async def serve(self) -> None:
         await self._port.start(self._hub, self._handle, self._wake.set)
-        tasks = [
-            asyncio.create_task(job) for job in (self._launcher.run(), self._hub.spread_facts())
-        ]
+        chores = (self._launcher.run(), self._hub.spread_facts(), self._sync(), *self.chores)
+        tasks = [asyncio.create_task(chore) for chore in chores]
         try:
             await self._turn(tasks)
+            for task in tasks:
+                task.cancel()
             if self.state.ended:
+                # Queued runners, and jobs that turned up after their submit was given up.
                 with contextlib.suppress(UnreachableError):
-                    await self._launcher.cancel_strays()
+                    await asyncio.to_thread(self._backend.cancel_the_rest)
         finally:
             for task in tasks:
                 task.cancel()
             await self._port.stop()
+            with contextlib.suppress(SupersededError):
+                self.lease.renew()
+                self._history.flush()
             self._history.close()
             self.lease.release()
 
@@ -105,10 +118,9 @@ class Runner:
                     task.result()
             if self._superseded:
                 raise self._superseded
-            since_tick = time.monotonic() - ticked_at
-            if since_tick >= _TICK_SECS:
+            if time.monotonic() - ticked_at >= _TICK_SECS:
                 ticked_at = time.monotonic()
-                self._tick(stalled=since_tick > _STALL_SECS)
+                self._tick()
             self.journal.decide()
             self._wake.clear()
             self._hub.send_assignments()
@@ -118,17 +130,18 @@ class Runner:
             await self._wake.wait()
             timer.cancel()
 
-    def _tick(self, stalled: bool) -> None:
+    def _tick(self) -> None:
         self.lease.renew()
         self._history.flush()
         self._hub.tick()
         now = self.journal.now()
-        if stalled:
-            for contact in self._hub.contacts.values():
-                contact.heard_at = max(contact.heard_at, now)
-        for lost in list(watchdogs.lost_agents(self.state, self._hub.contacts, now)):
-            self.journal.record(lost)
-        if hang := self._hangs.check(self.state, self._hub.vitals(), now):
+        findings = self._hub.liveness.check(now, self._launcher.polled_from)
+        for event in findings.events:
+            self.journal.record(event)
+        for witness, probe in findings.probes:
+            self._hub.send_to(witness, probe)
+        self._launcher.wake(poll_now=findings.needs_poll)
+        if hang := self._hangs.check(self.state, self._hub.liveness.fresh_vitals(now), now):
             self._act_on(hang)
         if error := self._history.error:
             self.journal.record(ev.Notice(message=f"the history is behind: {error.strerror}"))
@@ -145,7 +158,7 @@ class Runner:
         for callback in self.on_tick:
             callback()
 
-    def _act_on(self, hang: watchdogs.Hang) -> None:
+    def _act_on(self, hang: Hang) -> None:
         if not hang.spared:
             self.journal.record(hang.event)
             return
@@ -155,6 +168,16 @@ class Runner:
         )
         if self.journal.record(ev.Notice(message=message)):
             self._hub.send_to_group(hang.event.group, DumpStacks())
+
+    async def _sync(self) -> None:
+        """Bounds how much of the history is lost if this node dies."""
+        while True:
+            await asyncio.sleep(_SYNC_SECS)
+            await asyncio.to_thread(self._history.sync)
+
+    def _persist(self) -> None:
+        self._history.sync()
+        self.lease.renew()
 
     def _write(self, event: ev.Event) -> None:
         try:

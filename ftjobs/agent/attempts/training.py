@@ -76,7 +76,7 @@ class TrainingAttempt(Attempt):
     async def start(self) -> None:
         config = self.place.config
         with contextlib.suppress(OSError):  # a full disk must not stop a restart
-            self.logs.mkdir(parents=True, exist_ok=True)
+            await asyncio.to_thread(self.logs.mkdir, parents=True, exist_ok=True)
         relay_url = None
         if self.relay:
             relay_url = await self.relay.start()
@@ -101,7 +101,7 @@ class TrainingAttempt(Attempt):
                 "hooks": asdict(self.place.hook_settings()),
             }
             self.workers[rank] = await self.forks.spawn(task, self.logs / f"rank-{rank}.log")
-            self._vitals[rank] = vitals.RankVitals(self.workers[rank].pid)
+            self._vitals[rank] = vitals.RankVitals(self.workers[rank].pid, time.monotonic())
 
     async def end_workers(self, stop: wire.Stop) -> None:
         if self.relay and stop.failed:

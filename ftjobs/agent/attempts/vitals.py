@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import psutil
@@ -20,7 +20,7 @@ State = Literal["running", "silent", "blocked", "queueing"]
 @dataclass
 class RankVitals:
     pid: int
-    active_at: float = field(default_factory=time.monotonic)
+    active_at: float
     # None until the hooks report, and for ever under --no-python.
     pulse_at: float | None = None
     waiting: bool = False

@@ -19,6 +19,7 @@ _HEARTBEAT_GAP_SECS = 0.15
 # Each member tells a new lighthouse of this many others. That covers all of them without N x N
 # heartbeats.
 _MAX_VOUCHED = 32
+_FORMING_SECS = 10
 
 
 class Observer(Protocol):
@@ -49,6 +50,7 @@ class Relay:
         self._last: Quorum | None = None
         # False once the last quorum's process group is known to be unusable.
         self._intact = False
+        self._forming_until = 0.0
         self.granted_at = 0.0
 
     @property
@@ -80,7 +82,10 @@ class Relay:
             self._released.set()
         self._lighthouse.follow(facts.lighthouse, facts.generation, self._neighbours())
         self._offer_if_behind()
-        if self._last and self._last.holds_one_of(self._dead):
+        # A lighthouse that dies as it announces a new quorum may not have told every member, and
+        # the others would wait for those to connect.
+        half_told = facts.lighthouse is None and time.monotonic() < self._forming_until
+        if self._last and (half_told or self._last.holds_one_of(self._dead)):
             self._give_up_last_quorum()
 
     def partition(self, secs: float) -> None:
@@ -124,7 +129,7 @@ class Relay:
             # The lighthouse answers this with a new quorum id, even if the names are the same.
             request.requester.commit_failures = max(1, request.requester.commit_failures)
         body = await self._lighthouse.ask(request.SerializeToString())
-        if body is None:
+        if body is None or generation != self._lighthouse.generation:
             return None
         self._lighthouse.stop_vouching()
         response = lighthouse.QuorumResponse.FromString(body)
@@ -134,8 +139,10 @@ class Relay:
         if quorum.best_step < max(quorum.floor, self._tag.floor):
             await asyncio.sleep(_WITHHELD_SECS)
             return None
-        self._last, self._intact, self._offered = quorum, True, None
         self.granted_at = time.monotonic()
+        is_new = self._last is None or self._last.quorum_id != quorum.quorum_id
+        self._forming_until = self.granted_at + _FORMING_SECS if is_new else 0.0
+        self._last, self._intact, self._offered = quorum, True, None
         self._observer.granted(quorum, self._tag.replica_id)
         return bytes(response.SerializeToString())
 

@@ -1,4 +1,7 @@
-"""Heals and rounds that keep failing although no member has died. The cheapest cure comes first."""
+"""Heals and rounds that keep failing although no member has died. The cheapest cure comes first.
+
+Nothing is done while an agent cannot be heard, because its node is then the likely cause.
+"""
 
 from collections.abc import Iterator
 
@@ -23,10 +26,10 @@ def stop_groups_that_cannot_join(state: RunState, now: float) -> Iterator[ev.Eve
         attempt = group.attempt
         if not (attempt and attempt.healing and attempt.running and state.holders()):
             continue
-        if attempt.heals > _MAX_HEALS:
+        if attempt.heals > _MAX_HEALS and state.hears_every_attempt():
             why = _errors(state) or (attempt.error and f": {attempt.error}")
             yield _stop(group, f"{_MAX_HEALS} heals in a row led to no commit{why}")
-        elif state.failed_rounds.rounds >= _MAX_ROUNDS:
+        elif state.failed_rounds.rounds >= _MAX_ROUNDS and state.hears_every_attempt():
             yield _stop(group, f"it healed, but {summary(state) or 'no round commits'}")
 
 
@@ -36,6 +39,8 @@ def break_the_loop(state: RunState, now: float) -> Iterator[ev.Event]:
     if state.high_water == 0:
         patience = min(patience, _PATIENCE_BEFORE_TRAINING_SECS)
     if failed.rounds < _MAX_ROUNDS or now - failed.since < patience:
+        return
+    if not state.hears_every_attempt():
         return
     detail = f"{failed.rounds} rounds in a row failed in {now - failed.since:.0f} s{_errors(state)}"
     suspect = state.groups[next(iter(failed.errors))] if failed.errors else None

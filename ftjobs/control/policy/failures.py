@@ -30,14 +30,21 @@ def retire(
     )
 
 
+def is_in_use(launch: Launch | None) -> bool:
+    return launch is not None and launch.retired is None
+
+
 def retire_broken_launches(state: RunState, now: float) -> Iterator[ev.Event]:
     timeout = state.plan.recovery.startup_timeout_secs
     for launch in state.launches():
         if launch.retired:
             continue
         if trouble := launch.trouble:
-            lost_host = launch.suspect_host if trouble.cause == "node-lost" else None
-            yield retire(launch, trouble.cause, trouble.detail, lost_host)
+            blames_node = trouble.cause in ("node-lost", "job-failed", "false-start")
+            host = launch.suspect_host if blames_node else None
+            yield retire(launch, trouble.cause, trouble.detail, host)
+        elif launch.inside and not is_in_use(state.find_launch(*launch.inside)):
+            yield retire(launch, "requeued", "the job that it ran in is ending")
         elif (
             launch.running_since is not None
             and not launch.waiting_reason  # some of its nodes are still queued
@@ -74,7 +81,9 @@ def end_stopped_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         grace = stop_order(attempt.stopping.cause, recovery).grace_secs
         if attempt.stopping.cause == "terminated":  # perhaps by a warning signal
             grace = max(grace, recovery.warning_secs)
-        if now - attempt.stopping.at > grace + _CLEANUP_SECS:
-            if launch.retired is None:
+        if now - max(attempt.stopping.at, launch.contact_changed_at) > grace + _CLEANUP_SECS:
+            if launch.retired is None and state.is_ready(launch):
                 yield retire(launch, "bad-node", "its workers would not die", launch.suspect_host)
+            elif launch.retired is None:
+                yield retire(launch, "requeued", "the runner cannot hear all of its agents")
             yield ev.AttemptEnded(group=group.number, attempt=attempt.number)

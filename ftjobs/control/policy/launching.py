@@ -7,13 +7,16 @@ from ftjobs.control.policy.failures import retire
 from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
 
-AVOID_HOST_SECS = 600
+_AVOID_HOST_SECS = 600
+_STARVED_SECS = 60
 _FAILURES_PER_LAUNCH = 3
 
 
 def request(state: RunState, group: Group, now: float) -> ev.LaunchRequested:
-    avoid = sorted(host for host, at in state.bad_hosts.items() if now - at < AVOID_HOST_SECS)
-    return ev.LaunchRequested(group=group.number, launch=group.launch_count, exclude=avoid)
+    avoid = sorted(host for host, at in state.bad_hosts.items() if now - at < _AVOID_HOST_SECS)
+    return ev.LaunchRequested(
+        group=group.number, launch=group.launch_count, exclude=[] if group.starved else avoid
+    )
 
 
 def retire_unwanted_groups(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -32,13 +35,16 @@ def leave_bad_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch.failures >= _FAILURES_PER_LAUNCH and state.high_water > 0:
             detail = f"{launch.failures} attempts in a row failed there"
             yield retire(launch, "bad-node", detail, launch.suspect_host)
-        elif (
-            launch.exclude
-            and launch.running_since is None
-            and now - launch.requested_at > AVOID_HOST_SECS
-        ):
-            # It may be waiting for exactly the nodes that it avoids.
-            yield retire(launch, "requeued", "it no longer avoids any node")
+
+
+def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Queues a job again if it may be waiting for exactly the nodes that it excludes."""
+    for launch in state.launches():
+        if launch.exclude and launch.running_since is None and not launch.retired:
+            # Going back to where the script crashed could cost the group its restart budget.
+            can_wait = state.groups[launch.group].strikes and state.holders()
+            if now - launch.requested_at > (_AVOID_HOST_SECS if can_wait else _STARVED_SECS):
+                yield retire(launch, "requeued", "it no longer avoids any node")
 
 
 def request_launches(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -63,7 +69,7 @@ def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch is None or (hold_groups and group.number != ev.LIGHTHOUSE):
             continue
         if state.is_ready(launch) and state.is_wanted(group) and may_restart(state, group, now):
-            number = group.attempt.number + 1 if group.attempt else 0
+            number = group.attempt_count
             yield ev.AttemptStarted(group=group.number, launch=launch.number, attempt=number)
 
 

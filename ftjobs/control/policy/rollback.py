@@ -13,9 +13,7 @@ from ftjobs.model import events as ev
 def begin(state: RunState, now: float) -> Iterator[ev.Event]:
     if state.step == 0 or state.rolling_back or any(g.holds_state for g in state.groups.values()):
         return
-    attempts = [group.live_attempt for group in state.groups.values()]
-    # An agent that has not reached this runner yet may have news of a commit.
-    if all(state.is_ready(each.launch) for each in attempts if each and each.running):
+    if state.hears_every_attempt():  # or one may have news of a commit
         yield ev.RollbackStarted(step=state.step)
 
 

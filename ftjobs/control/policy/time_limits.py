@@ -1,4 +1,4 @@
-"""Jobs are replaced before their time limit, and never all at once."""
+"""A job's successor goes through the queue before the job's time is up, and then takes over."""
 
 import math
 from collections.abc import Iterator
@@ -6,48 +6,81 @@ from collections.abc import Iterator
 from ftjobs.control.policy.budget import may_restart
 from ftjobs.control.policy.failures import retire
 from ftjobs.control.policy.launching import request
-from ftjobs.control.state import Launch, RunState
+from ftjobs.control.state import Group, Launch, RunState
 from ftjobs.model import events as ev
 
 _DETAIL = "its time limit is near"
+_MAX_SPACING_SECS = 900
 
 
-def rotate_groups(state: RunState, now: float) -> Iterator[ev.Event]:
-    """Groups that would expire together are spread over the second half of their time.
+def hand_over(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Moves one group at a time to a successor that runs."""
+    for group in state.groups.values():
+        current, successor = group.launch, group.successor
+        if not (current and successor and state.is_ready(successor)):
+            continue
+        if current.expires_at is None:
+            yield retire(current, "requeued", "a later launch has taken its place")
+            return
+        at_stake = group.holds_state and group.has_attempt_in(current)
+        if not at_stake or (_can_spare(state, group) and not _one_is_moving(state)):
+            yield retire(current, "time-limit", _DETAIL)
+            return
 
-    That leaves each replacement as long as possible to get through the queue and heal.
-    """
-    trainers = state.trainers()
-    limited = [g.launch for g in trainers if g.launch and g.launch.expires_at is not None]
-    limited.sort(key=lambda launch: _deadline(state, launch), reverse=True)
-    due_at, first_due = math.inf, None
-    for launch in limited:
-        if now >= _deadline(state, launch):
+
+def replace_jobs(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Queues successors. A group whose successor is still waiting when its turn comes gives up
+    its job, because the site's limits may not let both run."""
+    for launch, turn_at in _turns(state):
+        group = state.groups[launch.group]
+        if group.number != ev.LIGHTHOUSE and (
+            now >= _deadline(state, launch) or (now >= turn_at and _can_spare(state, group))
+        ):
             yield retire(launch, "time-limit", _DETAIL)
             return
-        spacing = (launch.time_limit_secs or 0) / (2 * len(trainers))
-        due_at = min(_deadline(state, launch), due_at - spacing)
-        first_due = launch
-    if first_due and now >= due_at:
-        others = [g for g in trainers if g.number != first_due.group]
-        holding = sum(group.holds_state for group in others)
-        if holding > 0 and holding >= min(state.plan.min_replicas, len(others)):
-            yield retire(first_due, "time-limit", _DETAIL)
+        lead_secs = (launch.time_limit_secs or 0) / 4
+        if group.number != ev.LIGHTHOUSE and state.replica_count == 1:
+            # It cannot hand over before its deadline, so an early successor would stand idle.
+            lead_secs = min(lead_secs, state.plan.recovery.warning_secs)
+        is_due = now >= turn_at - lead_secs and not group.successor
+        if is_due and may_restart(state, group, now) and not _one_has_no_job(state):
+            yield request(state, group, now)
 
 
-def replace_lighthouse(state: RunState, now: float) -> Iterator[ev.Event]:
-    """Training stops without one, so its successor goes through the queue first."""
-    group = state.groups.get(ev.LIGHTHOUSE)
-    if group is None or group.launch is None or group.launch.expires_at is None:
-        return
-    current, *successors = (launch for launch in group.launches if launch.retired is None)
-    if successors:
-        if state.is_ready(successors[0]):
-            yield retire(current, "time-limit", _DETAIL)
-        return
-    due_at = _deadline(state, current) - (current.time_limit_secs or 0) / 4
-    if now >= due_at and may_restart(state, group, now):
-        yield request(state, group, now)
+def _turns(state: RunState) -> list[tuple[Launch, float]]:
+    """When each job must go, the earliest first.
+
+    Groups that would expire together take turns, so that each has time to come back and heal.
+    """
+    wanted = [group.launch for group in state.groups.values() if state.is_wanted(group)]
+    limited = [launch for launch in wanted if launch and launch.expires_at is not None]
+    turns, turn_at = [], math.inf
+    for launch in sorted(limited, key=lambda launch: _deadline(state, launch), reverse=True):
+        if launch.group == ev.LIGHTHOUSE:
+            turns.append((launch, _deadline(state, launch)))
+            continue
+        spacing = min((launch.time_limit_secs or 0) / (4 * state.replica_count), _MAX_SPACING_SECS)
+        turn_at = min(_deadline(state, launch), turn_at - spacing)
+        turns.append((launch, turn_at))
+    return turns[::-1]
+
+
+def _can_spare(state: RunState, group: Group) -> bool:
+    others = [each for each in state.trainers() if each is not group]
+    holding = sum(each.holds_state for each in others)
+    return holding > 0 and holding >= min(state.plan.min_replicas, len(others))
+
+
+def _one_has_no_job(state: RunState) -> bool:
+    """Then a successor could take the last job that the site's limit allows."""
+    return any(not (group.launch and group.launch.job_id) for group in state.trainers())
+
+
+def _one_is_moving(state: RunState) -> bool:
+    return any(
+        group.launch and state.is_ready(group.launch) and not (group.holds_state or group.setbacks)
+        for group in state.trainers()
+    )
 
 
 def _deadline(state: RunState, launch: Launch) -> float:

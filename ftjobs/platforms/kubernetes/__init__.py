@@ -19,9 +19,13 @@ class Kubernetes(Platform):
         return KubernetesAccess(run)
 
     def with_defaults(self, config: RunConfig) -> RunConfig:
-        from ftjobs.platforms.kubernetes.cluster import pinned
+        from ftjobs.platforms.kubernetes.cluster import Cluster, pinned
+        from ftjobs.platforms.kubernetes.pods import restricted
 
-        config = config.model_copy(update={"kubernetes": pinned(config.kubernetes)})
+        settings = pinned(config.kubernetes)
+        if Cluster(settings).is_restricted():
+            settings = settings.model_copy(update={"pod_patch": restricted(settings.pod_patch)})
+        config = config.model_copy(update={"kubernetes": settings})
         unset = config.resources.gpu is None
         return config.with_a_gpu_per_worker() if unset and config.uses_nccl else config
 

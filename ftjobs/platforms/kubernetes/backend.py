@@ -137,7 +137,8 @@ class KubernetesBackend(NamedJobsBackend):
             earlier = pods.get(metadata["uid"], {}).get("metadata", {})
             if grace_secs := earlier.get("deletionGracePeriodSeconds"):
                 metadata = metadata | {"deletionGracePeriodSeconds": grace_secs}
-            pods[metadata["uid"]] = {"metadata": metadata, "status": pod["status"]}
+            spec = {"nodeName": pod["spec"].get("nodeName")}
+            pods[metadata["uid"]] = {"metadata": metadata, "spec": spec, "status": pod["status"]}
 
     def _workload(self, app: specs.AppDef) -> Object:
         if _is_runner(app):

@@ -31,6 +31,7 @@ _API_VERSIONS = {
 }
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_AND_READ_SECS = (5, 30)
+_ENFORCED_LEVEL = "pod-security.kubernetes.io/enforce"
 _INVALID = (400, 413, 422)
 _NO_ANSWER = (
     urllib3.exceptions.HTTPError,
@@ -99,6 +100,13 @@ class Cluster:
         with tolerating(404):
             return self.request("GET", f"{self._path(kind)}/{name}")
         return None
+
+    def is_restricted(self) -> bool:
+        """Whether the namespace is known to enforce the `restricted` level of Pod Security."""
+        with contextlib.suppress(FtjobsError):
+            metadata = self.request("GET", f"/api/v1/namespaces/{self.namespace}")["metadata"]
+            return bool(metadata.get("labels", {}).get(_ENFORCED_LEVEL) == "restricted")
+        return False
 
     def listing(self, kind: str, **query: str) -> Object:
         return self.request("GET", self._path(kind), query=query)

@@ -30,6 +30,21 @@ def labels(run_id: str, role: str | None = None) -> dict[str, str]:
     return own | {layout.ROLE_LABEL: role} if role else own
 
 
+def same_node_as(run_id: str, role: str) -> Object:
+    selector = {"matchLabels": labels(run_id, role)}
+    return {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
+
+
+def restricted(patch: Object) -> Object:
+    """Adds what the `restricted` level of Pod Security demands to a user's patch, which wins."""
+    container = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    spec = {
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [{"name": layout.CONTAINER, "securityContext": container}],
+    }
+    return dict(merged({"spec": spec}, patch, keep_nulls=True))
+
+
 def pod_template(run_id: str, config: RunConfig, role: specs.Role, secret: bool = True) -> Object:
     template = _from_torchx(run_id, config, role)
     if secret:
@@ -49,22 +64,22 @@ def pod_template(run_id: str, config: RunConfig, role: specs.Role, secret: bool 
     return template
 
 
-def merged(base: Any, patch: Any) -> Any:
+def merged(base: Any, patch: Any, keep_nulls: bool = False) -> Any:
     """Like kubectl's strategic merge: null removes a key, and named items merge by name."""
     if isinstance(patch, dict):
         result = dict(base) if isinstance(base, dict) else {}
         for key, value in patch.items():
-            if value is None:
+            if value is None and not keep_nulls:
                 result.pop(key, None)
             else:
-                result[key] = merged(result.get(key), value)
+                result[key] = merged(result.get(key), value, keep_nulls)
         return result
     if isinstance(patch, list) and isinstance(base, list):
         for key in ("mountPath", "name"):
             if all(isinstance(item, dict) and key in item for item in base + patch):
                 items = {item[key]: item for item in base}
                 for item in patch:
-                    items[item[key]] = merged(items.get(item[key]), item)
+                    items[item[key]] = merged(items.get(item[key]), item, keep_nulls)
                 return list(items.values())
     return copy.deepcopy(patch)
 
@@ -99,6 +114,10 @@ def _from_torchx(run_id: str, config: RunConfig, role: specs.Role) -> Object:
         # torchft advertises the bare host name, which other pods must be able to resolve.
         domain = f"{run_id}.{config.kubernetes.namespace}.svc.{_cluster_domain()}"
         template["spec"] |= {"subdomain": run_id, "dnsConfig": {"searches": [domain]}}
+        # Groups that share a node die together.
+        apart = {"weight": 100, "podAffinityTerm": same_node_as(run_id, role.name)}
+        preference = {"preferredDuringSchedulingIgnoredDuringExecution": [apart]}
+        template["spec"]["affinity"] = {"podAntiAffinity": preference}
     return template
 
 

@@ -50,7 +50,9 @@ def job_state(
         # The Job controller deletes the other pods at once, so it is not known which went first.
         reason = "one of its pods was deleted"
     state = AppState.CANCELLED if cause == "cancelled" else AppState.FAILED
-    return Job(name, name, state, reason, cause)
+    blamed = (pod for pod in (*pods, *past) if _ending(pod) == (cause, reason))
+    host = next((pod.get("spec", {}).get("nodeName") for pod in blamed), None)
+    return Job(name, name, state, reason, cause, host=host)
 
 
 def why_job_waits(job: Object, pods: Sequence[Object], warn: Warnings) -> str:
@@ -102,6 +104,8 @@ def _ending(pod: Object) -> tuple[Cause, str] | None:
     # With cgroup v1 the reason also sticks to a container that outlived an OOM kill inside it.
     if any(end.get("reason") == "OOMKilled" and end["exitCode"] == _KILLED for end in exits):
         return "out-of-memory", f"pod {name}: OOMKilled"
+    if status.get("reason") == "UnexpectedAdmissionError":  # usually a broken device plugin
+        return "job-failed", f"pod {name}: {_words(status)}"
     if disruption := condition(pod, "DisruptionTarget") or (status.get("reason") and status):
         # The status has a reason when the kubelet evicted the pod or would not admit it.
         lost = disruption.get("reason") in _NODE_LOSSES

@@ -76,6 +76,10 @@ class LocalBackend(LocalScheduler, Backend):
                 del self._jobs[job.name]
         return jobs
 
+    def run_jobs(self) -> list[Job]:
+        self._adopt()
+        return [self._inspect(name, job) for name, job in self._jobs.items()]
+
     def cancel_all(self, job_ids: Collection[str]) -> None:
         for job in list(self._jobs.values()):  # the punisher cancels from another thread
             if job.job_id in job_ids and job.cancelled_at is None:
@@ -118,16 +122,20 @@ class LocalBackend(LocalScheduler, Backend):
 
     def _adopt(self) -> None:
         """Finds an earlier runner's jobs by their command, which even a cut-off submit leaves."""
-        ours = ["-m", "ftjobs.agent", f"--run-dir={self.run.path}"]
-        started_here = set(self._jobs)
+        run_id, directory = self.run.run_id, f"--run-dir={self.run.path}"
+        known = set(self._jobs)
         for process in psutil.process_iter(["cmdline"]):
             argv = process.info["cmdline"] or []
             numbers = re.fullmatch(r"--group=(-?\d+) --launch=(\d+)", " ".join(argv[4:6]))
-            if argv[1:4] == ours and numbers:
-                name = apps.job_name(self.run.run_id, int(numbers[1]), int(numbers[2]))
-                if name not in started_here:
-                    job = self._jobs.setdefault(name, _LocalJob(job_id=str(process.pid)))
-                    job.processes.append(process)
+            if argv[1:4] == ["-m", "ftjobs.agent", directory] and numbers:
+                name = apps.job_name(run_id, int(numbers[1]), int(numbers[2]))
+            elif argv[1:] == ["-m", "ftjobs.runner", directory] and process.pid != os.getppid():
+                name = apps.runner_job_name(run_id)
+            else:
+                continue
+            if name not in known:
+                job = self._jobs.setdefault(name, _LocalJob(job_id=str(process.pid)))
+                job.processes.append(process)
         self._adopted = True
 
 

@@ -7,16 +7,23 @@ import os
 import re
 import subprocess
 from collections.abc import Collection
+from datetime import datetime, timedelta
 from typing import Any
 
 from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse
 
 from ftjobs.model.config import RunConfig
-from ftjobs.model.errors import RejectedError, UnreachableError
+from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.platforms.backend import Job, NamedJobsBackend
 from ftjobs.platforms.slurm import squeue
-from ftjobs.platforms.slurm.sbatch import BatchRequest, asks_for_gpus, batch_request, user_options
+from ftjobs.platforms.slurm.sbatch import (
+    BatchRequest,
+    asks_for_gpus,
+    batch_request,
+    cluster_flags,
+    user_options,
+)
 
 _COMMAND_TIMEOUT_SECS = 90
 # The controller was not reached or not heard, as opposed to having said no.
@@ -25,6 +32,13 @@ _TRANSIENT = re.compile(
     r"|temporarily|standby mode|communication",
     re.IGNORECASE,
 )
+# The job is fine, and the same request can succeed later.
+_FOR_NOW = re.compile(
+    r"inactive or drain|not available \(down|nodes are busy|MaxSubmit|GrpSubmit", re.IGNORECASE
+)
+_FORECAST = re.compile(r"to start at (\S+) .*on nodes (\S+)")
+# The controller's clock may be ahead of this one.
+_ABOUT_NOW = timedelta(seconds=30)
 # Inherited from a job that submits, these would describe the wrong allocation.
 _JOB_VARIABLES = re.compile(
     r"(?!SLURM_CONF|SLURM_JWT)(SLURM_|SLURMD_|SRUN_|SQUEUE_|SCANCEL_).*"
@@ -49,29 +63,47 @@ class SlurmBackend(NamedJobsBackend):
         raise UnreachableError(f"sbatch printed no job id: {output.strip()!r}")
 
     def check(self, app: specs.AppDef) -> None:
+        cluster_flags(self.config)  # it raises for several
         _sbatch(batch_request(app, self.run, self.config), "--test-only")
+
+    def would_start_on(self, app: specs.AppDef) -> list[str]:
+        forecast = _FORECAST.search(
+            _sbatch(batch_request(app, self.run, self.config), "--test-only")
+        )
+        if not forecast or datetime.fromisoformat(forecast[1]) > datetime.now() + _ABOUT_NOW:
+            return []
+        return _run(["scontrol", "show", "hostnames", forecast[2]]).stdout.split()
 
     def find(self, names: Collection[str]) -> list[Job]:
         # By name, because a query by id fails outright once one job is purged.
         listed = ",".join(names)
-        jobs = self.run_jobs() if len(listed) > _MAX_NAME_LIST_BYTES else _squeue(listed)
+        if len(listed) > _MAX_NAME_LIST_BYTES:
+            jobs = self.run_jobs()
+        else:
+            jobs = squeue.parse_squeue(self._squeue(f"--name={listed}"))
         wanted = set(names)
         return [job for job in jobs if job.name in wanted]
 
     def run_jobs(self) -> list[Job]:
-        return _squeue(None, prefix=f"{self.run.run_id}-")
+        prefix = f"{self.run.run_id}-"
+        ours = [line for line in self._squeue().split("\n") if f"|{prefix}" in line]
+        return [job for job in squeue.parse_squeue("\n".join(ours)) if job.name.startswith(prefix)]
 
     def cancel_all(self, job_ids: Collection[str]) -> None:
-        _run(["scancel", "--quiet", *job_ids])
+        _run(["scancel", "--quiet", *cluster_flags(self.config), *job_ids])
 
     def own_job(self) -> tuple[str, str] | None:
         job_id = os.environ.get("SLURM_JOB_ID")
         return (os.environ["SLURM_JOB_NAME"], job_id) if job_id else None
 
+    def _squeue(self, *options: str) -> str:
+        everything = ["--me", "--all", "--noheader", "--states=all", f"--Format={squeue.FORMAT}"]
+        return _run(["squeue", *everything, *cluster_flags(self.config), *options]).stdout
+
 
 def controller_answers() -> bool:
     try:
-        return "is UP" in _run(["scontrol", "ping"], timeout_secs=15, check=False)
+        return "is UP" in _run(["scontrol", "ping"], timeout_secs=15, check=False).stdout
     except UnreachableError:
         return False
 
@@ -79,8 +111,7 @@ def controller_answers() -> bool:
 def wants_gpus(config: RunConfig) -> bool:
     if config.nproc_per_node == "cpu":
         return False
-    partition = user_options(config.slurm.sbatch, "sbatch").get("partition")
-    return config.uses_nccl or asks_for_gpus(config) or _has_gpus(partition)
+    return config.uses_nccl or asks_for_gpus(config) or _has_gpus(config)
 
 
 @functools.cache
@@ -99,31 +130,27 @@ def let_torchx_describe_queued_jobs() -> None:
     SlurmScheduler.describe = tolerant  # type: ignore[method-assign]
 
 
-def _has_gpus(partition: str | None) -> bool:
+def _has_gpus(config: RunConfig) -> bool:
     """Whether the partition, or else the default one, has GPU nodes."""
+    partition = user_options(config.slurm.sbatch, "sbatch").get("partition")
     wanted = set(partition.split(",")) if partition else None
-    for line in _run(["sinfo", "--noheader", "--all", "--format=%P %G"]).splitlines():
+    sinfo = ["sinfo", "--noheader", "--all", "--format=%P %G", *cluster_flags(config)]
+    for line in _run(sinfo).stdout.splitlines():
         name, _, resources = line.partition(" ")
         if (name.rstrip("*") in wanted if wanted else name.endswith("*")) and "gpu" in resources:
             return True
     return False
 
 
-def _squeue(names: str | None, prefix: str = "") -> list[Job]:
-    command = ["squeue", "--me", "--all", "--noheader", "--states=all", f"--Format={squeue.FORMAT}"]
-    if names is not None:
-        return squeue.parse_squeue(_run([*command, f"--name={names}"]))
-    ours = [line for line in _run(command).split("\n") if f"|{prefix}" in line]
-    return [job for job in squeue.parse_squeue("\n".join(ours)) if job.name.startswith(prefix)]
-
-
 def _sbatch(request: BatchRequest, mode: str) -> str:
     try:
-        return _run(["sbatch", mode, *request.options], stdin=request.script)
+        result = _run(["sbatch", mode, *request.options], stdin=request.script)
     except _CommandError as error:
         if _TRANSIENT.search(str(error)):
             raise
-        raise RejectedError(str(error)) from None
+        kind = RejectedForNowError if _FOR_NOW.search(str(error)) else RejectedError
+        raise kind(str(error)) from None
+    return result.stderr if mode == "--test-only" else result.stdout
 
 
 class _CommandError(UnreachableError):
@@ -135,7 +162,7 @@ def _run(
     stdin: str = "",
     timeout_secs: float = _COMMAND_TIMEOUT_SECS,
     check: bool = True,
-) -> str:
+) -> subprocess.CompletedProcess[str]:
     env = {key: value for key, value in os.environ.items() if not _JOB_VARIABLES.fullmatch(key)}
     if "SLURM_JOB_ID" in os.environ:
         env.pop("TMPDIR", None)  # often private to this job
@@ -156,7 +183,7 @@ def _run(
         raise UnreachableError(f"cannot run {command[0]}: {error.strerror}") from None
     if check and result.returncode != 0:
         raise _CommandError(result.stderr.strip() or f"{command[0]} failed")
-    return result.stdout
+    return result
 
 
 BACKEND = SlurmBackend

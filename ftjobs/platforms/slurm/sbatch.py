@@ -1,5 +1,6 @@
 """An AppDef as one plain Slurm job. Heterogeneous jobs would wait for backfill."""
 
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,10 @@ from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 
 # The runner and the lighthouse inherit these options, because sites often require them.
-_PLACEMENT = ("partition", "account", "qos", "reservation", "time", "wckey", "comment")
+_PLACEMENT = (
+    *("cluster", "clusters", "partition", "account", "qos"),
+    *("reservation", "time", "wckey", "comment"),
+)
 # Jobs are found by name, one agent runs per node, and only the runner restarts.
 _RESERVED = ("job-name", "nodes", "ntasks", "ntasks-per-node", "requeue", "array", "wrap", "wait")
 _GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
@@ -42,6 +46,15 @@ def user_options(options: Mapping[str, str], section: str) -> dict[str, str]:
 
 def asks_for_gpus(config: RunConfig) -> bool:
     return any(key in user_options(config.slurm.sbatch, "sbatch") for key in _GPU_OPTIONS)
+
+
+def cluster_flags(config: RunConfig) -> list[str]:
+    """Sends a command to the cluster that the groups' jobs go to."""
+    chosen = user_options(config.slurm.sbatch, "sbatch")
+    name = chosen.get("clusters") or chosen.get("cluster") or os.environ.get("SBATCH_CLUSTERS")
+    if name and ("," in name or name == "all"):
+        raise UsageError("slurm.sbatch.clusters: name one cluster, because a run cannot span them")
+    return [f"--clusters={name}"] if name else []
 
 
 def batch_request(app: specs.AppDef, run: RunDir, config: RunConfig) -> BatchRequest:

@@ -9,7 +9,7 @@ from ftjobs.model.errors import UnreachableError
 from ftjobs.platforms.backend import Job
 
 # The reason is free text, so it comes last.
-FORMAT = "JobID:|,Name:|,State:|,TimeLeft:|,TimeLimit:|,Reason:"
+FORMAT = "JobID:|,Name:|,State:|,TimeLeft:|,TimeLimit:|,BatchHost:|,Reason:"
 
 _WAITING = {
     "PENDING",
@@ -42,17 +42,19 @@ _ENDED: dict[str, tuple[AppState, Cause]] = {
 
 def parse_squeue(output: str) -> list[Job]:
     """Raises for a line that it cannot read, because skipping it would make a job look gone."""
-    return [_parse_line(line) for line in output.split("\n") if line.strip()]
+    lines = [line for line in output.split("\n") if not line.startswith("CLUSTER: ")]
+    return [_parse_line(line) for line in lines if line.strip()]
 
 
 def _parse_line(line: str) -> Job:
-    fields = [field.strip() for field in line.split("|", 5)]
-    if len(fields) != 6 or not re.fullmatch(r"[0-9]+", fields[0]):
+    fields = [field.strip() for field in line.split("|", 6)]
+    if len(fields) != 7 or not re.fullmatch(r"[0-9]+", fields[0]):
         raise UnreachableError(f"squeue printed a line that cannot be read: {line[:200]!r}")
-    job_id, name, state, left, limit, reason = fields
+    job_id, name, state, left, limit, host, reason = fields
     words = state if reason in ("", "None") else f"{state} ({reason})"
     if state in _ENDED:
-        return Job(name, job_id, _ENDED[state][0], words, _ENDED[state][1])
+        outcome, cause = _ENDED[state]
+        return Job(name, job_id, outcome, words, cause, host=None if host == "n/a" else host)
     if state not in _RUNNING:
         return Job(name, job_id, AppState.PENDING if state in _WAITING else AppState.UNKNOWN, words)
     if state != "RUNNING":

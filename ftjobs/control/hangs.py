@@ -1,57 +1,13 @@
-"""Turns silence and stillness into events. The runner supplies what it has heard, and when."""
+"""Tells a rank that hangs from those that only wait for it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ftjobs.control.state import Attempt, RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
 
-# Group, launch, node
-AgentKey = tuple[int, int, int]
-
-# An agent whose stream broke redials at once, so one that has not by now is dead.
-_REDIAL_SECS = 1.0
-_LAST_HOLDER_PATIENCE_SECS = 60
 _HEALTHY_GAP_FACTOR = 3
-
-
-@dataclass
-class Contact:
-    heard_at: float
-    # Its stream was closed, as opposed to having gone quiet.
-    hung_up: bool = False
-    vitals: Vitals | None = None
-
-
-def lost_agents(
-    state: RunState, contacts: Mapping[AgentKey, Contact], now: float
-) -> Iterator[ev.AgentLost]:
-    """Finds the agents that have been silent for too long.
-
-    If no group with the state can be heard, the runner itself may be cut off, so it waits longer.
-    """
-    timeout = state.plan.recovery.node_timeout_secs
-    overdue = [
-        (key, contact)
-        for key, contact in contacts.items()
-        if now - contact.heard_at > (min(timeout, _REDIAL_SECS) if contact.hung_up else timeout)
-    ]
-    if not overdue:
-        return
-    quiet = {key[0] for key, contact in contacts.items() if now - contact.heard_at > timeout / 2}
-    holders = {group.number for group in state.holders()}
-    for (group, number, node), contact in overdue:
-        launch = state.groups[group].find_launch(number)
-        if launch is None or node in launch.lost:
-            continue
-        if launch.retired and not state.groups[group].has_attempt_in(launch):
-            continue
-        patience = timeout if contact.hung_up else _LAST_HOLDER_PATIENCE_SECS
-        if group in holders and holders <= quiet and now - contact.heard_at < patience:
-            continue
-        cause = "agent-died" if contact.hung_up else "node-lost"
-        yield ev.AgentLost(group=group, launch=number, node=node, cause=cause)
 
 
 @dataclass(frozen=True)
@@ -120,7 +76,7 @@ def _verdict(
         return ev.HangDetected(
             group=group, attempt=attempt.number, cause="startup-timeout", detail=detail
         )
-    allowed = max(recovery.hang_timeout_secs, _HEALTHY_GAP_FACTOR * state.longest_healthy_gap)
+    allowed = max(recovery.hang_timeout_secs, _HEALTHY_GAP_FACTOR * state.longest_recent_gap.secs)
     if blamed_secs <= allowed:
         return None
     how = "was silent" if vitals.state == "silent" else "made no progress"

@@ -1,0 +1,58 @@
+"""Agents check on each other when the runner cannot hear one. `control/liveness.py` says why."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from ftjobs.model.agent_messages import AgentKey, Probe, Probed, Report
+from ftjobs.model.config import RunConfig
+from ftjobs.network import addresses, rpc
+
+_SERVICE = "ftjobs.Agent"
+
+
+class Answerer:
+    """Says whether it is the agent that a caller names, because a dead one's port can be reused."""
+
+    def __init__(self, run_id: str, key: AgentKey) -> None:
+        self._name = _name(run_id, key)
+        self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
+
+    async def start(self, config: RunConfig) -> int:
+        """Returns its port."""
+        handlers = {"Probe": grpc.unary_unary_rpc_method_handler(self._answer)}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(_SERVICE, handlers)]
+        )
+        host, bind = addresses.bind_host(config), self._server.add_insecure_port
+        port: int = addresses.on_a_free_port(
+            config.network.ports, lambda port: bind(addresses.join_host_port(host, port))
+        )
+        await self._server.start()
+        return port
+
+    async def _answer(self, body: bytes, context: Any) -> bytes:
+        return b"yes" if body == self._name else b"no"
+
+
+async def carry_out(probe: Probe, run_id: str, report: Callable[[Report], None]) -> None:
+    async def reach(key: AgentKey, address: str) -> tuple[AgentKey, bool]:
+        async with grpc.aio.insecure_channel(address, options=rpc.CHANNEL_OPTIONS) as channel:
+            ask = channel.unary_unary(f"/{_SERVICE}/Probe")
+            try:
+                return key, await ask(_name(run_id, key), timeout=probe.timeout_secs) == b"yes"
+            except grpc.aio.AioRpcError:
+                return key, False
+
+    started = time.monotonic()
+    reached = await asyncio.gather(*(reach(*each) for each in probe.addresses))
+    # If this agent was itself held up meanwhile, its misses mean nothing.
+    was_held_up = time.monotonic() - started > 2 * probe.timeout_secs
+    report(Probed(asked_at=probe.asked_at, reached=[r for r in reached if r[1] or not was_held_up]))
+
+
+def _name(run_id: str, key: AgentKey) -> bytes:
+    return " ".join(map(str, (run_id, *key))).encode()

@@ -1,0 +1,46 @@
+"""Nobody trains without a lighthouse, so one that gets no job starts inside a group's job."""
+
+import math
+from collections.abc import Iterator
+
+from ftjobs.control.policy.failures import retire
+from ftjobs.control.state import RunState
+from ftjobs.model import events as ev
+
+_QUEUED_SECS = 10
+_START_SECS = 60
+
+
+def request(state: RunState, now: float) -> Iterator[ev.Event]:
+    group = state.groups.get(ev.LIGHTHOUSE)
+    if group is None or group.live_attempt or group.successor:
+        return
+    if own := group.launch:
+        waits = own.running_since is None and not own.inside
+        if not waits or now - max(own.requested_at, own.contact_changed_at) < _QUEUED_SECS:
+            return
+    elif not (group.setback and group.setback.cause == "not-submitted"):
+        return
+    # An agent with no address is from release 0.1, which takes no guest.
+    hosts = [
+        launch
+        for launch in (each.launch for each in state.trainers())
+        if launch and launch.addresses and state.is_ready(launch)
+    ]
+    if hosts:
+        host = max(hosts, key=lambda launch: launch.expires_at or math.inf)
+        inside = (host.group, host.number)
+        yield ev.LaunchRequested(group=ev.LIGHTHOUSE, launch=group.launch_count, inside=inside)
+
+
+def withdraw(state: RunState, now: float) -> Iterator[ev.Event]:
+    group = state.groups.get(ev.LIGHTHOUSE)
+    if group is None or group.launch is None:
+        return
+    guest = group.successor or group.launch
+    if guest.inside is None or group.has_attempt_in(guest):
+        return
+    if guest is not group.launch and state.is_ready(group.launch):
+        yield retire(guest, "requeued", "the lighthouse has got a job after all")
+    elif not guest.hosts and now - guest.requested_at > _START_SECS:
+        yield retire(guest, "false-start", f"it did not start inside group {guest.inside[0]}'s job")

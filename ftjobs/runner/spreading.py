@@ -1,0 +1,42 @@
+"""Keeps groups off each other's nodes where that costs no wait. Slurm would pack them on one."""
+
+import asyncio
+
+from ftjobs.control.state import Launch, RunState
+from ftjobs.jobs import apps
+from ftjobs.model.errors import RejectedError, UnreachableError
+from ftjobs.platforms.backend import Backend
+
+# The state is safe once this many groups are apart, and each costs the scheduler two questions.
+_MAX_SPREAD_GROUPS = 16
+
+
+class Spreader:
+    def __init__(self, state: RunState, backend: Backend) -> None:
+        self._state = state
+        self._backend = backend
+        # Where each group's latest job was expected to start. Its agents tell only later.
+        self._expected: dict[int, list[str]] = {}
+
+    async def hosts_to_leave_alone(self, launch: Launch) -> list[str]:
+        if launch.starved or not 0 <= launch.group < _MAX_SPREAD_GROUPS:
+            return []
+        taken = {
+            host
+            for group in self._state.trainers()[:_MAX_SPREAD_GROUPS]
+            if group.number != launch.group and group.launch
+            for host in group.launch.hosts.values() or self._expected.get(group.number, [])
+        }
+        hosts = self._expected[launch.group] = await self._forecast(launch, [])
+        if taken.isdisjoint(hosts) or not (hosts := await self._forecast(launch, sorted(taken))):
+            return []
+        self._expected[launch.group] = hosts
+        return sorted(taken)
+
+    async def _forecast(self, launch: Launch, also_exclude: list[str]) -> list[str]:
+        backend, exclude = self._backend, launch.exclude + also_exclude
+        app = apps.launch_app(backend.run, backend.config, launch.group, launch.number, exclude)
+        try:
+            return await asyncio.to_thread(backend.would_start_on, app)
+        except (RejectedError, UnreachableError):
+            return []  # the submit will say so, if it matters

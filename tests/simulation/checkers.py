@@ -1,0 +1,195 @@
+"""The invariants. Each is checked against what really happened, not what a runner believes."""
+
+import collections
+
+from ftjobs.model import events as ev
+from ftjobs.model.causes import CAUSES
+from tests.simulation.processes import current
+
+# A runner may still act on a cut or a freeze this long after its end.
+_AFTERMATH_SECS = 20
+# A runner that could use the scheduler for this long has no excuse to lack a successor.
+_SUCCESSOR_SECS = 90
+_ON_PURPOSE = ("time-limit", "scaled-down", "run-ended", "abandoned", "rollback")
+
+
+class Violation(AssertionError):
+    pass
+
+
+class Checkers:
+    def __init__(self, world):
+        self._world, self._loop = world, world.loop
+        self.watching = True
+        self.step, self.step_at, self.members = 0, 0.0, []
+        # Until when a host's own trouble lasts.
+        self.hurt_until = collections.defaultdict(lambda: -_AFTERMATH_SECS)
+        # Until when the runner may be out of touch with agents, and with the scheduler.
+        self.out_of_touch_until = self.no_submits_until = 0.0
+        self.gave_up = False
+        self._pair_cuts = []
+        self._newest_team = {}
+        self._recorded_step = self._highest_step = 0
+        self._rolled_back = False
+        self._newest_runner = 0
+        self._script_failures = collections.Counter()
+
+    def require(self, condition, invariant, detail):
+        if self.watching and not condition:
+            self._loop.errors.append(Violation(f"{invariant}: {detail}"))
+
+    # What the faults tell
+
+    def hurt(self, host, secs):
+        self.hurt_until[host] = max(self.hurt_until[host], self._loop.now + secs)
+
+    def cut_between(self, one, other, secs):
+        self._pair_cuts += [
+            (one, other, self._loop.now + secs),
+            (other, one, self._loop.now + secs),
+        ]
+
+    def script_failed(self, team):
+        team.hurt = True
+        self._script_failures[team.group] += 1
+        for process in team.processes:
+            self.hurt(process.host, 0)
+        team.job.script_failed = True
+
+    def failures_in_a_row(self, group):
+        return self._script_failures[group]
+
+    # What happens
+
+    def committed(self, members, step):
+        for team in members:
+            newest = self._newest_team.setdefault(team.group, team)
+            self.require(
+                team.born_at >= newest.born_at and sum(t.group == team.group for t in members) == 1,
+                "one live attempt for each group",
+                f"attempts {team.attempt} and {newest.attempt} of group {team.group} both train",
+            )
+            self._newest_team[team.group] = team
+        if step <= self._recorded_step:
+            # The documented limit: two halves can each form a quorum, and only a runner that is
+            # in touch can hold one back.
+            site = self._world.site
+            unguarded = 2 * site.min_replicas <= site.most_groups and (
+                self.out_of_touch_until + _AFTERMATH_SECS > self.step_at
+            )
+            self.require(
+                self._rolled_back or unguarded,
+                "no step undone without a rollback",
+                f"step {step} was committed after step {self._recorded_step}",
+            )
+            self._recorded_step = step - 1
+        for team in members:
+            # A team's first commit may never be heard of.
+            if step > self._highest_step and team.committed:
+                self._script_failures[team.group] = 0
+        self._highest_step = max(self._highest_step, step)
+        self._rolled_back = False
+        self.step, self.step_at, self.members = step, self._loop.now, members
+
+    def runner_started(self, runner):
+        """It cannot guard steps that never reached the disk, until an agent tells it of them."""
+        self._recorded_step = min(self._recorded_step, runner.state.step)
+
+    def recorded(self, event):
+        """A runner has applied this event to its state."""
+        if current().generation < self._newest_runner:
+            return  # it is harmless unless the runner acts on it, and `runner_acts` sees that
+        match event:
+            case ev.StepCommitted():
+                self._recorded_step = min(max(self._recorded_step, event.step), self.step)
+            case ev.RollbackEnded():
+                self._rolled_back = True
+            case ev.AttemptStopping():
+                self._check_stop(event)
+            case ev.LaunchRetired(avoid_host=str(host)):
+                job = self._world.job_of(event.group, event.launch)
+                self.require(
+                    self._is_hurt(host) or (job and (job.hurt or job.script_failed)),
+                    "no healthy node avoided",
+                    f"{host}, because {event.detail}",
+                )
+            case ev.GroupAbandoned():
+                allowed = self._world.config.recovery.max_restarts_without_progress
+                self.gave_up = True
+                self.require(
+                    self._script_failures[event.group] > allowed,
+                    "no healthy group given up",
+                    f"{ev.group_label(event.group)}: {event.reason}",
+                )
+            case ev.RunEnding():
+                wanted = self._world.stopping or self.gave_up
+                self.require(wanted, "no healthy run ended", event.message)
+
+    def process_ended(self, team):
+        self.require(
+            self._has_excuse(team) or self._world.stopping,
+            "no healthy group stopped",
+            f"attempt {team.attempt} of {ev.group_label(team.group)} was killed",
+        )
+        team.hurt = True
+
+    def runner_acts(self, job=None):
+        """The current process writes to the history, or gives the scheduler an order."""
+        if generation := getattr(current(), "generation", 0):
+            self.require(
+                generation >= self._newest_runner,
+                "one deciding runner",
+                f"runner {generation} acts after runner {self._newest_runner}",
+            )
+            self._newest_runner = max(self._newest_runner, generation)
+        self.require(
+            job is None or job is not self._world.strangers_job,
+            "no job that is not ours touched",
+            "the stranger's job was cancelled",
+        )
+
+    def no_runner_is_left(self, job):
+        """`job` was the last runner's."""
+        able_secs = job.last_alive_at - max(job.started_at, self.no_submits_until)
+        self.require(
+            job.hurt
+            and able_secs < _SUCCESSOR_SECS
+            or self.no_submits_until > job.started_at
+            and able_secs < _SUCCESSOR_SECS,
+            "always a runner or one queued",
+            f"job {job.job_id} was the last",
+        )
+
+    def _check_stop(self, event):
+        for team in self._world.training.live_teams():
+            if (team.group, team.attempt) != (event.group, event.attempt):
+                continue
+            holds_state = team.committed and team.step == self.step
+            on_purpose = event.cause in _ON_PURPOSE and not (
+                event.cause == "rollback" and holds_state and not self._has_excuse(team)
+            )
+            on_purpose |= event.group == ev.LIGHTHOUSE and event.cause == "requeued"  # a guest
+            # A group that cannot heal through a broken network is not yet healthy.
+            cannot_heal = event.cause == "cannot-commit" and not holds_state and self._any_trouble()
+            self.require(
+                on_purpose or cannot_heal or self._has_excuse(team),
+                "no healthy group stopped",
+                f"{ev.group_label(event.group)}: {event.cause}, {event.detail}",
+            )
+            self._script_failures[team.group] += CAUSES[event.cause].blame == "script" and (
+                not team.hurt
+            )
+            team.hurt = True
+
+    def _has_excuse(self, team):
+        return team.hurt or team.job.hurt or any(map(self._is_hurt, team.job.hosts))
+
+    def _any_trouble(self):
+        return any(map(self._is_hurt, self._world.scheduler.hosts))
+
+    def _is_hurt(self, host):
+        since = self._loop.now - _AFTERMATH_SECS
+        return self.hurt_until[host] > since or any(
+            one == host and until > since and self._world.has_had_agents(other, since)
+            for one, other, until in self._pair_cuts
+        )

@@ -1,0 +1,254 @@
+"""One short story for each way in which trouble once hurt a healthy run. The checkers watch all."""
+
+import contextlib
+
+import pytest
+
+from ftjobs.control.status import describe
+from ftjobs.model import events as ev
+from ftjobs.model.client_messages import Inject
+from tests.simulation.faults import Faults
+from tests.simulation.world import LOGIN, Site, World
+
+
+@pytest.fixture
+def start():
+    """Starts a run at a site, and returns once it trains."""
+    with contextlib.ExitStack() as stack:
+
+        def start(**site):
+            world = stack.enter_context(World(Site(**site)))
+            world.wait_training()
+            world.wait(10)
+            return world, Faults(world)
+
+        yield start
+
+
+def restarted(world):
+    return sorted({event.group for event in world.recorded(ev.AttemptStopping)})
+
+
+def status(world):
+    return describe(world.runner.state, runner_alive=True)
+
+
+def lose_job(world, faults, group):
+    faults.end_job(world.team(group).job, "preempted")
+    world.wait_until(lambda: not world.team(group), "its workers to go")
+
+
+@pytest.mark.parametrize("secs", [5, 20, 1000])
+@pytest.mark.parametrize("step_secs", [1, 30])
+def test_the_runner_loses_its_cable(start, secs, step_secs):
+    world, faults = start(step_secs=step_secs)
+    faults.pull_cable(LOGIN, secs)
+    world.wait(secs + 30)
+    world.wait_training()
+    assert restarted(world) == []
+
+
+@pytest.mark.parametrize("both_ways", [True, False])
+def test_only_the_runner_cannot_hear_a_group_that_takes_long_steps(start, both_ways):
+    world, faults = start(step_secs=30)
+    faults.cut(LOGIN, world.team(1).job.hosts[0], 100, both_ways)
+    world.wait(130)
+    assert restarted(world) == []
+
+
+def test_a_node_that_really_dies_is_still_found_in_seconds(start):
+    world, faults = start(step_secs=30)
+    faults.power_off(host := world.team(1).job.hosts[0], 1000)
+    world.wait(4)
+    assert [event.avoid_host for event in world.recorded(ev.LaunchRetired)] == [host]
+
+
+@pytest.mark.parametrize("disk_over_the_network", [False, True])
+def test_the_scheduler_ends_a_detached_runner_that_is_only_cut_off(start, disk_over_the_network):
+    world, faults = start(
+        detached=True, node_timeout_secs=10, disk_over_the_network=disk_over_the_network
+    )
+    world.attended = False
+    faults.pull_cable(world.runner.process.host, 20)
+    world.wait(60)
+    faults.crash(world.team(1))
+    world.wait_training()
+    assert restarted(world) == [1]
+
+
+def test_a_successor_that_was_refused_or_cancelled_is_queued_again(start):
+    world, faults = start(detached=True)
+    world.attended = False
+    faults.upset_scheduler("drained", 100)
+    faults.end_job(next(job for job in world.scheduler.live_jobs()[1:] if job.after), "cancelled")
+    world.wait(200)
+    faults.power_off(world.runner.process.host, 1000)
+    world.wait_training()
+
+
+def test_a_group_waits_for_a_drained_partition(start):
+    world, faults = start()
+    faults.upset_scheduler("drained", 600)
+    lose_job(world, faults, 1)
+    world.wait(590)
+    group = status(world).groups[1]
+    assert (group.state, "drain" in group.detail) == ("queued", True)
+    assert len(world.recorded(ev.SubmitFailed)) < 20
+    world.wait_training()
+
+
+@pytest.mark.parametrize("trouble", ["drained", "busy"])
+def test_a_lighthouse_with_no_job_starts_inside_a_groups(start, trouble):
+    world, faults = start()
+    faults.upset_scheduler(trouble, 1000)
+    lose_job(world, faults, ev.LIGHTHOUSE)
+    world.wait(3)
+    world.wait_training(secs=30)
+    assert restarted(world) == [ev.LIGHTHOUSE]
+
+    # It moves on when that job ends too.
+    host = world.team(ev.LIGHTHOUSE).job
+    faults.end_job(host, "preempted")
+    world.wait(5)
+    step = world.checkers.step
+    world.wait_until(lambda: world.checkers.step > step + 1, "training", secs=40)
+    world.wait_training(secs=1100)
+    world.stop()
+
+
+@pytest.mark.parametrize("change", ["crash", "new job", "new lighthouse", "scale"])
+def test_a_runner_adopts_what_a_full_disk_kept_from_the_history(start, change):
+    world, faults = start()
+    faults.fill_disk(100)
+    {
+        "crash": lambda: faults.crash(world.team(1)),
+        "new job": lambda: lose_job(world, faults, 1),
+        "new lighthouse": lambda: lose_job(world, faults, ev.LIGHTHOUSE),
+        "scale": lambda: faults.scale(4),
+    }[change]()
+    world.wait(30)
+    world.wait_training()
+    teams = world.training.live_teams()
+    faults.kill_runner()
+    world.wait(150)
+    world.wait_training()
+    assert world.training.live_teams() == teams
+    world.stop()
+
+
+def test_a_detached_runner_outwaits_a_full_disk(start):
+    world, faults = start(detached=True)
+    world.attended = False
+    faults.fill_disk(200)
+    faults.kill_runner()
+    world.wait(200)
+    world.wait_training(secs=100)
+
+
+def test_no_job_is_given_up_early_while_its_successor_is_queued(start):
+    world, faults = start(time_limit_secs=2000)
+    world.wait(900)
+    faults.upset_scheduler("busy", 500)
+    world.wait(499)
+    assert restarted(world) == [] and len(world.scheduler.live_jobs()) > 5
+    world.wait(700)
+    assert restarted(world) == [-1, 0, 1, 2] and not world.recorded(ev.RollbackStarted)
+
+
+@pytest.mark.parametrize("site", [{"job_limit": 4}, {"hosts": 4}])
+def test_jobs_are_replaced_where_a_successor_cannot_run_beside_them(start, site):
+    world, _ = start(time_limit_secs=1000, **site)
+    world.wait(2500)
+    world.wait_training()
+    assert not world.recorded(ev.RollbackStarted)
+
+
+def test_groups_are_spread_over_large_nodes(start):
+    world, _ = start(slots=8, detached=True)
+    assert len({world.team(group).job.hosts[0] for group in range(3)}) == 3
+    assert status(world).warnings == []
+
+
+def test_groups_that_must_share_a_node_are_warned_of(start):
+    world, _ = start(slots=8, hosts=1)
+    assert "n0" in status(world).warnings[0]
+
+
+def test_a_slow_handover_loses_no_agent(start):
+    world, faults = start()
+    faults.kill_runner()
+    faults.stall_disk([world.team(1).job.hosts[0]], 90)
+    world.wait(120)
+    world.wait_training()
+    assert restarted(world) == []
+
+
+def test_a_disk_that_stalls_inside_the_runners_tick_loses_no_agent(start):
+    world, faults = start(step_secs=30)
+    for _ in range(10):
+        faults.stall_disk([LOGIN], 5)
+        world.wait(9.3)
+    assert restarted(world) == []
+
+
+def test_a_stalled_disk_does_not_silence_an_agent_that_restarts_its_workers(start):
+    world, faults = start()
+    faults.stall_disk(world.team(1).job.hosts, 30)
+    faults.crash(world.team(1))
+    world.wait_training()
+    assert not world.recorded(ev.AgentLost)
+
+
+def test_a_cancel_that_keeps_failing_holds_up_no_submit(start):
+    world, faults = start()
+    faults.upset_scheduler("cancels fail", 1000)
+    faults.power_off(world.team(1).job.hosts[0], 1000)
+    world.wait(1)
+    world.wait_training(secs=30)
+
+
+def test_a_node_on_which_jobs_fail_before_any_agent_starts_is_avoided(start):
+    world, faults = start()
+    faults.break_node(world.team(1).job.hosts[0], 1000)
+    lose_job(world, faults, 1)
+    world.wait_training(secs=60)
+
+
+def test_an_avoided_node_is_used_when_no_other_is_free(start):
+    world, faults = start(hosts=4, node_timeout_secs=10)
+    faults.power_off(world.team(1).job.hosts[0], 20)
+    world.wait(1)
+    world.wait_training(secs=120)
+
+
+def test_one_long_pause_does_not_blunt_the_hang_watchdog_for_ever(start):
+    world, faults = start(groups=2, step_secs=30)
+    world.site.step_secs = 1000
+    world.wait(40)
+    world.site.step_secs = 30
+    world.wait(1000 + 4000)
+    faults.hang(world.team(1))
+    world.wait(250)
+    assert restarted(world) == [1]
+
+
+def test_notices_go_on_after_a_flood_of_them(start):
+    world, _ = start(groups=1, step_secs=100)
+
+    def notify(message):
+        world.runner.process.soon(world.runner.journal.record, ev.Notice(message=message))
+        world.wait(0)
+
+    for number in range(1000):
+        notify(f"flood {number}")
+    world.wait(3601)
+    notify("news")
+    assert world.recorded(ev.Notice, message="news") and len(world.recorded(ev.Notice)) < 300
+
+
+def test_a_fault_that_the_script_catches_does_not_block_the_punisher(start):
+    world, _ = start()
+    for _ in range(2):
+        reply = world.runner.process.start(world.runner._handle(Inject(kind="oom", groups=[1])))
+        world.wait(10)
+        assert reply.result().wait is None
