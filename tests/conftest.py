@@ -56,10 +56,11 @@ def local(tmp_path):
 
 
 @pytest.fixture
-def slurm_cluster():
+def slurm_cluster(request):
+    """A parameter adds lines to slurm.conf."""
     if reason := slurm_site.why_unavailable():
         slurm_site.skip_or_fail(reason)
-    with slurm_site.SlurmCluster() as cluster:
+    with slurm_site.SlurmCluster(settings=getattr(request, "param", "")) as cluster:
         yield cluster
 
 

@@ -124,7 +124,9 @@ class Liveness:
         return {
             key: "no group with the state can be reached, so they get a minute to come back"
             for key in suspects
-            if key[0] in holders and holders <= groups and now - self._seen_at(key) < _LAST_HOLDER_SECS
+            if key[0] in holders
+            and holders <= groups
+            and now - self._seen_at(key) < _LAST_HOLDER_SECS
         }
 
     def _order_probes(self, suspects: list[AgentKey], now: float) -> list[tuple[AgentKey, Probe]]:

@@ -18,7 +18,7 @@ class RoundMerger:
 
     def merge(self, state: RunState, report: Round) -> Iterator[ev.Event]:
         """Each event must be applied before the next is asked for."""
-        attempt = state.groups[report.group].live_attempt if report.group in state.groups else None
+        attempt = state.groups[report.group].live_attempt
         if attempt is None or attempt.number != report.attempt:
             return
         if state.rollbacks != self._rollbacks and not state.rolling_back:

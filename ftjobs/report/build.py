@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from ftjobs.model import events as ev
 from ftjobs.model.errors import UsageError
+from ftjobs.model.platforms import shares_one_machine
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.heals import describe_heals
@@ -99,6 +100,11 @@ class _Run:
             undelivered_faults=undelivered(ledger.faults.values(), outages, origin),
             versions={name: ", ".join(sorted(seen)) for name, seen in self._versions.items()},
             hooks=sorted(self._hooks),
+            warnings=[
+                f"every group ran on {host}, so losing that node would have lost the state"
+                for host in sorted(ledger.shared_hosts)
+                if not shares_one_machine(header.scheduler)
+            ],
             timeline=Timeline(
                 spans=[
                     Span(group, activity, start - origin, end - origin)

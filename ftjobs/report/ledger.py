@@ -29,6 +29,7 @@ class Launch:
     retired_for: Cause | None = None
     ended: ev.JobEnded | None = None
     last_life: Life | None = None
+    hosts: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -66,6 +67,8 @@ class Ledger:
         self.lives: defaultdict[int, list[Life]] = defaultdict(list)
         self.faults: dict[int, Fault] = {}
         self.ending: ev.RunEnding | None = None
+        # Hosts that at some time ran every one of several groups.
+        self.shared_hosts: set[str] = set()
         self._attempts: dict[tuple[int, int], Life] = {}
         self._launches: defaultdict[tuple[int, int], Launch] = defaultdict(Launch)
         self._running: dict[int, Life] = {}
@@ -135,6 +138,7 @@ class Ledger:
                 life.heals.append(event)
                 if life.held_at is None:
                     life.held_at = event.at
+                    self._note_shared_hosts(life.launch.hosts)
             case ev.HangDetected():
                 life.observe(event.at)
             case ev.WorkerFailed():
@@ -152,7 +156,14 @@ class Ledger:
             case ev.AttemptEnded():
                 life.ended_at = event.at
 
+    def _note_shared_hosts(self, hosts: set[str]) -> None:
+        groups = [life for group, life in self._running.items() if group != ev.LIGHTHOUSE]
+        if len(groups) > 1:
+            self.shared_hosts |= {h for h in hosts if all(h in g.launch.hosts for g in groups)}
+
     def _add_to_launch(self, launch: Launch, event: ev.LaunchEvent) -> None:
+        if isinstance(event, ev.AgentConnected):
+            launch.hosts.add(event.host)
         if isinstance(event, ev.JobEnded):
             launch.ended = launch.ended or event
         if isinstance(event, ev.JobEnded | ev.AgentLeaving | ev.AgentLost):

@@ -137,4 +137,5 @@ class Report(BaseModel):
     undelivered_faults: list[UndeliveredFault]
     versions: dict[str, str]
     hooks: list[str]
+    warnings: list[str] = []
     timeline: InstanceOf[Timeline] = Field(default_factory=Timeline, exclude=True, repr=False)

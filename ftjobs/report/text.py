@@ -15,7 +15,8 @@ _LINE_WIDTH = 160
 
 def render_text(report: Report) -> str:
     verdict = f"Verdict: {report.verdict.result.upper()}: {report.verdict.reason}"
-    sections = [_summary(report), _incidents(report), _faults(report), [verdict]]
+    warnings = [f"Warning: {warning}" for warning in report.warnings]
+    sections = [_summary(report), _incidents(report), _faults(report), warnings, [verdict]]
     return "\n\n".join(
         "\n".join(printable(line, keep="") for line in lines) for lines in sections if lines
     )

@@ -78,11 +78,11 @@ class AgentHub:
         }
         journal.listeners.append(self._note_change)
 
-    def take_backlog(self, reports: Iterable[wire.Report]) -> None:
+    def take_backlog(self, reports: Iterable[tuple[AgentKey, wire.Report]]) -> None:
         """Takes the reports that agents saved to disk when they exited with no runner."""
-        for report in sorted(reports, key=lambda report: report.at):
+        for key, report in sorted(reports, key=lambda item: item[1].at):
             report.at = min(report.at, self._journal.now())
-            self._take(report)
+            self._take(key, report)
 
     def attach(self, hello: wire.Hello, update: wire.Update) -> Session:
         state, key = self._state, hello.key
@@ -100,7 +100,7 @@ class AgentHub:
         self._record_all(adoption.adopt_attempt(state, hello))
         for report in adoption.missing_milestones(state, hello):
             report.at = round(self._journal.now() - max(0, update.sent - report.at), 4)
-            self._take(report)
+            self._take(key, report)
         self.receive(session, update)
         if hello.release != state.release:
             message = releases_differ(state.release, "some agents have", hello.release)
@@ -131,8 +131,7 @@ class AgentHub:
                 if number > self._taken_through.get(session.key, 0):
                     self._taken_through[session.key] = number
                     report.at = round(min(now, report.at + session.clock_offset), 4)
-                    if getattr(report, "group", session.key[0]) == session.key[0]:
-                        self._take(report)
+                    self._take(session.key, report)
                     if isinstance(report, wire.Round):
                         session.failed_last_round = not report.committed
             # After its reports, so that the policy knows them when it sees the agent.
@@ -219,7 +218,13 @@ class AgentHub:
     def _is_current(self, session: Session) -> bool:
         return self._sessions.get(session.key[0], {}).get(session.key) is session
 
-    def _take(self, report: wire.Report) -> None:
+    def _take(self, key: AgentKey, report: wire.Report) -> None:
+        if getattr(report, "group", key[0]) != key[0] or key[0] not in self._state.groups:
+            return
+        attempt = self._state.groups[key[0]].attempt
+        # If a history has lost its end, two launches can have used one attempt number.
+        if isinstance(report, ev.AttemptEvent) and attempt and attempt.launch.number != key[1]:
+            return
         if isinstance(report, wire.Round):
             self._record_all(self._rounds.merge(self._state, report))
             for listener in self.round_listeners:

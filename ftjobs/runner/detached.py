@@ -90,10 +90,16 @@ class _Succession:
             await asyncio.sleep(secs)
 
     def queue_one(self, check_lease: Callable[[], None] = lambda: None) -> None:
-        own, jobs = self._backend.own_job(), self._backend.runner_jobs()
-        if own and not any(job.state == AppState.PENDING for job in jobs):
-            check_lease()
+        if not (own := self._backend.own_job()):
+            return
+        queued = [
+            job.job_id for job in self._backend.runner_jobs() if job.state == AppState.PENDING
+        ]
+        check_lease()
+        if not queued:
             self._backend.launch_runner(after_job=own[1])
+        elif queued[1:]:  # from submits that got no answer, and they count against a job limit
+            self._backend.cancel_all(queued[1:])
 
     def _was_cancelled(self, runner: RunnerRecord | None) -> bool:
         if runner is None or runner.job_name is None:

@@ -105,8 +105,12 @@ class Runner:
 
     def _take_backlogs(self, run: RunDir) -> None:
         files = list(run.backlogs.glob("*.json"))
-        updates = [Update.model_validate_json(file.read_bytes()) for file in files]
-        self._hub.take_backlog(report for update in updates for _, report in update.reports)
+        reports = []
+        for file in files:
+            group, launch, node = map(int, file.stem.split("."))
+            update = Update.model_validate_json(file.read_bytes())
+            reports += [((group, launch, node), report) for _, report in update.reports]
+        self._hub.take_backlog(reports)
         for file in files:
             file.unlink()
 

@@ -36,7 +36,7 @@ def skip_or_fail(reason):
 
 
 class SlurmCluster:
-    def __init__(self, nodes=NODES, cpus=16):
+    def __init__(self, nodes=NODES, cpus=16, settings=""):
         self.directory = Path(tempfile.mkdtemp(prefix="sl-"))
         self.directory.chmod(0o755)
         self.nodes = nodes
@@ -46,7 +46,7 @@ class SlurmCluster:
             "SL_GPUS": "8",
             "SL_CPUS": str(cpus),
             "SL_MEM": "64000",
-            "SL_EXTRA": _EXTRA,
+            "SL_EXTRA": _EXTRA + settings,
         }
         self.env.pop("FTJOBS_HOME", None)  # it marks a test's own processes
 

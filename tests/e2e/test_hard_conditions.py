@@ -92,13 +92,46 @@ def small_disk(local):
             subprocess.run(["umount", local.home], check=True)
 
 
-def test_training_and_restarts_go_on_with_a_full_disk(small_disk):
-    run = small_disk.train()
-    run.wait_training()
-    handle, filler = api.Run(run.id), small_disk.home / "filler"
+def fill(site):
+    filler = site.home / "filler"
     with contextlib.suppress(OSError), filler.open("wb", buffering=0) as file:
         while True:
             file.write(bytes(4096))
+    return filler
+
+
+def test_a_runner_that_dies_with_a_full_disk_can_be_replaced_or_its_run_stopped(small_disk):
+    site = small_disk
+    run = site.train()
+    run.wait_training()
+    handle, filler = api.Run(run.id), fill(site)
+    wait_for(lambda: "No space left on device" in run.output(), "the history to fall behind")
+    for group, fault in enumerate(("sigkill", "cancel")):
+        handle.punish(fault, groups=[group])
+        handle.wait(lambda s, g=group: s.groups[g].restarts and s.groups[g].holds_state, 120)
+    jobs = [group.job_id for group in handle.status().groups]
+    run.process.kill()
+    assert run.restarts() == [0, 0]  # for all that the history knows
+    assert "No space left on device" in site.cli("resume", "--detach", code=1).stderr
+
+    filler.unlink()
+    resumed = site.spawn("ftjobs", "resume")
+    run.wait_rejoined(group=1, attempt=1)
+    assert run.restarts() == [1, 1] and [group.job_id for group in run.status().groups] == jobs
+    assert not run.events(ev.RollbackStarted)
+
+    filler = fill(site)
+    resumed.kill()
+    stopped = site.cli("stop")
+    assert "stopped" in stopped.stdout and "No space left on device" in stopped.stderr
+    wait_for(lambda: not site.own_processes(), "every job to end")
+    filler.unlink()
+
+
+def test_training_and_restarts_go_on_with_a_full_disk(small_disk):
+    run = small_disk.train()
+    run.wait_training()
+    handle, filler = api.Run(run.id), fill(small_disk)
     wait_for(lambda: "No space left on device" in run.output(), "the history to fall behind")
     for fault in ("sigkill", "cancel"):
         step = handle.status().step
@@ -136,7 +169,7 @@ def test_agents_with_no_runner_leave_when_training_ends_and_resume_learns_of_it(
     assert run.restarts() == [0]
 
 
-def test_a_runner_that_keeps_crashing_is_given_up_and_its_run_can_be_stopped(local):
+def test_a_runner_that_keeps_crashing_waits_longer_each_time_and_its_run_can_be_stopped(local):
     (local.directory / "sitecustomize.py").write_text(
         "import os, sys\n"
         "if '--supervised' in sys.orig_argv:\n"
@@ -146,10 +179,28 @@ def test_a_runner_that_keeps_crashing_is_given_up_and_its_run_can_be_stopped(loc
     local.env["PYTHONPATH"] = str(local.directory)
     run = local.train("--detach")
     assert run.exit_code() == 0
-    wait_for(lambda: not local.own_processes(), "the supervisor to give up")
-    assert run.dir.job_log(f"{run.id}-runner").read_text() == "crash\n" * 5
+    log = run.dir.job_log(f"{run.id}-runner")
+    wait_for(lambda: "again in 4 s" in log.read_text(), "a backoff")
+    assert log.read_text().partition("again in 4 s")[0].count("crash\n") == 4
     run.stop()
     assert run.status().state == "stopped"
+    wait_for(lambda: not local.own_processes(), "the supervisor to be cancelled")
+
+
+def test_a_job_whose_ftjobs_was_upgraded_under_it_is_replaced_for_free(local):
+    (local.directory / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if '--launch=0' in sys.orig_argv:\n"
+        "    import ftjobs\n"
+        "    ftjobs.__version__ = '0.0.1'\n"
+    )
+    local.env["PYTHONPATH"] = str(local.directory)
+    flags = ["--replica-count=1", "--max-restarts=0", "--set=recovery.warm_start=false"]
+    (local.directory / "script.py").write_text("print('it ran')")
+    run = local.start("script.py", *flags)
+    assert run.exit_code() == 0 and run.lines(attempt=1) == ["it ran"]
+    assert "and some agents have 0.0.1" in run.output()
+    assert "so this job is replaced" in run.lines(attempt=0)[0]
 
 
 def test_a_hook_that_does_not_fit_turns_itself_off(local):

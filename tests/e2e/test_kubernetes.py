@@ -13,6 +13,7 @@ from tests.harness import ROOT, wait_for
 pytestmark = pytest.mark.kubernetes
 
 HOST = "kubernetes.io/hostname"
+ENFORCE = "pod-security.kubernetes.io/enforce"
 SECRET = "hunter2-$(HOME)-$$"
 # With cgroup v2 an OOM kill takes the whole container. With v1 it takes one process, so this
 # volunteers the agent before it fills the memory.
@@ -107,6 +108,32 @@ def test_what_keeps_a_group_waiting_is_explained_and_costs_nothing(kubernetes):
     assert len(run.events(ev.LaunchRequested, group=0)) == 1
     run.stop()
     assert not site.jobs_of(run)
+
+
+def test_pods_are_admitted_to_a_restricted_namespace(kubernetes):
+    """Only admitted: this cluster's pods get Python from a hostPath, which that level forbids."""
+    site, cluster = kubernetes, kubernetes.cluster
+    cluster.require_throw_away()
+    site.configure(kubernetes={"volumes": []})
+
+    def create_pods():
+        preview = site.cli("run", *site.run_flags(), "--dry-run", env=site.env | admin).stdout
+        for each in yaml.safe_load_all(preview):
+            if each["kind"] in ("Job", "ReplicaSet"):
+                pod = {"apiVersion": "v1", "kind": "Pod", **each["spec"]["template"]}
+                pod["metadata"]["name"], pod["spec"]["serviceAccountName"] = "trial", "default"
+                yield yaml.safe_dump(pod)
+
+    admin = {"K8S_KUBECONFIG": ""}
+    plain = next(create_pods())
+    cluster.kubectl("label", "namespace", "ml", f"{ENFORCE}=restricted")
+    try:
+        for pod in create_pods():
+            cluster.kubectl("create", "--dry-run=server", "-f-", stdin=pod)
+        with pytest.raises(AssertionError, match="violates PodSecurity"):
+            cluster.kubectl("create", "--dry-run=server", "-f-", stdin=plain)
+    finally:
+        cluster.kubectl("label", "namespace", "ml", f"{ENFORCE}-")
 
 
 def test_a_missing_claim_is_explained_and_the_run_can_be_interrupted(kubernetes):

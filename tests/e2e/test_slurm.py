@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -188,16 +189,59 @@ def test_groups_outlive_their_first_nodes_and_a_returning_one_is_fenced_off(slur
     assert run.report()["verdict"]["result"] == "pass"
 
 
-def test_the_control_jobs_outlive_their_node(slurm):
+@pytest.mark.parametrize("slurm_cluster", ["SlurmdTimeout=600"], indirect=True)
+def test_the_control_jobs_lose_their_cable_and_then_their_node(slurm):
     """Both are on the first node, which the groups avoid."""
     run = slurm.train("--detach", "--set=slurm.sbatch.exclude=sln1", "--", NO_TIMEOUT)
     run.wait_training()
     assert (run.dir.runner_record().host, run.status().lighthouse.hosts) == ("sln1", ["sln1"])
-    slurm.cluster.power_off("sln1")
-    slurm.execute("scontrol", "update", "NodeName=sln1", "State=DOWN", "Reason=power")
+    assert run.status().groups[0].hosts != run.status().groups[1].hosts  # though one would fit both
+
+    def is_cut_off(event):
+        return "the scheduler does not answer" in event.message
+
+    slurm.cluster.control("cut-node", "sln1")
+    run.wait(lambda: any(map(is_cut_off, run.events(ev.Notice))), "the runner to ask Slurm")
+    slurm.cluster.control("heal-node", "sln1")
+    run.wait(lambda: not run.status().warnings, "the runner to hear its agents again")
+    run.wait_training()
+    assert len(run.events(ev.AgentSilent)) >= 2 and not run.events(ev.LaunchRetired)
+
+    # Slurm gives the node up, while the old runner lives on behind the cut.
+    slurm.cluster.control("cut-node", "sln1")
+    slurm.execute("scontrol", "update", "NodeName=sln1", "State=DOWN", "Reason=cable")
     run.wait_event(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
+    slurm.cluster.control("heal-node", "sln1")
     run.wait_training()
     assert run.restarts() == [0, 0] and run.events(ev.RunnerStarted, generation=2)
+    run.wait(lambda: f"{run.id}-runner PENDING" in slurm.cluster.queue("%j %T"), "a successor")
+    run.assert_equal_weights()
+
+
+def test_a_drained_partition_and_a_broken_node_only_delay_repairs(slurm):
+    broken, python = slurm.directory / "broken", slurm.directory / "python"
+    python.write_text(
+        f'#!/bin/sh\n[ -e {broken}-$(hostname) ] && exit 1\nexec {sys.executable} "$@"'
+    )
+    python.chmod(0o755)
+    run = slurm.train(WHOLE_NODES, f"--set=python={python}", "--", NO_TIMEOUT)
+    run.wait_training()
+    before = run.status()
+    slurm.execute("scontrol", "update", "PartitionName=main", "State=DRAIN")
+    slurm.execute("scancel", before.lighthouse.job_id, before.groups[1].job_id)
+    run.wait_event(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
+    run.wait_steps()
+    assert run.status().lighthouse.hosts == before.groups[0].hosts
+
+    # One more refusal than the restart budget would allow.
+    run.wait(lambda: len(run.events(ev.SubmitFailed, group=1)) >= 4, "four refusals")
+    assert re.search("queued .*inactive or drain", slurm.cli("status").stdout)
+    (host,) = before.groups[1].hosts
+    Path(f"{broken}-{host}").touch()
+    slurm.execute("scontrol", "update", "PartitionName=main", "State=UP")
+    run.wait_rejoined(group=1, attempt=1)
+    (false_start,) = run.events(ev.LaunchRetired, cause="false-start")
+    assert false_start.avoid_host == host and run.restarts() == [0, 1]
     run.assert_equal_weights()
 
 
@@ -225,7 +269,7 @@ def test_jobs_are_replaced_in_turn_before_their_time_limit(slurm):
     )
     run.wait_training()
     quiet_from = run.events(ev.StepCommitted)[-1].at
-    quiet_until = run.wait_event(ev.LaunchRetired, cause="time-limit").at
+    quiet_until = run.wait_event(ev.LaunchRequested, launch=1).at
     assert (
         len([t for t in calls.read_text().split() if quiet_from + 3 < int(t) < quiet_until - 3])
         == 0
@@ -233,6 +277,8 @@ def test_jobs_are_replaced_in_turn_before_their_time_limit(slurm):
 
     # Slurm looks at time limits every 30 s, so the runner's own would be enforced only at 90.
     run.wait(lambda: min(run.restarts()) >= 1, "both groups to be replaced")
+    first = next(each for each in run.events(ev.LaunchRetired) if each.group != ev.LIGHTHOUSE)
+    assert run.events(ev.LaunchSubmitted, group=first.group, launch=1)[0].at < first.at
     runner_job = run.dir.runner_record(1).job_id
     slurm.execute("scontrol", "update", f"JobId={runner_job}", "EndTime=now+1", code=None)
     run.wait_event(ev.RunnerStarted, generation=2)

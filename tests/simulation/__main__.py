@@ -1,4 +1,4 @@
-"""Runs random episodes: `python -m tests.simulation --faults 100000`, or `--seed N` for one trace."""
+"""Runs random episodes: `python -m tests.simulation --faults 100000`, or one with `--seed N`."""
 
 import argparse
 import collections

@@ -2,6 +2,7 @@
 
 import collections
 
+from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
 from tests.simulation.processes import current
@@ -27,7 +28,7 @@ class Checkers:
         # Until when the runner may be out of touch with agents, and with the scheduler.
         self.out_of_touch_until = self.no_submits_until = 0.0
         self.gave_up = False
-        self._pair_cuts = []
+        self._pair_cuts, self._vanished = [], set()
         self._newest_team = {}
         self._recorded_step = self._highest_step = 0
         self._rolled_back = False
@@ -56,12 +57,21 @@ class Checkers:
             self.hurt(process.host, 0)
         team.job.script_failed = True
 
+    def job_vanishes(self, job):
+        """If its node reboots quickly, that looks as if the script had brought its agent down."""
+        launch = apps.launch_named(self._world.run.run_id, job.name)
+        if launch and job not in self._vanished:
+            self._vanished.add(job)
+            self._script_failures[launch[0]] += 1
+
     def failures_in_a_row(self, group):
         return self._script_failures[group]
 
     # What happens
 
     def committed(self, members, step):
+        if all(team.written_off and self._has_excuse(team) for team in members):
+            return  # an island that has a lighthouse trains on until it is reached and killed
         for team in members:
             newest = self._newest_team.setdefault(team.group, team)
             self.require(
@@ -94,6 +104,9 @@ class Checkers:
     def runner_started(self, runner):
         """It cannot guard steps that never reached the disk, until an agent tells it of them."""
         self._recorded_step = min(self._recorded_step, runner.state.step)
+        # Nor can it know of progress that would have restored a group's budget.
+        for number, group in runner.state.groups.items():
+            self._script_failures[number] = max(self._script_failures[number], group.strikes)
 
     def recorded(self, event):
         """A runner has applied this event to its state."""
@@ -149,13 +162,10 @@ class Checkers:
         )
 
     def no_runner_is_left(self, job):
-        """`job` was the last runner's."""
+        """`job` was the last runner's. Only a fault may end it before it can queue another."""
         able_secs = job.last_alive_at - max(job.started_at, self.no_submits_until)
         self.require(
-            job.hurt
-            and able_secs < _SUCCESSOR_SECS
-            or self.no_submits_until > job.started_at
-            and able_secs < _SUCCESSOR_SECS,
+            job.hurt and able_secs < _SUCCESSOR_SECS,
             "always a runner or one queued",
             f"job {job.job_id} was the last",
         )
@@ -179,7 +189,7 @@ class Checkers:
             self._script_failures[team.group] += CAUSES[event.cause].blame == "script" and (
                 not team.hurt
             )
-            team.hurt = True
+            team.hurt = team.written_off = True
 
     def _has_excuse(self, team):
         return team.hurt or team.job.hurt or any(map(self._is_hurt, team.job.hosts))

@@ -1,4 +1,4 @@
-"""The shared file system: real files behind a layer that fills up, stalls and caches as NFS does."""
+"""The shared file system: real files behind a layer that fills up, stalls and caches like NFS."""
 
 import errno
 import os

@@ -75,6 +75,7 @@ class Faults:
             if process.host == host and process.alive:
                 if process.job:
                     process.job.hurt = True
+                    self._checkers.job_vanishes(process.job)
                 process.exit(-signal.SIGKILL)
 
     def freeze(self, host, secs):

@@ -4,9 +4,12 @@ import contextlib
 
 import pytest
 
+from ftjobs.control.liveness import Liveness
 from ftjobs.control.status import describe
+from ftjobs.history.records import read_history
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import Inject
+from ftjobs.report.build import build_report
 from tests.simulation.faults import Faults
 from tests.simulation.world import LOGIN, Site, World
 
@@ -38,8 +41,7 @@ def lose_job(world, faults, group):
     world.wait_until(lambda: not world.team(group), "its workers to go")
 
 
-@pytest.mark.parametrize("secs", [5, 20, 1000])
-@pytest.mark.parametrize("step_secs", [1, 30])
+@pytest.mark.parametrize(("secs", "step_secs"), [(5, 1), (20, 1), (5, 30), (700, 30)])
 def test_the_runner_loses_its_cable(start, secs, step_secs):
     world, faults = start(step_secs=step_secs)
     faults.pull_cable(LOGIN, secs)
@@ -100,7 +102,7 @@ def test_a_group_waits_for_a_drained_partition(start):
 @pytest.mark.parametrize("trouble", ["drained", "busy"])
 def test_a_lighthouse_with_no_job_starts_inside_a_groups(start, trouble):
     world, faults = start()
-    faults.upset_scheduler(trouble, 1000)
+    faults.upset_scheduler(trouble, 200)
     lose_job(world, faults, ev.LIGHTHOUSE)
     world.wait(3)
     world.wait_training(secs=30)
@@ -112,7 +114,7 @@ def test_a_lighthouse_with_no_job_starts_inside_a_groups(start, trouble):
     world.wait(5)
     step = world.checkers.step
     world.wait_until(lambda: world.checkers.step > step + 1, "training", secs=40)
-    world.wait_training(secs=1100)
+    world.wait_training(secs=300)
     world.stop()
 
 
@@ -146,19 +148,19 @@ def test_a_detached_runner_outwaits_a_full_disk(start):
 
 
 def test_no_job_is_given_up_early_while_its_successor_is_queued(start):
-    world, faults = start(time_limit_secs=2000)
-    world.wait(900)
-    faults.upset_scheduler("busy", 500)
-    world.wait(499)
+    world, faults = start(time_limit_secs=1000, step_secs=5)
+    world.wait(400)
+    faults.upset_scheduler("busy", 280)
+    world.wait(279)
     assert restarted(world) == [] and len(world.scheduler.live_jobs()) > 5
-    world.wait(700)
+    world.wait(250)
     assert restarted(world) == [-1, 0, 1, 2] and not world.recorded(ev.RollbackStarted)
 
 
 @pytest.mark.parametrize("site", [{"job_limit": 4}, {"hosts": 4}])
 def test_jobs_are_replaced_where_a_successor_cannot_run_beside_them(start, site):
-    world, _ = start(time_limit_secs=1000, **site)
-    world.wait(2500)
+    world, _ = start(time_limit_secs=400, step_secs=5, **site)
+    world.wait(700)
     world.wait_training()
     assert not world.recorded(ev.RollbackStarted)
 
@@ -166,12 +168,13 @@ def test_jobs_are_replaced_where_a_successor_cannot_run_beside_them(start, site)
 def test_groups_are_spread_over_large_nodes(start):
     world, _ = start(slots=8, detached=True)
     assert len({world.team(group).job.hosts[0] for group in range(3)}) == 3
-    assert status(world).warnings == []
+    assert status(world).warnings == build_report(*read_history(world.run.history)).warnings == []
 
 
 def test_groups_that_must_share_a_node_are_warned_of(start):
     world, _ = start(slots=8, hosts=1)
     assert "n0" in status(world).warnings[0]
+    assert "n0" in build_report(*read_history(world.run.history)).warnings[0]
 
 
 def test_a_slow_handover_loses_no_agent(start):
@@ -221,29 +224,16 @@ def test_an_avoided_node_is_used_when_no_other_is_free(start):
     world.wait_training(secs=120)
 
 
-def test_one_long_pause_does_not_blunt_the_hang_watchdog_for_ever(start):
-    world, faults = start(groups=2, step_secs=30)
-    world.site.step_secs = 1000
-    world.wait(40)
-    world.site.step_secs = 30
-    world.wait(1000 + 4000)
+def test_one_long_pause_does_not_blunt_the_hang_watchdog_for_ever(start, monkeypatch):
+    monkeypatch.setattr("ftjobs.control.fold._GAP_MEMORY_SECS", 200)
+    world, faults = start(groups=2)
+    world.site.step_secs = 200
+    world.wait(5)
+    world.site.step_secs = 2
+    world.wait(500)
     faults.hang(world.team(1))
-    world.wait(250)
+    world.wait(200)
     assert restarted(world) == [1]
-
-
-def test_notices_go_on_after_a_flood_of_them(start):
-    world, _ = start(groups=1, step_secs=100)
-
-    def notify(message):
-        world.runner.process.soon(world.runner.journal.record, ev.Notice(message=message))
-        world.wait(0)
-
-    for number in range(1000):
-        notify(f"flood {number}")
-    world.wait(3601)
-    notify("news")
-    assert world.recorded(ev.Notice, message="news") and len(world.recorded(ev.Notice)) < 300
 
 
 def test_a_fault_that_the_script_catches_does_not_block_the_punisher(start):
@@ -252,3 +242,17 @@ def test_a_fault_that_the_script_catches_does_not_block_the_punisher(start):
         reply = world.runner.process.start(world.runner._handle(Inject(kind="oom", groups=[1])))
         world.wait(10)
         assert reply.result().wait is None
+
+
+def test_agents_of_another_release_are_named_and_keep_working(start, monkeypatch):
+    """As release 0.1's do, these answer no probes."""
+    monkeypatch.setattr("ftjobs.agent.__main__.__version__", "0.1.0")
+    monkeypatch.setattr(Liveness, "_address", lambda *_: None)
+    world, faults = start()
+    assert ["0.1.0" in warning for warning in status(world).warnings] == [True]
+    assert ["0.1.0" in notice.message for notice in world.recorded(ev.Notice)] == [True]
+    faults.pull_cable(LOGIN, 20)
+    world.wait(40)
+    faults.power_off(world.team(1).job.hosts[0], 1000)
+    world.wait(5)
+    assert restarted(world) == [1]

@@ -39,6 +39,7 @@ class Team:
     hung: bool = False
     # A fault has struck it, or a runner has given a good reason to stop it.
     hurt: bool = False
+    written_off: bool = False
 
     @property
     def alive(self):

@@ -83,7 +83,11 @@ class World(contextlib.ExitStack):
                 "nodes": site.nodes,
                 "nproc_per_node": 1,
                 "lighthouse": {"heartbeat_timeout_secs": 2},
-                "recovery": {"hang_timeout_secs": 150, "allow_restart_from_zero": True},
+                "recovery": {
+                    "hang_timeout_secs": 150,
+                    "startup_timeout_secs": 300,
+                    "allow_restart_from_zero": True,
+                },
             }
         )
         # Its name begins as the run's jobs do.
@@ -128,10 +132,12 @@ class World(contextlib.ExitStack):
             state, checkers = self.runner and self.runner.state, self.checkers
             return state and (
                 state.ending
-                or checkers.step_at > since
-                and sorted(team.group for team in checkers.members if team.alive)
-                == [group.number for group in state.trainers()]
-                == [group.number for group in state.holders()]
+                or (
+                    checkers.step_at > since
+                    and sorted(team.group for team in checkers.members if team.alive)
+                    == [group.number for group in state.trainers()]
+                    == [group.number for group in state.holders()]
+                )
             )
 
         self.wait_until(all_train, "every group trains again", secs)
@@ -241,7 +247,7 @@ class World(contextlib.ExitStack):
             self.spawn("runner", LOGIN, attend)
         elif all(job.ended_at is not None for job in jobs):
             if ran := [job for job in jobs if job.started_at is not None]:
-                self.checkers.no_runner_is_left(ran[-1])
+                self.checkers.no_runner_is_left(max(ran, key=lambda job: job.ended_at))
             self.note("the user starts a runner")
             self.scheduler.add(apps.runner_job_name(RUN_ID))
 

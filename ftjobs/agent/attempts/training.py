@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 
+from ftjobs import __version__
 from ftjobs.agent.attempts import vitals
 from ftjobs.agent.attempts.base import Attempt
 from ftjobs.agent.attempts.fork_client import ForkClient
@@ -92,6 +93,7 @@ class TrainingAttempt(Attempt):
             )
             task = {
                 "run": "worker",
+                "release": __version__,
                 **asdict(self.place.command(self._replica_count)),
                 "rank": rank,
                 "env": env | timer_env,

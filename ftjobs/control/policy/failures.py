@@ -48,7 +48,7 @@ def retire_broken_launches(state: RunState, now: float) -> Iterator[ev.Event]:
         elif (
             launch.running_since is not None
             and not launch.waiting_reason  # some of its nodes are still queued
-            and now - launch.running_since > timeout
+            and now - max(launch.running_since, launch.contact_changed_at) > timeout
             and len(launch.hosts) < state.nodes_of(launch.group)
         ):
             detail = f"its job ran for {timeout:g} s, but not every agent reached the runner"

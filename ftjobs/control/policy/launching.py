@@ -43,7 +43,8 @@ def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch.exclude and launch.running_since is None and not launch.retired:
             # Going back to where the script crashed could cost the group its restart budget.
             can_wait = state.groups[launch.group].strikes and state.holders()
-            if now - launch.requested_at > (_AVOID_HOST_SECS if can_wait else _STARVED_SECS):
+            waited = now - max(launch.requested_at, launch.contact_changed_at)
+            if waited > (_AVOID_HOST_SECS if can_wait else _STARVED_SECS):
                 yield retire(launch, "requeued", "it no longer avoids any node")
 
 

@@ -141,14 +141,6 @@ def _probe_job(run_id: str, config: RunConfig, wait_secs: float) -> Object:
     app.roles[0].num_replicas = 2
     app.roles[0].resource.gpu = gpus
     job = manifests.job(run_id, config, app, secret=False)
-    # On one node they would show nothing about the claim or the network.
-    others = {"matchLabels": {layout.RUN_LABEL: run_id}}
-    apart = {"labelSelector": others, "topologyKey": "kubernetes.io/hostname"}
-    job["spec"]["template"]["spec"].setdefault("affinity", {})["podAntiAffinity"] = {
-        "preferredDuringSchedulingIgnoredDuringExecution": [
-            {"weight": 100, "podAffinityTerm": apart}
-        ]
-    }
     return manifests.self_deleting(job, math.ceil(wait_secs), kept_secs=60)
 
 

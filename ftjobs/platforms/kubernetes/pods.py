@@ -30,11 +30,6 @@ def labels(run_id: str, role: str | None = None) -> dict[str, str]:
     return own | {layout.ROLE_LABEL: role} if role else own
 
 
-def same_node_as(run_id: str, role: str) -> Object:
-    selector = {"matchLabels": labels(run_id, role)}
-    return {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
-
-
 def restricted(patch: Object) -> Object:
     """Adds what the `restricted` level of Pod Security demands to a user's patch, which wins."""
     container = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
@@ -115,7 +110,9 @@ def _from_torchx(run_id: str, config: RunConfig, role: specs.Role) -> Object:
         domain = f"{run_id}.{config.kubernetes.namespace}.svc.{_cluster_domain()}"
         template["spec"] |= {"subdomain": run_id, "dnsConfig": {"searches": [domain]}}
         # Groups that share a node die together.
-        apart = {"weight": 100, "podAffinityTerm": same_node_as(run_id, role.name)}
+        others = {"matchLabels": labels(run_id, role.name)}
+        term = {"labelSelector": others, "topologyKey": "kubernetes.io/hostname"}
+        apart = {"weight": 100, "podAffinityTerm": term}
         preference = {"preferredDuringSchedulingIgnoredDuringExecution": [apart]}
         template["spec"]["affinity"] = {"podAntiAffinity": preference}
     return template

@@ -156,3 +156,23 @@ def test_a_new_lighthouse_gives_new_ids_and_no_quorum_of_one(start_lighthouse):
         assert after.quorum_id >> 32 == 1 and first.doomed_ids == [before.quorum_id]
 
     run(scenario)
+
+
+def test_an_answer_that_crosses_a_change_of_lighthouse_does_not_strand_the_relay(start_lighthouse):
+    async def scenario(stack):
+        manager = await Manager(0).start(stack, Facts(lighthouse=start_lighthouse()))
+        client, replaced = (
+            manager.relay._lighthouse,
+            Facts(lighthouse=start_lighthouse(), generation=1),
+        )
+
+        async def answer_as_the_change_arrives(request, ask=client.ask):
+            answer = await ask(request)
+            manager.relay.learn(replaced)
+            return answer
+
+        client.ask = answer_as_the_change_arrives
+        await manager.ask(0)
+        assert (await asyncio.wait_for(manager.ask(1), 30)).quorum_id >> 32 == 1
+
+    run(scenario)

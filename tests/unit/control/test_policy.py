@@ -60,6 +60,7 @@ def test_redoing_steps_after_a_rollback_is_no_progress():
     [
         ("job-failed", True, True),
         ("out-of-memory", True, True),
+        ("false-start", True, False),
         ("node-lost", True, False),
         ("cancelled", True, False),
         ("preempted", False, False),
@@ -177,29 +178,44 @@ def test_a_resumed_runner_hears_every_agent_before_it_declares_the_state_lost():
     assert not run.of(ev.RollbackStarted)
 
 
-def test_groups_that_would_expire_together_are_replaced_in_turn():
-    run = Driver(groups=3, warning_secs=100).train()
+def limit_jobs(run, *groups):
     limit = {"running": True, "expires_at": run.now + 6000, "time_limit_secs": 6000}
-    run.tell(*(ev.JobSeen(**run.launch(group), **limit) for group in range(3)))
+    run.tell(*(ev.JobSeen(**run.launch(group), **limit) for group in groups))
+
+
+def test_groups_whose_successors_all_run_move_one_at_a_time():
+    run = Driver(groups=3, warning_secs=100).train()
+    limit_jobs(run, 0, 1, 2)
+    assert kinds(run.after(4500)) == ["launch_requested"] * 3
+    for group in range(3):
+        run.connect(group)
+    for count in (1, 2, 3):
+        retired = run.of(ev.LaunchRetired)
+        assert len(retired) == count
+        assert run.tell(*run.exits(retired[-1].group))[-1].launch == 1
+        run.commit(0, 1, 2)
+    assert run.state.failures == 0
+
+
+def test_groups_whose_successors_cannot_start_give_up_their_jobs_in_turn():
+    run = Driver(groups=3, warning_secs=100).train()
+    limit_jobs(run, 0, 1, 2)
     started, replaced_at = run.now, []
     while len(replaced_at) < 3:
-        if decisions := run.after(100):
-            group = decisions[0].group
+        for retired in (each for each in run.after(100) if isinstance(each, ev.LaunchRetired)):
             replaced_at.append(run.now - started)
-            run.tell(*run.exits(group))
-            run.connect(group)
-            run.tell(ev.JobSeen(**run.launch(group), **limit | {"expires_at": run.now + 6000}))
+            run.tell(*run.exits(retired.group))
+            run.connect(retired.group)
             run.commit(0, 1, 2)
-    assert replaced_at == [3900, 4900, 5900] and run.state.failures == 0
+    assert replaced_at == [4900, 5400, 5900]
 
 
 def test_the_last_holder_keeps_its_job_until_the_warning_is_due():
     run = Driver(warning_secs=100).train()
-    limit = {"running": True, "expires_at": run.now + 6000, "time_limit_secs": 6000}
-    run.tell(*(ev.JobSeen(**run.launch(group), **limit) for group in (0, 1)))
-    first = run.after(4400)[0].group
-    run.tell(*run.exits(first))
-    assert run.after(1499) == []
+    limit_jobs(run, 0, 1)
+    run.tell(*run.exits(run.after(5150)[0].group))
+    run.after(749)
+    assert len(run.of(ev.LaunchRetired)) == 1
     assert run.after(1)[0].cause == "time-limit"
 
 
@@ -223,3 +239,11 @@ def test_scaling_down_waits_until_a_remaining_group_holds_the_state():
     run.crash(0)
     assert run.tell(ev.Scaled(replica_count=1)) == []
     assert run.commit(0, 1)[0].cause == "scaled-down"
+
+
+def test_notices_go_on_an_hour_after_a_flood_of_them():
+    run = Driver()
+    run.tell(*(ev.Notice(message=f"flood {number}") for number in range(1000)))
+    run.after(3601)
+    run.tell(ev.Notice(message="news"), ev.Notice(message="news"))
+    assert len(run.of(ev.Notice)) == 201 and run.of(ev.Notice)[-1].message == "news"

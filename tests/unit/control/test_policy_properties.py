@@ -91,7 +91,7 @@ def check_history(history):
             case ev.LaunchRequested():
                 assert not ending
                 live_launches.setdefault(group, set()).add(event.launch)
-                assert len(live_launches[group]) <= (2 if group == ev.LIGHTHOUSE else 1)
+                assert len(live_launches[group]) <= 2  # one in use, and its successor
             case ev.LaunchRetired():
                 live_launches[group].remove(event.launch)
             case ev.AttemptStopping() if group != ev.LIGHTHOUSE:

@@ -75,3 +75,10 @@ def test_a_group_waits_until_all_of_its_pods_run():
 def test_a_job_that_a_queue_holds_is_pending():
     state = job_state("name", job(suspend=True), [], [], warn=str)
     assert state.state == AppState.PENDING and "queue" in state.reason
+
+
+def test_a_pod_that_its_node_will_not_admit_blames_that_node():
+    refused = pod("Failed", reason="UnexpectedAdmissionError", message="Allocate failed")
+    pods = [pod("Succeeded", exited(0), 35), refused | {"spec": {"nodeName": "broken"}}]
+    state = job_state("name", job("Failed"), [], pods, warn=str)
+    assert (state.cause, state.host) == ("job-failed", "broken") and "Allocate" in state.reason

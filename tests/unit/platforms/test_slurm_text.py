@@ -14,8 +14,16 @@ from ftjobs.jobs import apps
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UnreachableError, UsageError
 from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.platforms.slurm.backend import SlurmBackend, wants_gpus
 from ftjobs.platforms.slurm.sbatch import batch_request
 from ftjobs.platforms.slurm.squeue import parse_squeue
+
+# As Slurm answers when it is given --clusters.
+ANSWERS = {
+    "sbatch": "7;far",
+    "squeue": "CLUSTER: far\n7|a-g0-0|PENDING|INVALID|UNLIMITED|n/a|Priority",
+    "sinfo": "CLUSTER: far\nmain* gpu:8",
+}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +40,7 @@ from ftjobs.platforms.slurm.squeue import parse_squeue
     ],
 )
 def test_states(state, ended, cause):
-    (job,) = parse_squeue(f"7|a-g0-0|{state}|INVALID|UNLIMITED|Nodes are down | or drained\n")
+    (job,) = parse_squeue(f"7|a-g0-0|{state}|INVALID|UNLIMITED|n1|Nodes are down | or drained\n")
     assert (job.ended, job.cause if ended else None) == (ended, cause)
     assert state in job.reason and (job.state == AppState.UNKNOWN) == (state == "SOMETHING_NEW")
 
@@ -42,7 +50,7 @@ def test_states(state, ended, cause):
     [("0:59", 59), ("12:00:00", 43200), ("2-00:00:01", 172801), ("UNLIMITED", None)],
 )
 def test_times(text, secs):
-    (job,) = parse_squeue(f"7|a|RUNNING|{text}|3-00:00:00|None")
+    (job,) = parse_squeue(f"7|a|RUNNING|{text}|3-00:00:00|n1|None")
     assert (job.time_left_secs, job.time_limit_secs) == (secs, 259200)
 
 
@@ -100,6 +108,24 @@ def test_options_pass_through_and_control_jobs_take_only_the_placement():
 def test_an_option_that_would_break_the_runner_is_refused():
     with pytest.raises(UsageError, match=r"slurm\.sbatch\.job-name"):
         request(slurm={"sbatch": {"job_name": "mine"}})
+
+
+def test_every_command_goes_to_the_cluster_that_the_jobs_do(tmp_path, monkeypatch):
+    for tool in ("sbatch", "squeue", "scancel", "sinfo"):
+        check = 'case "$*" in *--clusters=far*) ;; *) exit 1;; esac'
+        (tmp_path / tool).write_text(f'#!/bin/sh\n{check}\necho "{ANSWERS.get(tool, "")}"')
+        (tmp_path / tool).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    run = RunDir(Path("/runs/a"))
+    config = RunConfig(scheduler="slurm", slurm={"sbatch": {"clusters": "far"}})
+    backend = SlurmBackend(run, config)
+    assert backend.launch(apps.launch_app(run, config, LIGHTHOUSE, 0)) == "7"
+    assert [job.job_id for job in backend.find(["a-g0-0"])] == ["7"]
+    assert backend.cancel_the_rest() and wants_gpus(config)
+
+    config = RunConfig(scheduler="slurm", slurm={"sbatch": {"clusters": "far,near"}})
+    with pytest.raises(UsageError, match="name one cluster"):
+        SlurmBackend(run, config).check(apps.launch_app(run, config, 0, 0))
 
 
 def test_a_shell_hands_the_agent_its_directory_as_typed(tmp_path):

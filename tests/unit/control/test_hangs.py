@@ -1,30 +1,9 @@
 import pytest
 
-from ftjobs.control.watchdogs import Contact, HangWatchdog, lost_agents
+from ftjobs.control.hangs import HangWatchdog
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
 from tests.unit.control.driver import Driver
-
-
-@pytest.mark.parametrize(
-    ("silences", "hung_up", "lost"),
-    [
-        ((0, 2.9), False, []),
-        ((0, 3.1), False, [(1, "node-lost")]),
-        ((0, 1.1), True, [(1, "agent-died")]),
-        # With no holder to be heard, it may be the runner that is cut off.
-        ((2.5, 3.1), False, []),
-        ((3.1, 3.1), True, [(1, "agent-died")]),
-        ((59, 61), False, [(1, "node-lost")]),
-    ],
-)
-def test_when_an_agent_counts_as_lost(silences, hung_up, lost):
-    run = Driver().train()
-    contacts = {
-        (0, 0, 0): Contact(run.now - silences[0]),
-        (1, 0, 0): Contact(run.now - silences[1], hung_up),
-    }
-    assert [(e.group, e.cause) for e in lost_agents(run.state, contacts, run.now)] == lost
 
 
 def first_hang(run, states, secs):

@@ -1,0 +1,63 @@
+"""A fixed set of random episodes, and proof that the checkers find faults that we once had."""
+
+import pytest
+
+from ftjobs.control import adoption
+from ftjobs.control.liveness import Liveness
+from ftjobs.model.causes import CAUSES, CauseTraits
+from ftjobs.runner import in_process
+from tests.simulation.checkers import Violation
+from tests.simulation.faults import run_episode
+
+SEEDS = range(20)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_invariant_is_broken(seed):
+    run_episode(seed)
+
+
+def test_a_seed_always_gives_the_same_trace():
+    traces = [], []
+    for trace in traces:
+        run_episode(3, trace.append)
+    first, second = ([line for line in trace if "cannot write to" not in line] for trace in traces)
+    assert first == second and sum("FAULT" in line for line in first) >= 40
+
+
+def take_silence_for_loss(patch):
+    def miss_them_all(liveness, suspects, now):
+        for key in suspects:
+            liveness.contacts[key].missed_at = now
+        return []
+
+    patch.setattr(Liveness, "_order_probes", miss_them_all)
+    patch.setattr(Liveness, "_is_lost", lambda self, key, now, *_: now - self._seen_at(key) > 3)
+    patch.setattr(Liveness, "_reasons_to_wait", lambda *_: {})
+
+
+def leave_the_run_to_a_doomed_runner(patch):
+    patch.setattr(in_process, "_has_lost_its_job", lambda *_: False)
+
+
+def blame_the_script_for_a_refusal(patch):
+    patch.setitem(CAUSES, "not-submitted", CauseTraits("script"))
+
+
+def trust_only_the_history(patch):
+    patch.setattr(adoption, "adopt_attempt", lambda *_: ())
+
+
+@pytest.mark.parametrize(
+    ("put_back", "seed", "invariant"),
+    [
+        (take_silence_for_loss, 0, "no healthy (node avoided|group stopped)"),
+        (leave_the_run_to_a_doomed_runner, 0, "always a runner or one queued"),
+        (blame_the_script_for_a_refusal, 0, "no healthy group given up"),
+        (trust_only_the_history, 0, "no healthy group stopped|every group trains again"),
+    ],
+)
+def test_a_random_episode_finds_a_fault_that_is_put_back(monkeypatch, put_back, seed, invariant):
+    put_back(monkeypatch)
+    with pytest.raises(Violation, match=invariant):
+        run_episode(seed)
