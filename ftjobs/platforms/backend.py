@@ -36,6 +36,13 @@ class Job:
         return specs.is_terminal(self.state)
 
 
+@dataclass(frozen=True)
+class Forecast:
+    # It can be years off, so it is only of use beside another forecast.
+    start_at: float
+    hosts: list[str]
+
+
 class Backend(Scheduler[Any]):
     """Serves one run. A method raises UnreachableError when the outcome is unknown.
 
@@ -67,9 +74,9 @@ class Backend(Scheduler[Any]):
     def check(self, app: specs.AppDef) -> None:
         """Raises RejectedError if the scheduler would refuse `app`. Submits nothing."""
 
-    def would_start_on(self, app: specs.AppDef) -> list[str]:
-        """The hosts that `app` would get now. Empty if it would wait, or if that is not known."""
-        return []
+    def forecast(self, app: specs.AppDef) -> Forecast | None:
+        """When and where `app` would start, if the scheduler can tell. Submits nothing."""
+        return None
 
     def own_job(self) -> tuple[str, str] | None:
         """The name and id of the job that this process is in, if it needs a successor."""

@@ -5,10 +5,11 @@ import asyncio
 from ftjobs.control.state import Launch, RunState
 from ftjobs.jobs import apps
 from ftjobs.model.errors import RejectedError, UnreachableError
-from ftjobs.platforms.backend import Backend
+from ftjobs.platforms.backend import Backend, Forecast
 
 # The state is safe once this many groups are apart, and each costs the scheduler two questions.
 _MAX_SPREAD_GROUPS = 16
+_MAX_DELAY_SECS = 10
 
 
 class Spreader:
@@ -27,16 +28,19 @@ class Spreader:
             if group.number != launch.group and group.launch
             for host in group.launch.hosts.values() or self._expected.get(group.number, [])
         }
-        hosts = self._expected[launch.group] = await self._forecast(launch, [])
-        if taken.isdisjoint(hosts) or not (hosts := await self._forecast(launch, sorted(taken))):
+        if not (packed := await self._forecast(launch, [])):
             return []
-        self._expected[launch.group] = hosts
+        self._expected[launch.group] = packed.hosts
+        apart = None if taken.isdisjoint(packed.hosts) else await self._forecast(launch, [*taken])
+        if apart is None or apart.start_at > packed.start_at + _MAX_DELAY_SECS:
+            return []
+        self._expected[launch.group] = apart.hosts
         return sorted(taken)
 
-    async def _forecast(self, launch: Launch, also_exclude: list[str]) -> list[str]:
+    async def _forecast(self, launch: Launch, also_exclude: list[str]) -> Forecast | None:
         backend, exclude = self._backend, launch.exclude + also_exclude
         app = apps.launch_app(backend.run, backend.config, launch.group, launch.number, exclude)
         try:
-            return await asyncio.to_thread(backend.would_start_on, app)
+            return await asyncio.to_thread(backend.forecast, app)
         except (RejectedError, UnreachableError):
-            return []  # the submit will say so, if it matters
+            return None  # the submit will say so, if it matters

@@ -192,7 +192,7 @@ def test_groups_outlive_their_first_nodes_and_a_returning_one_is_fenced_off(slur
 @pytest.mark.parametrize("slurm_cluster", ["SlurmdTimeout=600"], indirect=True)
 def test_the_control_jobs_lose_their_cable_and_then_their_node(slurm):
     """Both are on the first node, which the groups avoid."""
-    run = slurm.train("--detach", "--set=slurm.sbatch.exclude=sln1", "--", NO_TIMEOUT)
+    run = slurm.train("--detach", "--set=slurm.sbatch.exclude=sln1")
     run.wait_training()
     assert (run.dir.runner_record().host, run.status().lighthouse.hosts) == ("sln1", ["sln1"])
     assert run.status().groups[0].hosts != run.status().groups[1].hosts  # though one would fit both

@@ -8,7 +8,7 @@ from torchx.specs import AppState
 
 from ftjobs.jobs import apps
 from ftjobs.model.errors import RejectedForNowError, UnreachableError
-from ftjobs.platforms.backend import Job, NamedJobsBackend
+from ftjobs.platforms.backend import Forecast, Job, NamedJobsBackend
 from tests.simulation.processes import current
 
 HEAD = "head"
@@ -183,11 +183,11 @@ class SimulatedBackend(NamedJobsBackend):
             self._time_out()
         return scheduler.add(*request).job_id
 
-    def would_start_on(self, app):
+    def forecast(self, app):
         self._reach()
         (role,) = app.roles
         hosts = self._scheduler.free_hosts(role.metadata[apps.AVOID_HOSTS])[: role.num_replicas]
-        return hosts if len(hosts) == role.num_replicas and not self._scheduler.has("busy") else []
+        return Forecast(0, hosts) if len(hosts) == role.num_replicas else None
 
     def find(self, names):
         return [job for job in self.run_jobs() if job.name in names]

@@ -10,7 +10,7 @@ import grpc
 
 from ftjobs.network import lighthouse, rpc
 
-_HEARTBEAT_TIMEOUT_SECS = 1
+HEARTBEAT_PATIENCE_SECS = 1
 _VOUCH_SECS = 3
 _VOUCH_GAP_SECS = 0.2
 
@@ -24,6 +24,7 @@ class LighthouseClient:
         self._changed = asyncio.Event()
         self._cut_until = 0.0
         self._vouching: asyncio.Task[None] | None = None
+        self._beating: asyncio.Task[None] | None = None
         self._vouched = asyncio.Event()
         self._vouched.set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -39,7 +40,7 @@ class LighthouseClient:
         self.stop_vouching()
         if self._channel:
             self._in_background(self._channel.close())
-        self._channel = None
+        self._channel = self._beating = None
         if address:
             target = lighthouse.grpc_target(address)
             self._channel = grpc.aio.insecure_channel(target, options=rpc.CHANNEL_OPTIONS)
@@ -82,8 +83,12 @@ class LighthouseClient:
         return bytes(call.result()) if answered else None
 
     def heartbeat(self, name: str) -> asyncio.Task[None]:
-        self.spoke_at = time.monotonic()
-        return self._in_background(self._heartbeat(name))
+        """One at a time, and with no deadline. Each call given up behind a cut would reach the
+        lighthouse later as a reset, and after twenty of those it drops the connection."""
+        if self._beating is None or self._beating.done():
+            self.spoke_at = time.monotonic()
+            self._beating = self._in_background(self._heartbeat(name, timeout_secs=None))
+        return self._beating
 
     async def close(self) -> None:
         for task in list(self._tasks):
@@ -92,17 +97,17 @@ class LighthouseClient:
         if channel:
             await channel.close()
 
-    async def _heartbeat(self, name: str) -> None:
+    async def _heartbeat(self, name: str, timeout_secs: float | None) -> None:
         if self._channel and time.monotonic() >= self._cut_until:
             request = lighthouse.HeartbeatRequest(replica_id=name).SerializeToString()
             with contextlib.suppress(grpc.aio.AioRpcError):
                 send = self._channel.unary_unary(lighthouse.HEARTBEAT)
-                await send(request, timeout=_HEARTBEAT_TIMEOUT_SECS)
+                await send(request, timeout=timeout_secs)
 
     async def _vouch(self, names: Sequence[str]) -> None:
         until = time.monotonic() + _VOUCH_SECS
         while time.monotonic() < until:
-            await asyncio.gather(*map(self._heartbeat, names))
+            await asyncio.gather(*(self._heartbeat(n, HEARTBEAT_PATIENCE_SECS) for n in names))
             self._vouched.set()
             await asyncio.sleep(_VOUCH_GAP_SECS)
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from ftjobs.agent.relay.lighthouse_client import LighthouseClient
+from ftjobs.agent.relay.lighthouse_client import HEARTBEAT_PATIENCE_SECS, LighthouseClient
 from ftjobs.agent.relay.quorums import Quorum, Tag
 from ftjobs.model.agent_messages import HOLD, Facts
 from ftjobs.network import lighthouse, rpc
@@ -106,7 +106,8 @@ class Relay:
         if not self._has_asked and not self._released.is_set():
             # The runner may release all groups once it hears of this request. Heartbeat first, so
             # that the lighthouse waits for this group too.
-            await self._lighthouse.heartbeat(member.replica_id)
+            beat = self._lighthouse.heartbeat(member.replica_id)
+            await asyncio.wait([beat], timeout=HEARTBEAT_PATIENCE_SECS)
         self._asking_for = member.step
         self._observer.asked(member.step)
         self._offer_if_behind()

@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 from collections.abc import Collection
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from torchx import specs
@@ -15,7 +15,7 @@ from torchx.schedulers.api import DescribeAppResponse
 
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
-from ftjobs.platforms.backend import Job, NamedJobsBackend
+from ftjobs.platforms.backend import Forecast, Job, NamedJobsBackend
 from ftjobs.platforms.slurm import squeue
 from ftjobs.platforms.slurm.sbatch import (
     BatchRequest,
@@ -36,9 +36,7 @@ _TRANSIENT = re.compile(
 _FOR_NOW = re.compile(
     r"inactive or drain|not available \(down|nodes are busy|MaxSubmit|GrpSubmit", re.IGNORECASE
 )
-_FORECAST = re.compile(r"to start at (\S+) .*on nodes (\S+)")
-# The controller's clock may be ahead of this one.
-_ABOUT_NOW = timedelta(seconds=30)
+_FORECAST = re.compile(r"to start at (\d{4}-\d\d-\d\dT[\d:]{8}) .*on nodes (\S+)")
 # Inherited from a job that submits, these would describe the wrong allocation.
 _JOB_VARIABLES = re.compile(
     r"(?!SLURM_CONF|SLURM_JWT)(SLURM_|SLURMD_|SRUN_|SQUEUE_|SCANCEL_).*"
@@ -66,13 +64,12 @@ class SlurmBackend(NamedJobsBackend):
         cluster_flags(self.config)  # it raises for several
         _sbatch(batch_request(app, self.run, self.config), "--test-only")
 
-    def would_start_on(self, app: specs.AppDef) -> list[str]:
-        forecast = _FORECAST.search(
-            _sbatch(batch_request(app, self.run, self.config), "--test-only")
-        )
-        if not forecast or datetime.fromisoformat(forecast[1]) > datetime.now() + _ABOUT_NOW:
-            return []
-        return _run(["scontrol", "show", "hostnames", forecast[2]]).stdout.split()
+    def forecast(self, app: specs.AppDef) -> Forecast | None:
+        answer = _sbatch(batch_request(app, self.run, self.config), "--test-only")
+        if not (match := _FORECAST.search(answer)):
+            return None
+        hosts = _run(["scontrol", "show", "hostnames", match[2]]).stdout.split()
+        return Forecast(datetime.fromisoformat(match[1]).timestamp(), hosts)
 
     def find(self, names: Collection[str]) -> list[Job]:
         # By name, because a query by id fails outright once one job is purged.
