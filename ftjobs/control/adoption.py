@@ -17,6 +17,8 @@ def adopt_launch(
     known = state.groups.get(group)
     if (known and launch < known.launch_count) or (not known and group < 0):
         return
+    if inside:
+        yield from adopt_launch(state, *inside)
     if group >= state.replica_count:
         yield ev.Scaled(replica_count=group + 1)
     yield ev.LaunchRequested(group=group, launch=launch, inside=inside, adopted=True)

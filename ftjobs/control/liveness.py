@@ -82,13 +82,14 @@ class Liveness:
         lost = [key for key in missed if self._is_lost(key, now, polled_from, findings)]
         excuse = self._reasons_to_wait(suspects, now) if lost else {}
         for key in lost:
-            group, launch, node = key
-            if self.contacts[key].hung_up:
-                event = ev.AgentLost(group=group, launch=launch, node=node, cause="agent-died")
+            (group, launch, node), hung_up = key, self.contacts[key].hung_up
+            if key in excuse and not hung_up:
+                findings.events.append(ev.Notice(message=excuse[key]))
             else:
-                event = ev.AgentLost(group=group, launch=launch, node=node, cause="node-lost")
-            waits = event.cause == "node-lost" and key in excuse
-            findings.events.append(ev.Notice(message=excuse[key]) if waits else event)
+                cause = "agent-died" if hung_up else "node-lost"
+                findings.events.append(
+                    ev.AgentLost(group=group, launch=launch, node=node, cause=cause)
+                )
         return findings
 
     def _is_lost(self, key: AgentKey, now: float, polled_from: float, findings: Findings) -> bool:
@@ -106,9 +107,8 @@ class Liveness:
         # A late answer may mean that the runner's cut has only just ended, and that the network
         # needs a moment yet.
         lateness = contact.confirmed_at - contact.doubted_at - self._timeout / 6
-        return is_overdue and contact.missed_at >= contact.confirmed_at + min(
-            max(0, lateness), self._timeout
-        )
+        settled_at = contact.confirmed_at + min(max(0, lateness), self._timeout)
+        return is_overdue and contact.missed_at >= settled_at
 
     def _reasons_to_wait(self, suspects: list[AgentKey], now: float) -> dict[AgentKey, str]:
         """Some losses would cost so much that they need more evidence."""

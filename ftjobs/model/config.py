@@ -169,7 +169,7 @@ class Recovery(Section):
     hang_timeout_secs: Seconds = 600
     """How long a rank may keep the others waiting, and how long rounds may keep failing."""
     node_timeout_secs: Seconds = 3
-    """Silence after which an agent's node counts as lost."""
+    """How long nobody can reach an agent before its node counts as lost."""
     stop_grace_secs: Seconds = 30
     """Time from SIGTERM to SIGKILL."""
     finish_grace_secs: Seconds = 600

@@ -5,7 +5,6 @@ it is not there the policy asks for a new launch. A job that turns up late finds
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,9 +16,9 @@ from ftjobs.control.journal import Journal
 from ftjobs.control.state import Launch
 from ftjobs.jobs import apps
 from ftjobs.model import events as ev
-from ftjobs.model.causes import CAUSES
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.platforms.backend import Backend, Job
+from ftjobs.runner import job_news
 from ftjobs.runner.spreading import Spreader
 
 A = TypeVar("A")
@@ -31,8 +30,6 @@ _VERDICT_SECS = 10
 _RECANCEL_SECS = 30
 # A cancelled job on a dead node can clean up for minutes, which is the scheduler's affair.
 _CLEANUP_SECS = 5
-_EXPIRY_TOLERANCE_SECS = 15
-_JOB_LOG_TAIL_BYTES = 600
 _CHANGES = (ev.LaunchRequested, ev.LaunchRetired, ev.AttemptEnded, ev.AgentSilent)
 
 
@@ -98,15 +95,11 @@ class Launcher:
 
     async def _try_one_thing(self) -> bool:
         now = self._journal.now()
-        launches = [launch for launch in self._state.launches() if not launch.gone]
-        for launch in launches:
+        for launch in list(self._state.launches()):
             if launch.retired and self._ends_with_no_job(launch):
-                self._journal.record(
-                    ev.JobEnded(
-                        group=launch.group, launch=launch.number, cause=launch.retired.cause
-                    )
-                )
-        for kind, call in self._due_calls([e for e in launches if not (e.inside or e.gone)], now):
+                (group, number), cause = _key(launch), launch.retired.cause
+                self._journal.record(ev.JobEnded(group=group, launch=number, cause=cause))
+        for kind, call in self._due_calls(now):
             backoff = self._backoffs[kind]
             if now < backoff.retry_at:
                 continue
@@ -129,9 +122,8 @@ class Launcher:
         host = self._state.find_launch(*launch.inside)
         return not host or host.gone or not self._state.groups[launch.group].has_attempt_in(launch)
 
-    def _due_calls(
-        self, launches: list[Launch], now: float
-    ) -> Iterator[tuple[str, Callable[[], Awaitable[None]]]]:
+    def _due_calls(self, now: float) -> Iterator[tuple[str, Callable[[], Awaitable[None]]]]:
+        launches = [each for each in self._state.launches() if not (each.gone or each.inside)]
         if to_cancel := [launch for launch in launches if self._should_cancel(launch, now)]:
             yield "cancel", lambda: self._cancel_retired(to_cancel)
         else:
@@ -191,20 +183,18 @@ class Launcher:
         app = apps.launch_app(
             backend.run, backend.config, *_key(launch), launch.exclude + apart_from
         )
-        self._submitted.add(_key(launch))
         try:
             job_id = await self._order(backend.launch, app)
         except (RejectedError, UnreachableError) as error:
-            rejected, for_now = (
-                isinstance(error, RejectedError),
-                isinstance(error, RejectedForNowError),
-            )
+            rejected = isinstance(error, RejectedError)
+            for_now = isinstance(error, RejectedForNowError)
             self._journal.record(
                 ev.SubmitFailed(**whose, message=str(error), rejected=rejected, for_now=for_now)
             )
             if not rejected:
                 raise
         else:
+            self._submitted.add(_key(launch))
             submitted = ev.LaunchSubmitted(**whose, job_id=job_id, apart_from=apart_from or None)
             self._journal.record(submitted)
 
@@ -217,9 +207,7 @@ class Launcher:
                 for event in adoption.adopt_launch(self._state, group, number):
                     self._journal.record(event)
             if (launch := self._state.find_launch(group, number)) and not launch.job_id:
-                self._journal.record(
-                    ev.LaunchSubmitted(group=group, launch=number, job_id=job.job_id)
-                )
+                self._note_job(launch, job)
         self._knows_all_jobs = True
 
     async def _poll(self, launches: list[Launch]) -> None:
@@ -231,61 +219,31 @@ class Launcher:
             self._observe(launch, found.get(name))
 
     def _observe(self, launch: Launch, job: Job | None) -> None:
-        whose: dict[str, Any] = {"group": launch.group, "launch": launch.number}
+        key, now = _key(launch), self._polled_at
         if job and launch.job_id is None:
-            self._journal.record(ev.LaunchSubmitted(**whose, job_id=job.job_id))
-        cancelled_secs = self._polled_at - self._cancelled_at.get(_key(launch), self._polled_at)
+            self._note_job(launch, job)
+        cancelled_secs = now - self._cancelled_at.get(key, now)
         if job is None or job.ended or (job.cleaning_up and cancelled_secs > _CLEANUP_SECS):
-            ending = self._explain_end(launch, job)
-            self._cancelled_at.pop(_key(launch), None)
-            self._listed.discard(_key(launch))
-            self._submitted.discard(_key(launch))
-            self._journal.record(ending)
-            return
-        if job.state == AppState.UNKNOWN:
-            running = launch.running_since is not None
-        else:
-            running = job.state == AppState.RUNNING or bool(launch.connected)
-        if job.state == AppState.RUNNING:
-            self._listed.add(_key(launch))
-        expires_at = None if job.time_left_secs is None else self._polled_at + job.time_left_secs
-        moved = abs((expires_at or 0) - (launch.expires_at or 0)) > _EXPIRY_TOLERANCE_SECS
-        changed = (running, job.reason) != (launch.running_since is not None, launch.waiting_reason)
-        if (moved or changed) and not launch.retired:
-            self._journal.record(
-                ev.JobSeen(
-                    **whose,
-                    running=running,
-                    reason=job.reason,
-                    expires_at=expires_at,
-                    time_limit_secs=job.time_limit_secs,
-                )
+            end = job_news.end_of(
+                launch,
+                job,
+                self._backend.run.job_log(self._name(launch)),
+                submitted_by_us=key in self._submitted,
+                cancelled_by_us=self._cancelled_at.pop(key, None) is not None,
+                training_goes_on=bool(self._state.holders()),
             )
+            self._listed.discard(key)
+            self._submitted.discard(key)
+            self._journal.record(end)
+            return
+        if job.state == AppState.RUNNING:
+            self._listed.add(key)
+        if not launch.retired and (change := job_news.change_of(launch, job, now)):
+            self._journal.record(change)
 
-    def _explain_end(self, launch: Launch, job: Job | None) -> ev.JobEnded:
-        ending = ev.JobEnded(group=launch.group, launch=launch.number, cause="job-failed")
-        if job is None and launch.job_id is None:
-            ending.cause = "not-submitted"
-            ending.detail = launch.waiting_reason or "its submit was cut short"
-            return ending
-        ending.cause, ending.detail = (
-            (job.cause, job.reason) if job else ("job-failed", "its job is gone")
-        )
-        if launch.retired:
-            by_someone_else = ending.cause == "cancelled" and _key(launch) not in self._cancelled_at
-            if not (CAUSES[ending.cause].authoritative or by_someone_else):
-                ending.cause, ending.detail = launch.retired.cause, ""
-        elif job and ending.cause == "job-failed" and job.host not in launch.hosts.values():
-            # An earlier runner's job may have had an agent of which no record is left.
-            ending.suspect_host = job.host if _key(launch) in self._submitted else None
-            if job.host and self._state.high_water:
-                ending.cause = "false-start"
-        if not (launch.hosts or launch.retired):  # only its log can say why it never started
-            with contextlib.suppress(OSError):
-                log = self._backend.run.job_log(self._name(launch)).read_bytes()
-                last_words = log[-_JOB_LOG_TAIL_BYTES:].decode(errors="replace").splitlines()
-                ending.detail = "; ".join([ending.detail, *last_words[-3:]])
-        return ending
+    def _note_job(self, launch: Launch, job: Job) -> None:
+        group, number = _key(launch)
+        self._journal.record(ev.LaunchSubmitted(group=group, launch=number, job_id=job.job_id))
 
     def _name(self, launch: Launch) -> str:
         return apps.job_name(self._state.plan.run_id, *_key(launch))

@@ -64,6 +64,11 @@ class Checkers:
             self._vanished.add(job)
             self._script_failures[launch[0]] += 1
 
+    def job_fails_to_start(self, job):
+        """With no training to show that jobs can work, the run's own setup may be at fault."""
+        if not any(team.alive and not self._has_excuse(team) for team in self.members):
+            self.job_vanishes(job)
+
     def failures_in_a_row(self, group):
         return self._script_failures[group]
 

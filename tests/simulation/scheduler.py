@@ -52,7 +52,7 @@ class Scheduler:
         # Jobs fail there before their first process starts.
         self.broken_until = collections.defaultdict(float)
         self._answered_at = dict.fromkeys(self.hosts, 0.0)
-        self.on_order = lambda job: None
+        self.on_order = self.on_false_start = lambda job: None
         loop.later(_PASS_SECS, self._pass)
 
     def has(self, trouble):
@@ -147,6 +147,7 @@ class Scheduler:
             job.hosts, job.started_at = hosts, self._loop.now
             if self.broken_until[hosts[0]] > self._loop.now:
                 job.hurt = True
+                self.on_false_start(job)
             else:
                 self._start_job(job)
 

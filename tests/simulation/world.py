@@ -75,6 +75,7 @@ class World(contextlib.ExitStack):
         self.training = Training(self)
         self.checkers = Checkers(self)
         self.scheduler.on_order = self.disk.on_history_write = self.checkers.runner_acts
+        self.scheduler.on_false_start = self.checkers.job_fails_to_start
         self.config = RunConfig.model_validate(
             {
                 "scheduler": "slurm",

@@ -1,6 +1,6 @@
 """From every group's reports to one record a round."""
 
-from ftjobs.agent.runner_link import MAX_BUFFERED_ROUNDS, Outbox
+from ftjobs.agent.outbox import MAX_BUFFERED_ROUNDS, Outbox
 from ftjobs.control.fingerprint_comparer import Comparer
 from ftjobs.control.round_merger import RoundMerger
 from ftjobs.model import events as ev
