@@ -113,6 +113,7 @@ def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
         return False
     match event:
         case ev.LaunchSubmitted():
+            launch.looked_up |= launch.unconfirmed
             launch.job_id, launch.unconfirmed = event.job_id, False
             launch.exclude = launch.exclude + (event.apart_from or [])
             group.rejection = None
@@ -161,7 +162,7 @@ def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
                 launch.suspect_host = host
         case ev.LaunchRetired():
             launch.retired = Reason(event.cause, event.detail, event.at)
-            group.starved |= event.cause == "requeued" and bool(launch.exclude)
+            group.starved |= event.cause == "requeued" and launch.may_exclude_hosts
             if event.avoid_host:
                 state.bad_hosts[event.avoid_host] = event.at
             _charge(state, group, launch, launch.retired)

@@ -108,7 +108,8 @@ class Liveness:
         # needs a moment yet.
         lateness = contact.confirmed_at - contact.doubted_at - self._timeout / 6
         settled_at = contact.confirmed_at + min(max(0, lateness), self._timeout)
-        return is_overdue and contact.missed_at >= settled_at
+        # An old miss proves nothing: the runner may have stalled since, and the agent come back.
+        return is_overdue and contact.missed_at >= max(settled_at, now - self._timeout)
 
     def _reasons_to_wait(self, suspects: list[AgentKey], now: float) -> dict[AgentKey, str]:
         """Some losses would cost so much that they need more evidence."""

@@ -29,6 +29,8 @@ class Launch:
     job_id: str | None = None
     # The job may exist although no id is known, so it must be looked up, and never sent again.
     unconfirmed: bool = False
+    # Its job had to be looked up, so there is no record of which hosts it was told to exclude.
+    looked_up: bool = False
     running_since: float | None = None
     waiting_reason: str = ""
     expires_at: float | None = None
@@ -51,6 +53,10 @@ class Launch:
     failures: int = 0
     # The current failure has been counted, so further signs of it are not.
     charged: bool = False
+
+    @property
+    def may_exclude_hosts(self) -> bool:
+        return bool(self.exclude) or (self.looked_up and not self.starved)
 
 
 @dataclass

@@ -12,10 +12,11 @@ from ftjobs.model.errors import EXIT_FAILED, DiskError, FtjobsError, Unreachable
 from ftjobs.model.terminal import printable, say
 from ftjobs.platforms.backend import Backend
 from ftjobs.runner.in_process import collect_garbage_rarely, host, run_runner
-from ftjobs.runner.lease import RunnerAliveError
+from ftjobs.runner.lease import RunnerAliveError, SupersededError
 from ftjobs.runner.main_loop import Runner
 from ftjobs.runner.plan import PlannedRun
 from ftjobs.runner.succession import Succession
+from ftjobs.runner.supervisor import CRASHED
 
 _RETRY_SECS = 10
 
@@ -45,6 +46,10 @@ async def take_over(backend: Backend) -> int:
         except RunnerAliveError as error:
             say(str(error))
             return 0
+        except SupersededError as error:
+            # The other may have lost its job, so start afresh, and leave only if it has not.
+            say(str(error))
+            return CRASHED
         except (DiskError, UnreachableError) as error:
             if succession.has_begun:
                 raise

@@ -33,18 +33,18 @@ async def claim(run: RunDir, has_lost_its_job: Callable[[RunnerRecord], bool]) -
 
     A live runner is deposed if its job has ended, because it is about to be killed.
     """
-    latest = run.latest_generation()
-    record = run.runner_record(latest) if latest else None
-    is_alive = latest > 0 and not await _is_gone(run, latest)
-    if is_alive and record is None:
-        raise RunnerAliveError(f"another runner has just taken {run.run_id}")
-    if is_alive and record is not None and not await asyncio.to_thread(has_lost_its_job, record):
-        raise RunnerAliveError(f"{run.run_id} already has a live runner on {record.host}")
-    with run.writing():
-        try:
+    while True:
+        latest = run.latest_generation()
+        is_alive = latest > 0 and not await _is_gone(run, latest)
+        if is_alive:
+            record = run.runner_record(latest)
+            if record is None or not await asyncio.to_thread(has_lost_its_job, record):
+                where = f" on {record.host}" if record else ""
+                raise RunnerAliveError(f"{run.run_id} already has a live runner{where}")
+        # If another runner is quicker, it is judged in turn, since it may have lost its job too.
+        with run.writing(), contextlib.suppress(FileExistsError):
             run.generation_dir(latest + 1).mkdir(parents=True)
-        except FileExistsError:
-            raise RunnerAliveError(f"another runner has just taken {run.run_id}") from None
+            break
     if is_alive:
         await asyncio.sleep(2 * _RENEW_SECS)  # by then it has seen the claim, and writes no more
     return latest + 1

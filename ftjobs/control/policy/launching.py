@@ -40,7 +40,7 @@ def leave_bad_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
 def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
     """Queues a job again if it may be waiting for exactly the nodes that it excludes."""
     for launch in state.launches():
-        if launch.exclude and launch.running_since is None and not launch.retired:
+        if launch.may_exclude_hosts and launch.running_since is None and not launch.retired:
             # Going back to where the script crashed could cost the group its restart budget.
             can_wait = state.groups[launch.group].strikes and state.holders()
             waited = now - max(launch.requested_at, launch.contact_changed_at)
