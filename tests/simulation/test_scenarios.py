@@ -78,6 +78,19 @@ def test_the_scheduler_ends_a_detached_runner_that_is_only_cut_off(start, disk_o
     assert restarted(world) == [1]
 
 
+def test_a_runner_whose_job_has_ended_cannot_oust_its_successor_for_good(start):
+    world, faults = start(detached=True)
+    world.attended = False
+    (queued,) = [job for job in world.scheduler.live_jobs()[1:] if job.after]
+    faults.upset_scheduler("drained", 20)
+    faults.end_job(queued, "cancelled")
+    # The doomed runner's supervisor has restarted it, and it claims the run before it is killed.
+    world.run.generation_dir(world.run.latest_generation() + 1).mkdir()
+    world.wait(60)
+    assert world.runner.lease.generation == 3
+    world.wait_training()
+
+
 def test_a_successor_that_was_refused_or_cancelled_is_queued_again(start):
     world, faults = start(detached=True)
     world.attended = False
@@ -194,6 +207,18 @@ def test_a_disk_that_stalls_inside_the_runners_tick_loses_no_agent(start):
     assert restarted(world) == []
 
 
+@pytest.mark.parametrize("stalls_after_secs", [2, 2.5, 3, 3.5])
+def test_a_runner_does_not_act_on_what_witnesses_saw_before_it_stalled(start, stalls_after_secs):
+    world, faults = start(step_secs=100)
+    faults.freeze(world.team(1).job.hosts[0], 11)
+    world.wait(stalls_after_secs)
+    lost_by_now = world.recorded(ev.AgentLost)
+    faults.pull_cable(LOGIN, 40)
+    faults.stall_disk([LOGIN], 40)
+    world.wait(80)
+    assert world.recorded(ev.AgentLost) == lost_by_now
+
+
 def test_a_stalled_disk_does_not_silence_an_agent_that_restarts_its_workers(start):
     world, faults = start()
     faults.stall_disk(world.team(1).job.hosts, 30)
@@ -222,6 +247,15 @@ def test_an_avoided_node_is_used_when_no_other_is_free(start):
     faults.power_off(world.team(1).job.hosts[0], 20)
     world.wait(1)
     world.wait_training(secs=120)
+
+
+def test_an_adopted_job_stops_avoiding_the_only_free_node_too(start):
+    world, faults = start(hosts=4, node_timeout_secs=10)
+    faults.fill_disk(30)
+    faults.power_off(world.team(1).job.hosts[0], 20)
+    world.wait(10)
+    faults.kill_runner()
+    world.wait_training(secs=180)
 
 
 def test_one_long_pause_does_not_blunt_the_hang_watchdog_for_ever(start, monkeypatch):
