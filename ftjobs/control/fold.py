@@ -159,7 +159,7 @@ def _apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
             silent = event.cause == "node-lost"
             detail = f"the agent on {host} {'fell silent' if silent else 'died'}"
             if _note_trouble(launch, Reason(event.cause, detail, event.at)) and silent:
-                launch.suspect_host = host
+                launch.suspect_host = None if event.never_heard else host
         case ev.LaunchRetired():
             launch.retired = Reason(event.cause, event.detail, event.at)
             group.starved |= event.cause == "requeued" and launch.may_exclude_hosts
@@ -227,6 +227,7 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
                 _note_dead(state, group, attempt, event.at)
         case ev.AttemptEnded():
             attempt.ended = True
+            _excuse_failed_rounds(state)
             if attempt.stopping and attempt.stopping.cause != "completed":
                 _note_dead(state, group, attempt, event.at)
     return True

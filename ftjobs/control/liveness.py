@@ -25,6 +25,8 @@ class Contact:
     # Its stream was closed, as opposed to having gone quiet.
     hung_up: bool = False
     vitals: Vitals | None = None
+    # Only an earlier runner has heard it, and may have told it to leave with no record of that.
+    inherited: bool = False
     # When the latest probe was ordered, the latest that reached it, and the latest that did not.
     probed_at: float = 0.0
     reached_at: float = 0.0
@@ -87,9 +89,9 @@ class Liveness:
                 findings.events.append(ev.Notice(message=excuse[key]))
             else:
                 cause = "agent-died" if hung_up else "node-lost"
-                findings.events.append(
-                    ev.AgentLost(group=group, launch=launch, node=node, cause=cause)
-                )
+                loss = ev.AgentLost(group=group, launch=launch, node=node, cause=cause)
+                loss.never_heard = self.contacts[key].inherited or None
+                findings.events.append(loss)
         return findings
 
     def _is_lost(self, key: AgentKey, now: float, polled_from: float, findings: Findings) -> bool:

@@ -204,6 +204,8 @@ class AgentLost(LaunchEvent):
     type: Literal["agent_lost"] = "agent_lost"
     node: int
     cause: Literal["node-lost", "agent-died"]
+    # It was gone before this runner started, so its node may be sound.
+    never_heard: bool | None = None
 
 
 class LaunchRetired(LaunchEvent):

@@ -71,8 +71,9 @@ class AgentHub:
         self.round_listeners: list[Callable[[wire.Round], None]] = []
         self.liveness = Liveness(self._state)
         self.contacts = self.liveness.contacts
+        first_contact_by = journal.now() + _FIRST_CONTACT_SECS
         self.contacts |= {
-            (launch.group, launch.number, node): Contact(journal.now() + _FIRST_CONTACT_SECS)
+            (launch.group, launch.number, node): Contact(first_contact_by, inherited=True)
             for launch in self._state.launches()
             for node in launch.hosts
         }

@@ -151,6 +151,28 @@ def test_a_runner_adopts_what_a_full_disk_kept_from_the_history(start, change):
     world.stop()
 
 
+def test_a_node_is_not_avoided_because_a_dead_runner_sent_its_agent_away(start):
+    world, faults = start(nodes=2)
+    faults.fill_disk(5)
+    faults.upset_scheduler("cancels fail", 60)
+    faults.freeze(world.team(2).job.hosts[1], 60)  # which keeps the job from ending
+    faults.scale(2)
+    world.wait(1)
+    faults.kill_runner()
+    world.wait(55)
+    assert world.recorded(ev.AgentLost) and not world.runner.state.bad_hosts
+
+
+def test_rounds_that_failed_for_a_dead_attempt_are_not_held_against_the_next(start):
+    world, faults = start(groups=2, nodes=2, step_secs=1)
+    faults.freeze(LOGIN, 25)
+    world.wait(2)
+    faults.crash(world.team(1), rank=1)
+    world.wait(25)
+    world.wait_training()
+    assert [event.cause for event in world.recorded(ev.AttemptStopping)] == ["crashed"]
+
+
 def test_a_detached_runner_outwaits_a_full_disk(start):
     world, faults = start(detached=True)
     world.attended = False
