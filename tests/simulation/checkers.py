@@ -110,8 +110,11 @@ class Checkers:
         """It cannot guard steps that never reached the disk, until an agent tells it of them."""
         self._recorded_step = min(self._recorded_step, runner.state.step)
         # Nor can it know of progress that would have restored a group's budget.
+        alive = {team.group for team in self._world.training.live_teams()}
         for number, group in runner.state.groups.items():
-            self._script_failures[number] = max(self._script_failures[number], group.strikes)
+            has_died_since = bool(group.attempt and group.attempt.running and number not in alive)
+            known = group.strikes + has_died_since
+            self._script_failures[number] = max(self._script_failures[number], known)
 
     def recorded(self, event):
         """A runner has applied this event to its state."""
