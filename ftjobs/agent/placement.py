@@ -91,6 +91,7 @@ class Placement:
         config = self.config
         return messages.HookSettings(
             assist=config.recovery.assist,
+            finish_step=config.recovery.finish_step,
             verify_every=config.verify_every if config.verify else None,
             hang_timeout_secs=config.recovery.hang_timeout_secs,
             host=addresses.in_url(self.host) if config.network.interface else None,

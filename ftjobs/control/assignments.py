@@ -45,4 +45,10 @@ def current_facts(state: RunState, now: float | None = None) -> Facts:
             for group, (attempt, at) in state.dead.items()
             if now is None or now - at < _RECENT_SECS
         },
+        left_behind={
+            number: left.quorum_id
+            for number, group in state.groups.items()
+            if group.attempt and (left := group.attempt.left_behind)
+            if group.attempt.is_away or (now and now - left.at < _RECENT_SECS)
+        },
     )

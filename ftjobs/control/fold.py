@@ -36,7 +36,8 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
     if event.step <= state.step and event.quorum_id < state.quorum_id:
         # An older quorum committed this step too. The report shows that, and the state ignores it.
         return
-    if event.quorum_id == state.quorum_id and event.step == state.step + 1:
+    is_next = event.quorum_id == state.quorum_id and event.step == state.step + 1
+    if is_next and state.left_behind_at <= state.step_at:
         secs, longest = event.at - state.step_at, state.longest_recent_gap
         if secs >= longest.secs or (
             event.at > longest.at + _GAP_MEMORY_SECS
@@ -187,6 +188,8 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
     match event:
         case ev.ServiceReady():
             attempt.address = event.address
+        case ev.HooksInstalled():
+            attempt.min_groups = event.min_replica_size
         case ev.StepOffered():
             attempt.offer, attempt.has_asked = event.step, True
             attempt.holds = 0 < state.step <= event.step
@@ -196,13 +199,21 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             attempt.joined, attempt.offer = True, None
         case ev.HealStarted():
             attempt.healing, attempt.holds, attempt.offer = True, False, None
-            attempt.heals += 1
+            attempt.heals, attempt.heal_started_at = attempt.heals + 1, event.at
+            _note_back(attempt, event.step)
+        case ev.StateFetched():
+            state.heal_secs = event.at - (attempt.heal_started_at or event.at)
+        case ev.LeftBehind():
+            attempt.left_behind, attempt.is_away, attempt.healing = event, True, False
+            attempt.lags, state.left_behind_at = attempt.recent_lags(state.step) + 1, event.at
+            _excuse_failed_rounds(state)
         case ev.RoundsFailing():
             return _note_error(state, attempt, event)
         case ev.StateHeld():
             attempt.committed = attempt.holds = True
             attempt.healing, attempt.offer = False, None
             attempt.heals, attempt.error = 0, ""
+            _note_back(attempt, event.step)
         case ev.HangDetected():
             attempt.trouble = attempt.trouble or Reason(event.cause, event.detail, event.at)
         case ev.WorkerFailed():
@@ -231,6 +242,11 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             if attempt.stopping and attempt.stopping.cause != "completed":
                 _note_dead(state, group, attempt, event.at)
     return True
+
+
+def _note_back(attempt: Attempt, step: int) -> None:
+    if attempt.is_away:
+        attempt.is_away, attempt.back_at_step = False, step
 
 
 def _note_agent(state: RunState, launch: Launch, event: ev.AgentConnected) -> None:

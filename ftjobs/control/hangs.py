@@ -59,7 +59,7 @@ class HangWatchdog:
 
 
 def _is_to_blame(attempt: Attempt, vitals: Vitals, someone_waits: bool) -> bool:
-    left_behind = attempt.committed and not attempt.holds
+    left_behind = attempt.is_away or (attempt.committed and not attempt.holds)
     if vitals.state == "running":
         return someone_waits or left_behind
     return vitals.state == "silent" or (vitals.state == "blocked" and left_behind)

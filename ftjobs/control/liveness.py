@@ -97,8 +97,6 @@ class Liveness:
     def _is_lost(self, key: AgentKey, now: float, polled_from: float, findings: Findings) -> bool:
         contact, seen_at = self.contacts[key], self._seen_at(key)
         is_overdue = now - seen_at > self._patience(key)
-        if contact.hung_up:  # its node's last words reached the runner, so neither is cut off
-            return is_overdue
         if contact.doubted_at <= seen_at:
             contact.doubted_at = now
         if contact.confirmed_at <= contact.doubted_at:

@@ -66,6 +66,8 @@ def _narrate(event: ev.Event) -> str | None:
             return event.detail
         case ev.WorkerFailed():
             return event.detail + _last_error(event.log_tail)
+        case ev.LeftBehind():
+            return f"left behind: {event.detail}"
         case ev.HangDetected():
             return event.detail
         case ev.AttemptStopping(cause="completed"):

@@ -46,7 +46,8 @@ class RoundMerger:
                 members=report.members if quorum_id != state.quorum_id else None,
             )
         is_current = quorum_id == state.quorum_id or step >= state.step
-        if is_current and not (attempt.holds and attempt.committed and attempt.offer is None):
+        is_known = attempt.holds and attempt.committed and attempt.offer is None
+        if is_current and (attempt.is_away or not is_known):
             yield ev.StateHeld(at=report.at, group=report.group, attempt=report.attempt, step=step)
 
 

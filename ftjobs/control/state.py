@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ftjobs.model.causes import Cause
-from ftjobs.model.events import FIRST_RELEASE, LIGHTHOUSE, GroupRanges, RunCreated, RunEnding
+from ftjobs.model.events import (
+    FIRST_RELEASE,
+    LIGHTHOUSE,
+    GroupRanges,
+    LeftBehind,
+    RunCreated,
+    RunEnding,
+)
+
+_LAG_MEMORY_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -72,12 +81,21 @@ class Attempt:
     has_asked: bool = False
     joined: bool = False
     healing: bool = False
+    heal_started_at: float | None = None
     # Heals begun since its last commit, and since any attempt was last stopped.
     heals: int = 0
     # Why its rounds fail, while it has no state.
     error: str = ""
     committed: bool = False
     holds: bool = False
+    # The script's own minimum of groups for a step.
+    min_groups: int = 1
+    # The latest time that it was left behind, and whether it has yet to come back from that.
+    left_behind: LeftBehind | None = None
+    is_away: bool = False
+    # Times in a row that it was left behind soon after a return, and the step of its last return.
+    lags: int = 0
+    back_at_step: int = 0
     trouble: Reason | None = None
     stopping: Reason | None = None
     exited: set[int] = field(default_factory=set)
@@ -87,6 +105,9 @@ class Attempt:
     @property
     def running(self) -> bool:
         return self.stopping is None
+
+    def recent_lags(self, step: int) -> int:
+        return self.lags if step - self.back_at_step < _LAG_MEMORY_STEPS else 0
 
 
 @dataclass
@@ -177,6 +198,9 @@ class RunState:
     quorum_id: int = -1
     members: GroupRanges = field(default_factory=list)
     longest_recent_gap: Gap = Gap()
+    left_behind_at: float = 0.0
+    # How long the latest heal took to fetch.
+    heal_secs: float = 0.0
     failed_rounds: FailedRounds = field(default_factory=FailedRounds)
     failures: int = 0
     rollbacks: int = 0

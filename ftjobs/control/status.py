@@ -83,6 +83,9 @@ def _group_state(state: RunState, group: Group) -> tuple[Any, str]:
     if attempt and attempt.running:
         if group.number == LIGHTHOUSE:
             return ("ready" if attempt.address else "starting"), ""
+        if attempt.is_away and (left := attempt.left_behind):
+            secs = max(0, state.step_at - left.at)
+            return "behind", f"left behind at step {left.step}, for {secs:.0f} s now: {left.detail}"
         if attempt.holds and attempt.committed:
             return "training", ""
         if attempt.healing and attempt.offer is None:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHan
 
 from ftjobs.model import events
 from ftjobs.model.config import Recovery
+from ftjobs.model.worker_messages import Regroup
 
 # A floor above every step: relays ask for no quorum while groups gather or a rollback is decided.
 HOLD = 1 << 62
@@ -51,6 +52,8 @@ class Interrupt(events.AttemptEvent):
 
     type: Literal["interrupt"] = "interrupt"
     quorum_id: int
+    regroup: Regroup | None = None
+    left_out: bool = False
     # Agents of release 0.1 send and need this, and a newer runner can take over their run.
     peers: tuple[str, ...] = ()
 
@@ -117,6 +120,17 @@ class Hello(BaseModel):
         return self.group, self.launch, self.node
 
 
+class Pace(BaseModel):
+    """What it takes to tell which rank keeps the others waiting."""
+
+    # For each rank that does not wait in torchft, how long it has not.
+    lags: dict[int, float]
+    silent: list[int] = []
+    pause_secs: float
+    # The group's latest quorum. Only its first node knows it.
+    quorum_id: int = -1
+
+
 class Vitals(BaseModel):
     """A node's ranks as the hang watchdog sees them. `rank` is the likeliest culprit."""
 
@@ -127,6 +141,8 @@ class Vitals(BaseModel):
     state: Literal["running", "silent", "blocked", "queueing"]
     # Some rank here waits for others.
     waiting: bool
+    # None until every rank's hooks report.
+    pace: Pace | None = None
 
 
 class Update(BaseModel):
@@ -177,6 +193,8 @@ class Facts(BaseModel):
     floor: int = 0
     # Group to its latest dead attempt. Relays add these to what they were told before.
     dead: dict[int, int] = {}
+    # Group to the quorum that goes on without it.
+    left_behind: dict[int, int] = {}
 
 
 class Ack(BaseModel):

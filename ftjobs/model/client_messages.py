@@ -16,6 +16,7 @@ class GroupStatus(BaseModel):
         "joining",
         "healing",
         "training",
+        "behind",
         "ready",
         "stopping",
         "restarting",

@@ -182,6 +182,10 @@ class Recovery(Section):
     """Go on from step 0 when every group is lost and no checkpoint is offered."""
     assist: bool = True
     """Off: torchft's recovery paths run untouched."""
+    finish_step: bool | None = None
+    """Survivors finish a step without a member that is gone. Unset: on for Gloo, off for NCCL."""
+    leave_behind_secs: Seconds | None = None
+    """How long the others wait for a laggard. Unset: from the run's own step and heal times."""
     warm_start: bool = True
     """Off: every attempt is a fresh interpreter."""
     preload: list[ModuleName] = []

@@ -244,6 +244,7 @@ class HooksInstalled(AttemptEvent):
     type: Literal["hooks_installed"] = "hooks_installed"
     hooks: list[str]
     versions: dict[str, str]
+    min_replica_size: int = 1
 
 
 class StepOffered(AttemptEvent):
@@ -291,6 +292,25 @@ class StateHeld(AttemptEvent):
 
     type: Literal["state_held"] = "state_held"
     step: int
+
+
+class LeftBehind(AttemptEvent):
+    """The others have waited for `rank` long enough, and go on with `step` without its group.
+
+    The attempt is not stopped. It is back at its next HealStarted or StateHeld.
+    """
+
+    type: Literal["left_behind"] = "left_behind"
+    step: int
+    quorum_id: int
+    rank: int
+    lag_secs: float
+    silent: bool = False
+
+    @property
+    def detail(self) -> str:
+        how = "was silent" if self.silent else "kept the others waiting"
+        return f"rank {self.rank} {how} for {self.lag_secs:.1f} s"
 
 
 class HangDetected(AttemptEvent):
@@ -459,6 +479,7 @@ Event = Annotated[
     | StateFetched
     | RoundsFailing
     | StateHeld
+    | LeftBehind
     | HangDetected
     | WorkerFailed
     | AttemptStopping

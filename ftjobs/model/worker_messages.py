@@ -11,6 +11,7 @@ from typing import get_args
 @dataclass(frozen=True)
 class HookSettings:
     assist: bool
+    finish_step: bool | None
     verify_every: int | None
     hang_timeout_secs: float
     # The address of `network.interface`, as written in a URL.
@@ -29,6 +30,7 @@ class Listening:
 class Hooked:
     hooks: list[str]
     versions: dict[str, str]
+    min_replica_size: int = 1
 
 
 @dataclass
@@ -36,6 +38,10 @@ class Pulse:
     idle_secs: float
     # It is in a torchft call that waits for other ranks.
     waiting: bool
+    # How long it has been busy in the script, not counting while its quorum or heal was under way.
+    lag_secs: float = 0.0
+    # The longest that it has lately taken between two of torchft's calls, or inside one.
+    pause_secs: float = 0.0
 
 
 @dataclass
@@ -86,8 +92,27 @@ class Failing:
 
 
 @dataclass
+class Regroup:
+    """The survivors are to finish the round that began at `step`, and meet in `store`."""
+
+    step: int
+    store: str
+    gone: list[int]
+    # How many survive, and this group's place among them.
+    size: int
+    position: int
+
+
+@dataclass
 class GiveUpQuorum:
     quorum_id: int
+    regroup: Regroup | None = None
+    # This group is one of those that the others go on without.
+    left_out: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.regroup, dict):  # as it comes from JSON
+            self.regroup = Regroup(**self.regroup)
 
 
 @dataclass
@@ -120,7 +145,7 @@ _BY_NAME = {kind.__name__: kind for kind in get_args(FromWorker | ToWorker)}
 
 
 def encode(rank: int, message: FromWorker | ToWorker) -> bytes:
-    return json.dumps([rank, type(message).__name__, vars(message)]).encode() + b"\n"
+    return json.dumps([rank, type(message).__name__, vars(message)], default=vars).encode() + b"\n"
 
 
 def decode(line: bytes) -> tuple[int, FromWorker | ToWorker]:

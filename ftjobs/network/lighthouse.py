@@ -19,6 +19,7 @@ _SCALARS = {"string": _Field.TYPE_STRING, "int64": _Field.TYPE_INT64}
 _MESSAGES = {
     "Member": [
         (1, "string", "replica_id"),
+        (3, "string", "store_address"),
         (4, "int64", "step"),
         (7, "string", "data"),
         (8, "int64", "commit_failures"),

@@ -10,7 +10,7 @@ from ftjobs.model.errors import UsageError
 from ftjobs.model.faults import FAULTS
 from ftjobs.punisher.schedule import Strike
 
-_RUNNING = ("starting", "joining", "healing", "training")
+_RUNNING = ("starting", "joining", "healing", "training", "behind")
 
 
 @dataclass(frozen=True)

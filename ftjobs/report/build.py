@@ -9,7 +9,7 @@ from ftjobs.model.platforms import shares_one_machine
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.heals import describe_heals
-from ftjobs.report.incidents import describe, figures_by_fault, undelivered
+from ftjobs.report.incidents import describe, figures_by_fault, find_absences, undelivered
 from ftjobs.report.ledger import Ledger
 from ftjobs.report.model import Report, Span, Timeline
 from ftjobs.report.outages import Outage, find_outages
@@ -73,7 +73,9 @@ class _Run:
         header, commits, ledger = self._header, self._commits, self._ledger
         origin = header.at
         outages = find_outages(ledger, commits, self._last_at)
-        progress = Progress(commits, self._requested, (outage.window for outage in outages))
+        absences = find_absences(ledger, origin, self._last_at)
+        waits = [(left.at - left.lag_secs, left.at) for left in ledger.left_behind()]
+        progress = Progress(commits, self._requested, [*(o.window for o in outages), *waits])
         incidents = [
             describe(outage, number, origin, self._stall(outage, progress))
             for number, outage in enumerate(outages, 1)
@@ -96,6 +98,7 @@ class _Run:
             stall_secs=_rounded(progress.total_stall(), 3),
             incidents=incidents,
             heals=describe_heals(self._transfers, origin),
+            left_behind=absences,
             faults=figures_by_fault(ledger.faults.values(), incidents),
             undelivered_faults=undelivered(ledger.faults.values(), outages, origin),
             versions={name: ", ".join(sorted(seen)) for name, seen in self._versions.items()},
@@ -132,6 +135,8 @@ class _Run:
                     up_at = end if up_at is None else up_at
                     yield Span(group, "starting", life.started_at, up_at)
                     yield Span(group, "up", up_at, end)
+                    for lag in life.lags:
+                        yield Span(group, "disturbed", lag.left.at, lag.back_at or end)
         for outage in outages:
             restarted = outage.hits[0].cause != "fault"
             for phase, start, end in outage.spans:

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ftjobs.model.events import FaultKind
-from ftjobs.report.ledger import Fault
+from ftjobs.report.ledger import Fault, Ledger
 from ftjobs.report.model import (
     PHASES,
+    Absence,
     FaultFigures,
     Incident,
     Percentiles,
@@ -43,6 +44,23 @@ def describe(outage: Outage, number: int, origin: float, stall: float | None) ->
         log_tail=first.log_tail,
         setbacks=later,
     )
+
+
+def find_absences(ledger: Ledger, origin: float, last_at: float) -> list[Absence]:
+    absences = [
+        Absence(
+            at_secs=round(lag.left.at - origin, 3),
+            group=lag.left.group,
+            step=lag.left.step,
+            detail=lag.left.detail,
+            secs=round((lag.back_at or (life.stop.at if life.stop else last_at)) - lag.left.at, 3),
+            came_back=lag.back_at is not None,
+        )
+        for lives in ledger.lives.values()
+        for life in lives
+        for lag in life.lags
+    ]
+    return sorted(absences, key=lambda absence: absence.at_secs)
 
 
 def undelivered(

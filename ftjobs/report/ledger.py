@@ -40,6 +40,12 @@ class Stop:
 
 
 @dataclass
+class Lag:
+    left: ev.LeftBehind
+    back_at: float | None = None
+
+
+@dataclass
 class Life:
     """One attempt. Without `started_at`, it is a wait for an attempt that never started."""
 
@@ -57,6 +63,7 @@ class Life:
     steps_lost: int = 0
     faults: list[Fault] = field(default_factory=list)
     heals: list[ev.HealStarted | ev.StateHeld] = field(default_factory=list)
+    lags: list[Lag] = field(default_factory=list)
 
     def observe(self, at: float) -> None:
         self.observed_at = at if self.observed_at is None else min(self.observed_at, at)
@@ -111,6 +118,9 @@ class Ledger:
         if self._last_holder_stopped:
             self._last_holder_stopped.steps_lost += steps_lost
 
+    def left_behind(self) -> list[ev.LeftBehind]:
+        return [lag.left for lives in self.lives.values() for life in lives for lag in life.lags]
+
     def close(self) -> None:
         for group in list(self._faults_between_attempts):
             self._end_wait(group, None)
@@ -134,8 +144,12 @@ class Ledger:
                 life.joined_at = event.at
             case ev.HealStarted():
                 life.heals.append(event)
+            case ev.LeftBehind():
+                life.lags.append(Lag(event))
             case ev.StateHeld():
                 life.heals.append(event)
+                for lag in life.lags:
+                    lag.back_at = lag.back_at or event.at
                 if life.held_at is None:
                     life.held_at = event.at
                     self._note_shared_hosts(life.launch.hosts)

@@ -68,6 +68,18 @@ class Heal(BaseModel):
     bytes_per_sec: int | None
 
 
+class Absence(BaseModel):
+    """A time that the other groups went on without one that kept them waiting."""
+
+    at_secs: float
+    group: int
+    step: int
+    detail: str
+    # Until it was back, or was stopped, or the history ends.
+    secs: float
+    came_back: bool
+
+
 class Percentiles(BaseModel):
     p50: float
     p90: float
@@ -133,6 +145,7 @@ class Report(BaseModel):
     stall_secs: float | None
     incidents: list[Incident]
     heals: list[Heal]
+    left_behind: list[Absence] = []
     faults: dict[FaultKind, FaultFigures]
     undelivered_faults: list[UndeliveredFault]
     versions: dict[str, str]

@@ -9,6 +9,7 @@ from ftjobs.report.incidents import percentiles
 from ftjobs.report.model import PHASES, Report
 
 _MAX_INCIDENTS = 30
+_MAX_ABSENCES = 20
 _MAX_SETBACKS = 5
 _MAX_UNDELIVERED = 20
 
@@ -37,6 +38,7 @@ def render_page(report: Report) -> str:
     return environment.get_template("page.html.j2").render(
         report=report,
         incidents=shown,
+        absences=wording.absences(report, _MAX_ABSENCES),
         tally=wording.incident_tally(report),
         software=wording.software(report),
         recovery_secs=percentiles(incident.total_secs for incident in report.incidents),

@@ -8,6 +8,7 @@ from ftjobs.report.model import Incident, Percentiles, Report
 from ftjobs.report.wording import counted, duration, percent
 
 _MAX_INCIDENTS = 12
+_MAX_ABSENCES = 5
 _MAX_MISSED_REASONS = 5
 _LOG_LINES = 3
 _LINE_WIDTH = 160
@@ -16,7 +17,15 @@ _LINE_WIDTH = 160
 def render_text(report: Report) -> str:
     verdict = f"Verdict: {report.verdict.result.upper()}: {report.verdict.reason}"
     warnings = [f"Warning: {warning}" for warning in report.warnings]
-    sections = [_summary(report), _incidents(report), _faults(report), warnings, [verdict]]
+    absences = wording.absences(report, _MAX_ABSENCES)
+    sections = [
+        _summary(report),
+        _incidents(report),
+        absences,
+        _faults(report),
+        warnings,
+        [verdict],
+    ]
     return "\n\n".join(
         "\n".join(printable(line, keep="") for line in lines) for lines in sections if lines
     )

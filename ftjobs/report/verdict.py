@@ -47,6 +47,7 @@ def _heal_loop(ledger: Ledger, outages: list[Outage]) -> Verdict | None:
     # it would excuse the very loop that this looks for.
     windows = [(hit.at, hit.until) for outage in outages for hit in outage.hits]
     windows += [(outage.end, outage.end) for outage in outages if outage.result == "recovered"]
+    windows += [(left.at, left.at) for left in ledger.left_behind()]
     windows.sort()
     starts = [start for start, _ in windows]
     reach = list(accumulate((end for _, end in windows), max))

@@ -7,7 +7,7 @@ from rich import filesize
 
 from ftjobs.model.events import group_label
 from ftjobs.model.terminal import printable
-from ftjobs.report.model import Heal, Incident, Report
+from ftjobs.report.model import Absence, Heal, Incident, Report
 
 
 def log_lines(log_tail: str) -> list[str]:
@@ -55,6 +55,23 @@ def heals_during(incident: Incident, report: Report) -> list[Heal]:
 def heal_tally(report: Report) -> str:
     median = sorted(report.heals, key=lambda heal: heal.secs)[(len(report.heals) - 1) // 2]
     return f"{len(report.heals):,}; the median took {transfer(median)}"
+
+
+def absences(report: Report, limit: int) -> list[str]:
+    """The longest, in order of time."""
+    longest = sorted(report.left_behind, key=lambda absence: -absence.secs)[:limit]
+    lines = list(map(_absence, sorted(longest, key=lambda absence: absence.at_secs)))
+    if len(report.left_behind) > limit:
+        lines.append(f"The JSON report has all {len(report.left_behind):,} times.")
+    return lines
+
+
+def _absence(absence: Absence) -> str:
+    return (
+        f"Left behind: {target(absence.group)} at step {absence.step:,}, for "
+        f"{duration(absence.secs)}{'' if absence.came_back else ', and it did not come back'}: "
+        f"{absence.detail}"
+    )
 
 
 def recovery(incident: Incident) -> str:

@@ -29,6 +29,7 @@ _CHANGES_FACTS = (
     ev.GroupsGathered,
     ev.AttemptStopping,
     ev.AttemptEnded,
+    ev.LeftBehind,
     ev.RollbackStarted,
     ev.RollbackEnded,
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ftjobs import __version__
-from ftjobs.control import fold
+from ftjobs.control import fold, laggards
 from ftjobs.control.hangs import Hang, HangWatchdog
 from ftjobs.control.journal import Journal
 from ftjobs.control.status import describe, releases_differ
@@ -145,7 +145,10 @@ class Runner:
         for witness, probe in findings.probes:
             self._hub.send_to(witness, probe)
         self._launcher.wake(poll_now=findings.needs_poll)
-        if hang := self._hangs.check(self.state, self._hub.liveness.fresh_vitals(now), now):
+        vitals = list(self._hub.liveness.fresh_vitals(now))
+        for laggard in laggards.find(self.state, vitals):
+            self.journal.record(laggard)
+        if hang := self._hangs.check(self.state, vitals, now):
             self._act_on(hang)
         if error := self._history.error:
             self.journal.record(ev.Notice(message=f"the history is behind: {error.strerror}"))

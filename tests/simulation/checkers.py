@@ -127,6 +127,13 @@ class Checkers:
                 self._rolled_back = True
             case ev.AttemptStopping():
                 self._check_stop(event)
+            case ev.LeftBehind():
+                team = self._world.team(event.group)
+                self.require(
+                    not team or team.attempt != event.attempt or self._has_excuse(team),
+                    "no healthy group left behind",
+                    f"{ev.group_label(event.group)}: {event.detail}",
+                )
             case ev.LaunchRetired(avoid_host=str(host)):
                 job = self._world.job_of(event.group, event.launch)
                 self.require(

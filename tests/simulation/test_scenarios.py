@@ -292,6 +292,24 @@ def test_one_long_pause_does_not_blunt_the_hang_watchdog_for_ever(start, monkeyp
     assert restarted(world) == [1]
 
 
+@pytest.mark.parametrize("step_secs", [1, 10])
+def test_the_others_train_on_while_a_hung_group_awaits_its_timeout(start, step_secs):
+    world, faults = start(step_secs=step_secs)
+    world.wait(3 * step_secs)
+    faults.hang(world.team(1))
+    step = world.checkers.step
+    world.wait_until(lambda: world.checkers.step > step + 2, "training", secs=10 + 9 * step_secs)
+    assert (status(world).groups[1].state, restarted(world)) == ("behind", [])
+    world.wait_until(lambda: restarted(world) == [1], "the hang timeout", secs=400)
+
+
+def test_a_group_that_min_replicas_needs_is_waited_for(start):
+    world, faults = start(min_replicas=3)
+    faults.hang(world.team(1))
+    world.wait(30)
+    assert not world.recorded(ev.LeftBehind)
+
+
 def test_a_fault_that_the_script_catches_does_not_block_the_punisher(start):
     world, _ = start()
     for _ in range(2):

@@ -35,6 +35,8 @@ class Team:
     committed: bool = False
     active_at: float = 0.0
     waiting: bool = False
+    # The longest stretch of work in each of its last rounds.
+    pauses: list = field(default_factory=lambda: [0.0])
     given_up_quorum: int = -1
     hung: bool = False
     # A fault has struck it, or a runner has given a good reason to stop it.
@@ -167,7 +169,10 @@ class Training:
             training.add_done_callback(lambda task: task.cancelled() or task.result())
         while True:
             waiting = team.waiting or (team.hung and rank > 0)
-            links.tell(rank, messages.Pulse(loop.now - team.active_at, waiting))
+            idle_secs, pause_secs = loop.now - team.active_at, max(team.pauses[-3:])
+            links.tell(
+                rank, messages.Pulse(idle_secs, waiting, idle_secs * (not waiting), pause_secs)
+            )
             if rank == 0:
                 with contextlib.suppress(grpc.aio.AioRpcError):
                     await relay.unary_unary(protocol.HEARTBEAT)(b"")
@@ -197,6 +202,7 @@ class Training:
             self._set_waiting(team, True)
             committed = await self._reduce(team, quorum.quorum_id, list(steps), best + 1)
             failures = 0 if committed else failures + 1
+            team.pauses = [*team.pauses[-2:], 0.0]
             if failures > 1 and failures.bit_count() == 1:
                 links.tell(0, messages.RoundsFail(f"round {number} failed"))
             ahead = sum(step == best for step in steps.values())
@@ -204,6 +210,8 @@ class Training:
             await asyncio.sleep(0)
 
     def _set_waiting(self, team, waiting):
+        if not team.waiting:
+            team.pauses[-1] = max(team.pauses[-1], self._loop.now - team.active_at)
         team.waiting, team.active_at = waiting, self._loop.now
 
     async def _reduce(self, team, quorum_id, members, step):

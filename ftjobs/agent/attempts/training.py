@@ -58,7 +58,7 @@ class TrainingAttempt(Attempt):
             self.relay.learn(facts)
 
     def interrupt(self, order: wire.Interrupt) -> None:
-        self.links.broadcast(messages.GiveUpQuorum(order.quorum_id))
+        self.links.broadcast(messages.GiveUpQuorum(order.quorum_id, order.regroup, order.left_out))
 
     def in_use(self) -> bool:
         return bool(self.workers) and not self.exited
@@ -68,10 +68,11 @@ class TrainingAttempt(Attempt):
         if not self.stopping:
             live = {r: v for r, v in self._vitals.items() if not self.workers[r].exit.done()}
             for rank in live.values():
-                if self.relay and rank.pulse_at is None:  # without hooks, quorums are all we see
+                if self.relay and rank.pulse is None:  # without hooks, quorums are all we see
                     rank.active_at = max(rank.active_at, self.relay.granted_at)
             queueing = self.relay is None or self.relay.asking or self._rounds.healing
-            self._last_vitals = vitals.summarise(self.number, live, queueing)
+            quorum_id = self._rounds.quorum_id
+            self._last_vitals = vitals.summarise(self.number, live, queueing, quorum_id)
         return self._last_vitals
 
     async def start(self) -> None:
@@ -142,7 +143,7 @@ class TrainingAttempt(Attempt):
     def handle_message(self, rank: int, message: object) -> None:
         match message:
             case messages.Pulse() if rank in self._vitals:
-                self._vitals[rank].note_pulse(message.idle_secs, message.waiting)
+                self._vitals[rank].note_pulse(message)
             case messages.RoundEnded():
                 self._rounds.round_ended(message)
             case messages.RoundsFail():
@@ -177,7 +178,10 @@ class TrainingAttempt(Attempt):
         # ids.
         aliased = place.config.recovery.assist and not place.config.lighthouse.address
         alias = apps.job_name(place.run.run_id, place.group, place.launch) if aliased else None
-        return Relay(tag, alias, self._rounds)
+        tag.regroups = (
+            place.config.recovery.assist and place.config.recovery.finish_step is not False
+        )
+        return Relay(tag, alias, self._rounds, place.config.min_replicas)
 
     async def _start_timers(self) -> dict[str, str]:
         env = {**os.environ, **self.place.config.env}
@@ -190,8 +194,8 @@ class TrainingAttempt(Attempt):
         await self.start_service("watchdog", ports=[0], file=self._timer_file, run_id=run_id)
         return {_TIMER_FILE: self._timer_file}
 
-    def _give_up_quorum(self, quorum_id: int) -> None:
-        order = wire.Interrupt(**self.whose, quorum_id=quorum_id)
+    def _give_up_quorum(self, given_up: messages.GiveUpQuorum) -> None:
+        order = wire.Interrupt(**self.whose, **vars(given_up))
         self.interrupt(order)
         if self.place.config.nodes > 1:
             self.report(order)

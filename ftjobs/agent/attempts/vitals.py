@@ -7,7 +7,8 @@ from typing import Literal
 
 import psutil
 
-from ftjobs.model.agent_messages import Vitals
+from ftjobs.model.agent_messages import Pace, Vitals
+from ftjobs.model.worker_messages import Pulse
 
 _SILENT_SECS = 2
 _SAMPLE_SECS = 0.5
@@ -22,22 +23,21 @@ class RankVitals:
     pid: int
     active_at: float
     # None until the hooks report, and for ever under --no-python.
-    pulse_at: float | None = None
-    waiting: bool = False
+    pulse: Pulse | None = None
+    pulse_at: float = 0.0
     _sample: tuple[float, int] | None = None
 
-    def note_pulse(self, idle_secs: float, waiting: bool) -> None:
-        self.pulse_at = time.monotonic()
-        self.active_at = max(self.active_at, self.pulse_at - idle_secs)
-        self.waiting = waiting
+    def note_pulse(self, pulse: Pulse) -> None:
+        self.pulse, self.pulse_at = pulse, time.monotonic()
+        self.active_at = max(self.active_at, self.pulse_at - pulse.idle_secs)
 
     def state(self, now: float, queueing: bool) -> State:
         """`queueing` says that the group waits for a quorum or heals, so its waits are expected."""
-        if self.pulse_at is None:
+        if self.pulse is None:
             return "queueing" if queueing else "running"
         if now - self.pulse_at > _SILENT_SECS:
             return "silent"
-        if not self.waiting:
+        if not self.pulse.waiting:
             return "running"
         return "queueing" if queueing else "blocked"
 
@@ -53,7 +53,9 @@ class RankVitals:
                 self._sample = (now, written)
 
 
-def summarise(attempt: int, ranks: dict[int, RankVitals], queueing: bool) -> Vitals | None:
+def summarise(
+    attempt: int, ranks: dict[int, RankVitals], queueing: bool, quorum_id: int
+) -> Vitals | None:
     if not ranks:
         return None
     now = time.monotonic()
@@ -69,4 +71,21 @@ def summarise(attempt: int, ranks: dict[int, RankVitals], queueing: bool) -> Vit
         idle_secs=now - ranks[culprit].active_at,
         state=states[culprit],
         waiting=any(state in ("blocked", "queueing") for state in states.values()),
+        pace=_pace(ranks, states, now, quorum_id),
     )
+
+
+def _pace(
+    ranks: dict[int, RankVitals], states: dict[int, State], now: float, quorum_id: int
+) -> Pace | None:
+    pace = Pace(lags={}, silent=[], pause_secs=0, quorum_id=quorum_id)
+    for number, rank in ranks.items():
+        if rank.pulse is None:
+            return None
+        pace.pause_secs = max(pace.pause_secs, round(rank.pulse.pause_secs, 3))
+        if states[number] == "running":
+            pace.lags[number] = round(rank.pulse.lag_secs, 3)
+        elif states[number] == "silent":
+            pace.lags[number] = round(rank.pulse.lag_secs + now - rank.pulse_at, 3)
+            pace.silent.append(number)
+    return pace

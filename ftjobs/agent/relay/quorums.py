@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+
+from ftjobs.model.agent_messages import Facts
+from ftjobs.model.worker_messages import Regroup
 
 
 class Tag(BaseModel):
@@ -21,6 +23,12 @@ class Tag(BaseModel):
     replica_id: str
     # Unused, but a relay of release 0.1 in the same run takes a tag without it for a stranger's.
     addresses: list[str] = []
+    # Its ranks may finish a step without a member that is gone.
+    regroups: bool = False
+    # The latest step that it was to finish that way, and the groups that were gone.
+    finished_without: tuple[int, list[int]] | None = None
+    # The step of the latest heal that it was given.
+    healed_to: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Quorum:
     tags: list[Tag]
     # By replica id, in the order in which managers rank them.
     steps: dict[str, int]
+    stores: dict[str, str]
 
     @classmethod
     def restore(cls, message: Any, run_id: str, generation: int) -> Quorum:
@@ -44,10 +53,12 @@ class Quorum:
                 if tag.run_id == run_id:
                     tags.append(tag)
             names[name] = member.replica_id
+        _set_back_strays(message.participants, tags)
         # A new lighthouse counts from 1 again, and a manager reconfigures only for a new id.
         message.quorum_id |= generation << 32
         steps = sorted((member.replica_id, member.step) for member in message.participants)
-        return cls(message.quorum_id, names, tags, dict(steps))
+        stores = {member.replica_id: member.store_address for member in message.participants}
+        return cls(message.quorum_id, names, tags, dict(steps), stores)
 
     @property
     def best_step(self) -> int:
@@ -57,8 +68,24 @@ class Quorum:
     def floor(self) -> int:
         return max(tag.floor for tag in self.tags)
 
-    def holds_one_of(self, dead: Mapping[int, int]) -> bool:
-        return any(tag.attempt <= dead.get(tag.group, -1) for tag in self.tags)
+    def gone(self, facts: Facts) -> set[int]:
+        """Its groups that are dead, or were left behind in it."""
+        return {
+            tag.group
+            for tag in self.tags
+            if tag.attempt <= facts.dead.get(tag.group, -1)
+            or facts.left_behind.get(tag.group) == self.quorum_id
+        }
+
+    def regroup(self, group: int, gone: set[int], min_replicas: int) -> Regroup | None:
+        """How `group` is to finish this quorum's step without those, if it can."""
+        survivors = sorted((t.group, t.replica_id) for t in self.tags if t.group not in gone)
+        all_can = len(self.tags) == len(self.steps) and all(tag.regroups for tag in self.tags)
+        if group in gone or not all_can or len(survivors) < min_replicas:
+            return None
+        position = [number for number, _ in survivors].index(group)
+        store = self.stores[survivors[0][1]]
+        return Regroup(self.best_step, store, sorted(gone), len(survivors), position)
 
     def source_for(self, replica_id: str) -> int | None:
         """The group that rank 0 of this member heals from: torchft deals them out in turn."""
@@ -67,3 +94,18 @@ class Quorum:
         ahead = [name for name, step in self.steps.items() if step == best]
         source = ahead[behind.index(replica_id) % len(ahead)]
         return next((tag.group for tag in self.tags if tag.replica_id == source), None)
+
+
+def _set_back_strays(members: Any, tags: list[Tag]) -> None:
+    """Makes a group heal if it has a step that the others finished without it.
+
+    It may have committed that step by itself with other gradients, or have saved it before it died.
+    """
+    by_id = {member.replica_id: member for member in members}
+    for tag in tags:
+        step, gone = tag.finished_without or (-1, [])
+        if by_id[tag.replica_id].step != step:
+            continue
+        for other in tags:
+            if other.group in gone and by_id[other.replica_id].step == step != other.healed_to:
+                by_id[other.replica_id].step -= 1

@@ -22,7 +22,7 @@ class RoundWatcher:
         group: int,
         attempt: int,
         report: Callable[[Report], None],
-        interrupt: Callable[[int], None],
+        interrupt: Callable[[messages.GiveUpQuorum], None],
     ) -> None:
         self._whose: dict[str, Any] = {"group": group, "attempt": attempt}
         self._report = report
@@ -34,6 +34,10 @@ class RoundWatcher:
         self._failures = 0
         self.hooks_report_rounds = False
         self.healing = False
+
+    @property
+    def quorum_id(self) -> int:
+        return self._last.quorum_id if self._last else -1
 
     def asked(self, step: int) -> None:
         self.healing = False
@@ -64,8 +68,8 @@ class RoundWatcher:
             source = quorum.source_for(replica_id)
             self._report(events.HealStarted(**self._whose, step=quorum.best_step, source=source))
 
-    def doomed(self, quorum: Quorum) -> None:
-        self._interrupt(quorum.quorum_id)
+    def doomed(self, order: messages.GiveUpQuorum) -> None:
+        self._interrupt(order)
 
     def round_ended(self, ended: messages.RoundEnded) -> None:
         if ended.quorum_id not in self._members:

@@ -9,6 +9,7 @@ import grpc
 from ftjobs.agent.relay.lighthouse_client import HEARTBEAT_PATIENCE_SECS, LighthouseClient
 from ftjobs.agent.relay.quorums import Quorum, Tag
 from ftjobs.model.agent_messages import HOLD, Facts
+from ftjobs.model.worker_messages import GiveUpQuorum
 from ftjobs.network import lighthouse, rpc
 from ftjobs.network.addresses import LOOPBACK
 
@@ -26,7 +27,7 @@ class Observer(Protocol):
     def asked(self, step: int) -> None: ...
     def offered(self, step: int) -> None: ...
     def granted(self, quorum: Quorum, replica_id: str) -> None: ...
-    def doomed(self, quorum: Quorum) -> None: ...
+    def doomed(self, order: GiveUpQuorum) -> None: ...
 
 
 class Relay:
@@ -36,13 +37,14 @@ class Relay:
     dead one's heartbeat to expire. Without one, the manager's own id is passed on.
     """
 
-    def __init__(self, tag: Tag, alias: str | None, observer: Observer) -> None:
+    def __init__(self, tag: Tag, alias: str | None, observer: Observer, min_replicas: int) -> None:
+        self._min_replicas = min_replicas
         self._tag = tag
         self._alias = alias
         self._observer = observer
         self._lighthouse = LighthouseClient()
         self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
-        self._dead: dict[int, int] = {}
+        self._facts = Facts()
         self._released = asyncio.Event()
         self._has_asked = False
         self._asking_for: int | None = None
@@ -50,6 +52,9 @@ class Relay:
         self._last: Quorum | None = None
         # False once the last quorum's process group is known to be unusable.
         self._intact = False
+        self._gone: set[int] = set()
+        # The group was left behind, and has not asked for a quorum since.
+        self._is_away = False
         self._forming_until = 0.0
         self.granted_at = 0.0
 
@@ -75,7 +80,10 @@ class Relay:
 
     def learn(self, facts: Facts) -> None:
         self._tag.floor = facts.floor
-        self._dead = facts.dead
+        self._facts = facts
+        self._note_who_is_gone()
+        if self._last and self._last.quorum_id <= facts.left_behind.get(self._tag.group, -1):
+            self._is_away = not self.asking
         if facts.floor == HOLD:
             self._released.clear()
         else:
@@ -84,16 +92,17 @@ class Relay:
         self._offer_if_behind()
         # A lighthouse that dies as it announces a new quorum may not have told every member, and
         # the others would wait for those to connect.
-        half_told = facts.lighthouse is None and time.monotonic() < self._forming_until
-        if self._last and (half_told or self._last.holds_one_of(self._dead)):
+        if facts.lighthouse is None and time.monotonic() < self._forming_until:
             self._give_up_last_quorum()
 
     def partition(self, secs: float) -> None:
         self._lighthouse.cut(secs)
 
     async def _heartbeat(self, body: bytes, context: Any) -> bytes:
-        # The lighthouse waits for all who heartbeat, so a slow starter would block the survivors.
-        if self._has_asked and time.monotonic() - self._lighthouse.spoke_at > _HEARTBEAT_GAP_SECS:
+        # The lighthouse waits for all who heartbeat, so a slow starter or a laggard would block the
+        # others.
+        is_awaited = self._has_asked and not self._is_away
+        if is_awaited and time.monotonic() - self._lighthouse.spoke_at > _HEARTBEAT_GAP_SECS:
             self._lighthouse.heartbeat(self._alias or self._tag.replica_id)
         return b""
 
@@ -111,7 +120,7 @@ class Relay:
         self._asking_for = member.step
         self._observer.asked(member.step)
         self._offer_if_behind()
-        self._has_asked = True
+        self._has_asked, self._is_away = True, False
         try:
             while (response := await self._try_quorum(request)) is None:
                 # Others may have got the answer that we did not, and wait for us in a collective.
@@ -135,7 +144,7 @@ class Relay:
         self._lighthouse.stop_vouching()
         response = lighthouse.QuorumResponse.FromString(body)
         quorum = Quorum.restore(response.quorum, self._tag.run_id, generation)
-        if self._tag.replica_id not in quorum.steps or quorum.holds_one_of(self._dead):
+        if self._tag.replica_id not in quorum.steps or quorum.gone(self._facts):
             return None
         if quorum.best_step < max(quorum.floor, self._tag.floor):
             await asyncio.sleep(_WITHHELD_SECS)
@@ -143,7 +152,11 @@ class Relay:
         self.granted_at = time.monotonic()
         is_new = self._last is None or self._last.quorum_id != quorum.quorum_id
         self._forming_until = self.granted_at + _FORMING_SECS if is_new else 0.0
-        self._last, self._intact, self._offered = quorum, True, None
+        self._last, self._intact, self._offered, self._gone = quorum, True, None, set()
+        if quorum.steps[self._tag.replica_id] < quorum.best_step:
+            self._tag.healed_to = quorum.best_step
+        if self._tag.finished_without and self._tag.finished_without[0] != quorum.best_step:
+            self._tag.finished_without = None
         self._observer.granted(quorum, self._tag.replica_id)
         return bytes(response.SerializeToString())
 
@@ -155,15 +168,26 @@ class Relay:
             self._offered = step
             self._observer.offered(step)
 
+    def _note_who_is_gone(self) -> None:
+        """The first news lets the survivors finish their step. Later news makes them drop it."""
+        last, group = self._last, self._tag.group
+        if last is None or (gone := self._gone | last.gone(self._facts)) == self._gone:
+            return
+        regroup = last.regroup(group, gone, self._min_replicas) if self._intact else None
+        if regroup:
+            self._tag.finished_without = (regroup.step + 1, regroup.gone)
+        self._gone, self._intact = gone, False
+        self._observer.doomed(GiveUpQuorum(last.quorum_id, regroup, left_out=group in gone))
+
     def _give_up_last_quorum(self) -> None:
         if self._last and self._intact:
             self._intact = False
-            self._observer.doomed(self._last)
+            self._observer.doomed(GiveUpQuorum(self._last.quorum_id))
 
     def _neighbours(self) -> list[str]:
         if self._last is None:
             return []
-        gone = {t.replica_id for t in self._last.tags if t.attempt <= self._dead.get(t.group, -1)}
+        gone = {t.replica_id for t in self._last.tags if t.group in self._gone}
         names = [name for name, own_id in self._last.names.items() if own_id not in gone]
         own = self._alias or self._tag.replica_id
         start = names.index(own) if own in names else 0

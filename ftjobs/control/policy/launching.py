@@ -10,6 +10,8 @@ from ftjobs.model import events as ev
 _AVOID_HOST_SECS = 600
 _STARVED_SECS = 60
 _FAILURES_PER_LAUNCH = 3
+# By then an unheard holder has been found lost, or is alive and will be in the next quorum.
+_UNHEARD_SECS = 70
 
 
 def request(state: RunState, group: Group, now: float) -> ev.LaunchRequested:
@@ -61,9 +63,11 @@ def request_launches(state: RunState, now: float) -> Iterator[ev.Event]:
 def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
     idle = [group for group in state.groups.values() if not group.live_attempt]
     # Workers that are still stopping may yet write the checkpoint to go on from.
-    hold_groups = state.lighthouse()[0] is None or (
-        state.rolling_back
-        and any(g.live_attempt and not g.live_attempt.running for g in state.groups.values())
+    may_yet_save = state.rolling_back and any(
+        g.live_attempt and not g.live_attempt.running for g in state.groups.values()
+    )
+    hold_groups = bool(idle) and (
+        state.lighthouse()[0] is None or may_yet_save or _latest_step_is_unknown(state, now)
     )
     for group in idle:
         launch = group.launch
@@ -72,6 +76,13 @@ def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         if state.is_ready(launch) and state.is_wanted(group) and may_restart(state, group, now):
             number = group.attempt_count
             yield ev.AttemptStarted(group=group.number, launch=launch.number, attempt=number)
+
+
+def _latest_step_is_unknown(state: RunState, now: float) -> bool:
+    """While no holder is heard, new attempts could train from a checkpoint that is behind them."""
+    launches = [group.attempt.launch for group in state.holders() if group.attempt]
+    heard = any(0 in launch.connected for launch in launches)
+    return not heard and any(now - each.contact_changed_at < _UNHEARD_SECS for each in launches)
 
 
 def gather_groups(state: RunState, now: float) -> Iterator[ev.Event]:

@@ -27,10 +27,7 @@ class AbandonableWork(Work):
             return self._work.wait(timeout)
         while not self._work.is_completed():
             if self._is_lost():
-                # Destroying a group waits for its collectives, so another thread has to own it.
-                threading.Thread(
-                    target=self._outlast, args=[self._group.parent], daemon=True
-                ).start()
+                outlast(self._group.parent, [self._work])
                 raise ConnectionAbortedError("ftjobs: a member of this quorum is gone")
             with contextlib.suppress(RuntimeError):  # a real error is raised again below
                 self._work.wait(_CHECK_EVERY)
@@ -45,6 +42,13 @@ class AbandonableWork(Work):
     def block_current_stream(self) -> None:
         self._work.block_current_stream()
 
-    def _outlast(self, native_group: Any) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._work.wait()
+
+def outlast(native_group: Any, works: list[Work]) -> None:
+    """Destroying a group waits for its collectives, so another thread has to be its last owner."""
+
+    def wait(group: Any) -> None:
+        for work in works:
+            with contextlib.suppress(Exception):
+                work.wait()
+
+    threading.Thread(target=wait, args=[native_group], daemon=True).start()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from ftjobs.worker.hooks.doom import DoomedQuorums
@@ -11,6 +12,13 @@ T = TypeVar("T")
 # Ranks at work send a pulse twice a second, so this much silence means that none is.
 SILENCE_SECS = 10
 _LONGEST_POLL_SECS = 0.25
+
+
+def connect(address: str) -> Any:
+    from torch.distributed import TCPStore
+
+    host, _, port = address.rpartition(":")
+    return TCPStore(host.strip("[]"), int(port), timeout=timedelta(seconds=SILENCE_SECS))
 
 
 class Board:

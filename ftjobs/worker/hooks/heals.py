@@ -27,7 +27,7 @@ from typing import Any
 
 from ftjobs.worker.hooks import patching
 from ftjobs.worker.hooks.doom import DoomedQuorums
-from ftjobs.worker.hooks.heal_board import SILENCE_SECS, Board
+from ftjobs.worker.hooks.heal_board import Board, connect
 from ftjobs.worker.hooks.transfers import Transfers, over_http
 
 _PULSE_SECS = 0.5
@@ -48,6 +48,7 @@ class WholeHeals:
         self._patience_secs = patience_secs
         self._may_heal = True
         self._heal: _Heal | None = None
+        self._counters: dict[str, int] = {}
 
         transport = manager._checkpoint_transport
         if over_http(manager):
@@ -74,15 +75,18 @@ class WholeHeals:
         if self._heal:
             self._heal.wait_for_loads()
         self._heal, self._may_heal = None, options["allow_heal"]
-        counters = self._manager.state_dict()
         try:
             join(**options)
         finally:
             if self._heal:
-                self._finish(self._heal, counters)
+                self._finish(self._heal)
 
     def _ask_for_quorum(self, ask: Callable[..., Any], **request: Any) -> Any:
         quorum = ask(**request)
+        if quorum.heal and 0 < quorum.max_step == self._manager._step:
+            # The relay has set this group back. It must stay behind if the heal fails.
+            self._manager._step -= 1
+        self._counters = self._manager.state_dict()
         some_are_behind = quorum.max_world_size < quorum.replica_world_size
         first_sync = quorum.max_step == 0 and quorum.replica_world_size > 1 and request["init_sync"]
         if self._may_heal and (some_are_behind or first_sync):
@@ -104,7 +108,7 @@ class WholeHeals:
         self._heal.lacks_state = False
         return state
 
-    def _finish(self, heal: _Heal, counters: dict[str, int]) -> None:
+    def _finish(self, heal: _Heal) -> None:
         if heal.finish() or not heal.members.holds("loading"):
             return
         heal.members.release("loading")
@@ -112,7 +116,7 @@ class WholeHeals:
             # A group's step is that of the rank that asks last. So if this rank kept its shard,
             # the rank that got none could pass for healed and train on with stale weights.
             self._manager._pending_state_dict = None
-            self._manager.load_state_dict(counters)
+            self._manager.load_state_dict(self._counters)
             self._manager.report_error(RuntimeError("another rank of this group did not heal"))
 
     def _load(self, load: Callable[[], None]) -> None:
@@ -148,7 +152,7 @@ class _Heal:
         # The same-numbered ranks of all members, and then the ranks of this group.
         prefix = f"{quorum.quorum_id}/{quorum.max_step}/{manager._group_rank}"
         self.members = Board(
-            lambda: _connect(quorum.store_address), prefix, doomed, quorum.quorum_id
+            lambda: connect(quorum.store_address), prefix, doomed, quorum.quorum_id
         )
         self._group = Board(lambda: manager._store, f"heal/{next(_HEAL_NUMBERS)}", doomed, None)
         if quorum.recover_dst_replica_ranks:
@@ -215,10 +219,3 @@ class _Heal:
             if time.monotonic() - moved_at < self._patience_secs:
                 self.members.pulse()
                 self._group.pulse()
-
-
-def _connect(address: str) -> Any:
-    from torch.distributed import TCPStore
-
-    host, _, port = address.rpartition(":")
-    return TCPStore(host.strip("[]"), int(port), timeout=timedelta(seconds=SILENCE_SECS))

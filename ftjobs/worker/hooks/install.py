@@ -58,22 +58,33 @@ class _Hooks:
         names = []
         for name, attach in self._wanted().items():
             try:
-                attach(manager)
-                names.append(name)
+                if attach(manager) is not False:
+                    names.append(name)
             except (AttributeError, ImportError, TypeError) as error:
                 self._link.warn(f"the {name} hook does not fit this torchft, and is off: {error}")
-        self._link.send(messages.Hooked(names, _versions()))
+        self._link.send(
+            messages.Hooked(names, _versions(), getattr(manager, "_min_replica_size", 1))
+        )
         if not self._listening:
             self._listening = True
             self._link.listen(self._handle, self._activity.pulse)
 
     def _wanted(self) -> dict[str, Callable[[Any], object]]:
-        """Each hook wraps those before it."""
+        """Each hook wraps those before it. One that returns False has chosen to stay off."""
         link, settings, doomed = self._link, self._settings, DoomedQuorums()
         transfers = Transfers(link, doomed)
 
         def attach_interrupts(manager: Any) -> None:
             self._handlers[messages.GiveUpQuorum] = Interrupts(manager, doomed, transfers).interrupt
+
+        def attach_finish_step(manager: Any) -> bool:
+            from ftjobs.worker.hooks.finish_step import FinishStep, fits
+
+            interrupt = self._handlers.get(messages.GiveUpQuorum)
+            if not (interrupt and fits(manager, settings.finish_step)):
+                return False
+            self._handlers[messages.GiveUpQuorum] = FinishStep(manager, interrupt).hear
+            return True
 
         hooks: dict[str, Callable[[Any], object]] = {
             "rounds": lambda manager: progress.RoundReporter(manager, link),
@@ -87,6 +98,7 @@ class _Hooks:
                 "abort-after-failed-commit": assist.abort_after_failed_commit,
                 "interrupts": attach_interrupts,
                 "whole-heals": lambda manager: WholeHeals(manager, doomed, transfers, patience),
+                "finish-step": attach_finish_step,
                 "patient-quorum": assist.wait_patiently_for_quorums,
                 "ddp-survives-errors": assist.let_ddp_survive_errors,
                 "fail-with-the-child": assist.fail_with_the_child,

@@ -1,5 +1,6 @@
 """Tells the agent what a rank has committed, and whether it works, waits or does nothing."""
 
+import collections
 import contextlib
 import math
 import time
@@ -60,6 +61,9 @@ class Activity:
         self._waits = 0
         self._last_active = time.monotonic()
         self._stuck_after = math.inf
+        self._joined_at = 0.0
+        # The longest of this round, and of each of the two before it.
+        self._pauses = collections.deque([0.0], maxlen=3)
 
     def watch(self, manager: Any) -> None:
         import torchft.manager
@@ -72,12 +76,24 @@ class Activity:
             patching.around(module, "synchronize", lambda: self._waiting_for_the_gpu(manager))
         # LocalSGD and DiLoCo call this at every inner step, however far apart their syncs are.
         patching.before(manager, "allow_state_dict_read", self._touch)
-        self._touch()
+        patching.around(manager, "_async_quorum", self._joining)
+        patching.after_commit(manager, lambda _: self._pauses.append(0.0))
+        self._last_active = time.monotonic()
 
     def pulse(self) -> messages.Pulse:
         now = time.monotonic()
         waiting = self._waits > 0 and now < self._stuck_after
-        return messages.Pulse(now - self._last_active, waiting)
+        lag = 0 if waiting else max(0, now - max(self._last_active, self._joined_at))
+        return messages.Pulse(now - self._last_active, waiting, lag, max(list(self._pauses)))
+
+    @contextlib.contextmanager
+    def _joining(self) -> Iterator[None]:
+        """While its quorum or a heal is under way, a rank holds nobody up by being busy."""
+        self._joined_at = math.inf
+        try:
+            yield
+        finally:
+            self._joined_at = time.monotonic()
 
     @contextlib.contextmanager
     def _waiting_for_the_gpu(self, manager: Any) -> Iterator[None]:
@@ -102,4 +118,6 @@ class Activity:
         self._touch()
 
     def _touch(self) -> None:
-        self._last_active = time.monotonic()
+        now = time.monotonic()
+        self._pauses[-1] = max(self._pauses[-1], now - self._last_active)
+        self._last_active = now

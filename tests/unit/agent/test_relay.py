@@ -42,9 +42,9 @@ class Manager:
 
     def __init__(self, group, attempt=0):
         self.name = f"manager-{group}-{attempt}"
-        tag = Tag(run_id="run", group=group, attempt=attempt, floor=0, replica_id="")
-        self.relay = Relay(tag, f"alias-{group}", self)
-        self.doomed_ids = []
+        tag = Tag(run_id="run", group=group, attempt=attempt, floor=0, replica_id="", regroups=True)
+        self.relay = Relay(tag, f"alias-{group}", self, min_replicas=1)
+        self.orders = []
 
     async def start(self, stack, facts):
         url = await self.relay.start()
@@ -74,8 +74,12 @@ class Manager:
     def asked(self, step): ...
     def offered(self, step): ...
     def granted(self, quorum, replica_id): ...
-    def doomed(self, quorum):
-        self.doomed_ids.append(quorum.quorum_id)
+    def doomed(self, order):
+        self.orders.append(order)
+
+    @property
+    def doomed_ids(self):
+        return [order.quorum_id for order in self.orders]
 
 
 def names(quorum):
@@ -136,6 +140,25 @@ def test_a_quorum_with_a_dead_member_is_withheld(start_lighthouse):
         successor = await Manager(1, attempt=1).start(stack, facts)
         await successor.ask(0)
         assert names(await asking) == [survivor.name, successor.name]
+
+    run(scenario)
+
+
+def test_a_group_that_has_a_step_which_the_others_finished_without_it_heals_once(start_lighthouse):
+    async def scenario(stack):
+        facts = Facts(lighthouse=start_lighthouse())
+        survivor, dead, _ = await pair_in_a_quorum(stack, facts)
+        await dead.relay.close()
+        survivor.relay.learn(facts.model_copy(update={"dead": {1: 0}}))
+        regroup = survivor.orders[0].regroup
+        assert (regroup.step, regroup.gone, regroup.size) == (5, [1], 1)
+
+        # It had committed step 6 with everyone's gradients, and saved it.
+        successor = await Manager(1, attempt=1).start(stack, facts)
+        for expected in (5, 6):
+            for quorum in await asyncio.gather(survivor.ask(6), successor.ask(6)):
+                steps = {member.replica_id: member.step for member in quorum.participants}
+                assert steps == {survivor.name: 6, successor.name: expected}
 
     run(scenario)
 

@@ -1,0 +1,91 @@
+"""Finds groups that keep the others waiting, so that those can go on without them.
+
+Each rank reduces with the same-numbered ranks of the other groups. So a laggard is a rank that is
+busy in the script while its counterparts wait in torchft.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ftjobs.control.state import Attempt, RunState
+from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import Pace, Vitals
+
+_RUNNING_SECS = 5
+_SILENT_SECS = 2.5
+# Loading a state can hold the GIL, and that silences a rank too.
+_SILENT_IN_A_HEAL_SECS = 15
+_PAUSE_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class _Lag:
+    group: int
+    rank: int
+    secs: float
+    silent: bool
+
+
+def find(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftBehind]:
+    if not state.plan.recovery.assist or state.ending or state.lighthouse()[0] is None:
+        return []
+    members = {
+        number: attempt
+        for number, group in state.groups.items()
+        if (attempt := group.attempt) and attempt.running and attempt.joined and not attempt.is_away
+    }
+    paces = [
+        (group, each.pace)
+        for group, each in vitals
+        if group in members and each.attempt == members[group].number and each.pace
+    ]
+    if len(paces) != len(members) * state.plan.nodes:
+        return []  # whom we cannot see may be the one that all are waiting for
+    by_rank: dict[int, list[_Lag]] = {}
+    for group, pace in paces:
+        for rank, secs in pace.lags.items():
+            by_rank.setdefault(rank, []).append(_Lag(group, rank, secs, rank in pace.silent))
+    # A group's other ranks can look busy while they wait for its laggard, or for one that waits
+    # for it. Those are then busy in every group.
+    lags = min(by_rank.values(), key=len, default=[])
+    if not lags or not _can_do_without(state, members, {lag.group for lag in lags}):
+        return []
+    if any(lag.secs <= _allowed_secs(state, members, paces, lag) for lag in lags):
+        return []
+    quorum_id = max(pace.quorum_id for _, pace in paces)
+    return [
+        ev.LeftBehind(
+            group=lag.group,
+            attempt=members[lag.group].number,
+            step=state.step + 1,
+            quorum_id=quorum_id,
+            rank=lag.rank,
+            lag_secs=round(lag.secs, 3),
+            silent=lag.silent,
+        )
+        for lag in lags
+    ]
+
+
+def _can_do_without(state: RunState, members: dict[int, Attempt], laggards: set[int]) -> bool:
+    """Before its first commit a group is still warming up, and so perhaps are the laggards."""
+    rest = [a for group, a in members.items() if group not in laggards and a.holds and a.committed]
+    needed = max(state.plan.min_replicas, *(attempt.min_groups for attempt in members.values()))
+    return len(rest) >= max(needed, len(laggards))
+
+
+def _allowed_secs(
+    state: RunState, members: dict[int, Attempt], paces: list[tuple[int, Pace]], lag: _Lag
+) -> float:
+    """What the groups have lately taken themselves, and at least as much again.
+
+    Leaving a group behind costs everyone a heal, so it is worth waiting as long as that takes. One
+    that lags again soon after it came back is merely slow, and gets twice as long each time.
+    """
+    pause = max(pace.pause_secs for _, pace in paces)
+    if (patience := state.plan.recovery.leave_behind_secs) is None:
+        usual = _SILENT_SECS if lag.silent else max(_RUNNING_SECS, _PAUSE_FACTOR * pause)
+        patience = max(usual, state.heal_secs)
+    if lag.silent and any(attempt.healing for attempt in members.values()):
+        patience = max(patience, _SILENT_IN_A_HEAL_SECS)
+    return pause + max(patience, pause) * 2.0 ** members[lag.group].recent_lags(state.step)

@@ -1,0 +1,86 @@
+"""The others go on without a group that keeps them waiting, and nobody is killed for it."""
+
+import json
+import signal
+
+import psutil
+
+from ftjobs.model import events as ev
+from tests.harness import NO_TIMEOUT, Orders
+
+PATIENCE = ["--set=recovery.leave_behind_secs=1", "--set=recovery.hang_timeout_secs=3600"]
+
+
+def stay_until(gate):
+    return f"while not Path({str(gate)!r}).exists(): time.sleep(0.05)"
+
+
+def wait_left_behind(run, group):
+    run.wait(lambda: run.status().groups[group].state == "behind", f"group {group} to be behind")
+    run.wait_steps()
+    return run.events(ev.LeftBehind, group=group)[-1]
+
+
+def test_a_group_that_is_busy_frozen_or_slow_to_start_is_left_behind_and_heals(local):
+    orders = Orders(local)
+    flags = ["--replica-count=3", "--nproc-per-node=2", "--verify", "--set=verify_every=5"]
+    run = local.train(*flags, *PATIENCE, "--", NO_TIMEOUT, orders.flag)
+    run.wait_training()
+
+    # One rank evaluates alone.
+    orders.give("1-1", stay_until(gate := local.directory / "evaluated"))
+    assert wait_left_behind(run, 1).rank == 1
+    shown = json.loads(local.cli("status", run.id, "--json").stdout)["groups"][1]
+    assert "rank 1 kept the others waiting" in shown["detail"]
+    gate.touch()
+    run.wait_training()
+
+    pid = int(run.lines(2, attempt=0, rank=0)[0].removeprefix("pid "))
+    psutil.Process(pid).send_signal(signal.SIGSTOP)
+    assert wait_left_behind(run, 2).rank == 0
+    psutil.Process(pid).send_signal(signal.SIGCONT)
+    run.wait_training()
+    assert run.restarts() == [0, 0, 0] and not run.events(ev.StepFailed)
+
+    # A restarted group compiles in its first step, after it has joined the quorum.
+    gate = local.directory / "compiled"
+    before_forward = "torch.nn.modules.module.register_module_forward_pre_hook"
+    for rank in (0, 1):
+        orders.give(f"0-{rank}-start", f"{before_forward}(lambda *_: exec({stay_until(gate)!r}))")
+    run.punish("kill_one", "--group=0", "--fault=sigkill")
+    assert wait_left_behind(run, 0).attempt == 1
+    gate.touch()
+    run.wait_training()
+    assert run.restarts() == [1, 0, 0]
+
+    run.assert_equal_weights(rank=0)
+    run.assert_equal_weights(rank=1)
+    run.stop()
+    report = run.report()
+    assert report["verdict"]["result"] == "pass"
+    absences = report["left_behind"]
+    assert {each["group"] for each in absences} == {0, 1, 2}
+    assert all(each["came_back"] and each["secs"] > 0 for each in absences)
+    assert "Left behind: group 1 at step" in local.cli("report", run.id).stdout
+
+
+def test_a_joint_pause_is_waited_out_and_a_slow_group_is_not_dropped_for_ever(local):
+    orders = Orders(local)
+    run = local.train("--replica-count=3", *PATIENCE, "--", NO_TIMEOUT, orders.flag)
+    run.wait_training()
+
+    at = run.status().step + 15
+    for group in range(3):
+        orders.give(
+            f"{group}-0",
+            "plain_step = inner.step\n"
+            f"inner.step = lambda: (plain_step(), time.sleep(3 * (step == {at})))",
+        )
+    run.wait(lambda: run.status().step > at + 5, "the pause to be over")
+    assert not run.events(ev.LeftBehind)
+
+    orders.give("2-0", "args.step_secs = 1.8")
+    run.wait_event(ev.LeftBehind, group=2)
+    run.wait_training(steps=4)
+    assert len(run.events(ev.LeftBehind)) <= 2 and run.restarts() == [0, 0, 0]
+    run.assert_equal_weights()
