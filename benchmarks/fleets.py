@@ -15,7 +15,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -73,10 +73,10 @@ class Trainers:
         self._fleet.relaunch(group)
         return killed_at
 
-    def settle(self, since: float, steps: int = 5) -> None:
-        """Until every group has committed `steps` times after `since`."""
+    def settle(self, since: float, steps: int = 5, groups: Sequence[int] = ()) -> None:
+        """Until every group, or each of those, has committed `steps` times after `since`."""
         deadline = time.time() + PATIENCE_SECS
-        for group in self.groups:
+        for group in groups or self.groups:
             while sum(at > since for at in self.commits(group)) < steps:
                 if time.time() > deadline:
                     raise TimeoutError(f"group {group} did not train again in {PATIENCE_SECS} s")
@@ -111,9 +111,14 @@ class FtjobsFleet(Fleet):
 
 @contextlib.contextmanager
 def under_ftjobs(
-    args: Sequence[str], groups: int = GROUPS, script: Path = TRAINER
+    args: Sequence[str],
+    groups: int = GROUPS,
+    script: Path = TRAINER,
+    recovery: Mapping[str, object] = {},
 ) -> Iterator[tuple[Trainers, api.Run]]:
-    with api.start(script=script, args=args, replica_count=groups, scheduler="local") as run:
+    with api.start(
+        script=script, args=args, replica_count=groups, scheduler="local", recovery=recovery
+    ) as run:
         yield Trainers(FtjobsFleet(run.directory), groups), run
 
 

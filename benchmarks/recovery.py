@@ -147,10 +147,10 @@ class Benchmark:
                     time.sleep(max(0, started + at * kills * mtbf_secs - time.time()))
                     run.punish("sigkill", seed=self._rng.getrandbits(32))
                 time.sleep(max(0, started + kills * mtbf_secs - time.time()))
-            measured, report = _goodput(trainers), run.report()
+            measured, report = goodput(trainers), run.report()
             line = f"goodput {measured:.3f}, by the report {report.goodput:.3f}"
             if self._calibration:
-                predicted = _predict(self._calibration, mtbf_secs, report.step_secs)
+                predicted = predict(self._calibration, mtbf_secs, report.step_secs)
                 line += f", simulated from the kills above {predicted:.3f}"
             print(f"  {step_secs:g} s steps, {kills} kills: {line}", flush=True)
 
@@ -162,6 +162,17 @@ class Benchmark:
             events = read_history(run.directory / "history.jsonl")[1]
             times = [event.at for event in events if isinstance(event, ev.StepCommitted)][9:]
             print(f"  verify {verify}: mean step {(times[-1] - times[0]) / (len(times) - 1):.4f} s")
+
+    def real_model_no_faults(self) -> None:
+        """In turns, as `no_faults` is."""
+        ours, theirs = [], []
+        for _ in range(3):
+            with fleets.under_ftjobs(_NO_CHECKPOINTS, 2, _TIMED_HF) as (trainers, _run):
+                ours.append(_calm_step_secs(trainers, 45))
+            with fleets.under_torchrun(self._scratch(), _NO_CHECKPOINTS, [], 2, _TIMED_HF) as stock:
+                theirs.append(_calm_step_secs(stock, 45))
+        say("step under ftjobs", ours)
+        say("step under torchrun", theirs)
 
     def real_model(self) -> None:
         with fleets.under_ftjobs(_NO_CHECKPOINTS, 3, _TIMED_HF) as (trainers, _run):
@@ -252,19 +263,19 @@ def _calm_step_secs(trainers: Trainers, secs: float) -> float:
     return statistics.median(b - a for a, b in itertools.pairwise(calm))
 
 
-def _goodput(trainers: Trainers) -> float:
-    """The report's definition, from the trainers' logs. A life's first commit is its heal."""
+def goodput(trainers: Trainers, since: float = 0) -> float:
+    """Useful steps over the time that they had. A life's first commit is its heal."""
     lives = [fleets.commit_times(life) for group in EVERYONE for life in trainers.lives(group)]
-    gaps = [b - a for life in lives for a, b in itertools.pairwise(life)]
-    times = [at for life in lives for at in life]
-    return statistics.median(gaps) * len(gaps) / (GROUPS * (max(times) - min(times)))
+    steps = [step for life in lives for step in itertools.pairwise(life)]
+    counted = [(start, end) for start, end in steps if start >= since]
+    secs = max(end for _, end in counted) - min(start for start, _ in counted)
+    return statistics.median(b - a for a, b in steps) * len(counted) / (GROUPS * secs)
 
 
-def _predict(run: api.Run, mtbf_secs: float, step_secs: float | None) -> Any:
-    flags = [f"--mtbf-secs={mtbf_secs}", f"--step-secs={step_secs}", "--json"]
-    return json.loads(subprocess.check_output([fleets.BIN / "ftjobs", "simulate", run.id, *flags]))[
-        "goodput"
-    ]
+def predict(run: api.Run, mtbf_secs: float, step_secs: float | None, *flags: str) -> Any:
+    flags += (f"--mtbf-secs={mtbf_secs}", *[f"--step-secs={step_secs}"] * bool(step_secs))
+    answer = subprocess.check_output([fleets.BIN / "ftjobs", "simulate", run.id, "--json", *flags])
+    return json.loads(answer)["goodput"]
 
 
 def main() -> None:
@@ -280,6 +291,7 @@ def main() -> None:
         "node_loss",
         "goodput",
         "verify_cost",
+        "real_model_no_faults",
         "real_model",
         "real_model_stock",
     ]

@@ -66,8 +66,9 @@ def predict(
         raise UsageError(f"--duration-secs can be at most {_MAX_FAILURES} times --mtbf-secs")
     given = dict(map(_parse_phase, phases))
     measured = _measured_costs(report) if report else []
+    finishes = report is not None and "finish-step" in report.hooks
     if report and report.step_secs:
-        measured = [cost.with_longer_steps(step_secs - report.step_secs) for cost in measured]
+        measured = [c.with_longer_steps(step_secs - report.step_secs, finishes) for c in measured]
     if not measured and not given:
         raise UsageError(
             "the run has no finished restart to learn from; punish it, or give --phase"
@@ -83,7 +84,15 @@ def predict(
         restart_secs = down + max(up, (report and report.startup_secs) or 0)
     outcome = world.simulate(
         world.Scenario(
-            replica_count, min_replicas, step_secs, mtbf_secs, duration_secs, interval, costs, seed
+            replica_count,
+            min_replicas,
+            step_secs,
+            mtbf_secs,
+            duration_secs,
+            interval,
+            costs,
+            seed,
+            finishes,
         )
     )
     return Prediction(

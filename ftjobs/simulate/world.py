@@ -31,10 +31,17 @@ class FailureCost:
     join: float = 0
     heal: float = 0
 
-    def with_longer_steps(self, extra_secs: float) -> FailureCost:
-        """The survivors lose a step. The failed group waits out one, and heals during the next."""
-        stall, join, heal = (max(0, s + extra_secs) for s in (self.stall, self.join, self.heal))
-        return replace(self, stall=stall, join=join, heal=heal)
+    def with_longer_steps(self, extra_secs: float, finishes_steps: bool) -> FailureCost:
+        """The failed group waits for the next step, and heals during that one.
+
+        If the survivors finish their step, half of it is left on average. Otherwise they lose it.
+        """
+        return replace(
+            self,
+            stall=max(0, self.stall + (0 if finishes_steps else extra_secs)),
+            join=max(0, self.join + (extra_secs / 2 if finishes_steps else extra_secs)),
+            heal=max(0, self.heal + extra_secs),
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class Scenario:
     # Each failure draws one of these.
     costs: Sequence[FailureCost]
     seed: int = 0
+    finishes_steps: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,6 +170,10 @@ class _World:
         cost = self._costs[group] = self._rng.choice(self._scenario.costs)
         if group not in self._waiting:
             self._stalled_until = max(self._stalled_until, self._now + cost.stall)
+        if self._scenario.finishes_steps and group in self._training:
+            # No stall stands for the work that the failed group had done on this step.
+            wasted = self._progress_secs % self._scenario.step_secs
+            self._ledger.append((self._progress_secs, self._ledger[-1][1] - wasted))
         self._leave(group)
         failure = ev.WorkerFailed(group=group, attempt=attempt.number, node=0, detail="simulated")
         self._report_later(cost.detect, failure)

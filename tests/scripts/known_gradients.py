@@ -7,7 +7,6 @@ by an allreduce of its own. After each commit it logs how far each weight has mo
 import argparse
 import contextlib
 import hashlib
-import itertools
 import json
 import os
 import signal
@@ -21,19 +20,19 @@ import torchft
 from torchft.local_sgd import DiLoCo, LocalSGD
 
 WEIGHTS = 3
-# Large enough that a kill can land inside a ring.
-ELEMENTS = 1 << 16
 
 parser = argparse.ArgumentParser()
 parser.add_argument("method", choices=["ddp", "hsdp", "local-sgd", "diloco"])
 parser.add_argument("--clip", type=float, help="the largest norm of the whole gradient")
 parser.add_argument("--min-replica-size", type=int, default=1)
 parser.add_argument("--orders", type=Path, required=True)
+parser.add_argument("--elements", type=int, default=1 << 16, help="of each weight")
+parser.add_argument("--timeout-secs", type=float, default=3600)
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 
 group, rank = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ["RANK"])
-timeout = timedelta(hours=1)  # so that no test passes by waiting it out
+timeout = timedelta(seconds=args.timeout_secs)
 is_semi_sync = args.method in ("local-sgd", "diloco")
 
 
@@ -41,7 +40,7 @@ class Scale(torch.nn.Module):
     def __init__(self, gradient):
         super().__init__()
         self.gradient = gradient
-        self.weight = torch.nn.Parameter(torch.zeros(ELEMENTS, dtype=torch.float64))
+        self.weight = torch.nn.Parameter(torch.zeros(args.elements, dtype=torch.float64))
 
     def forward(self, total):
         return total + self.gradient * self.weight.sum()
@@ -133,22 +132,25 @@ def train_a_step():
         optimizer.step()
 
 
+def log_commit():
+    weights, step = [weight.cpu() for weight in own_weights()], manager.current_step()
+    digest = hashlib.sha256(b"".join(weight.numpy().tobytes() for weight in weights)).hexdigest()
+    print(f"commit {step} {digest[:12]} {time.time():.4f}")
+    ranges = [[weight.min().item(), weight.max().item()] for weight in weights]
+    print(json.dumps({"step": step, "weights": ranges, "batches": manager.batches_committed()}))
+
+
+print(f"pid {os.getpid()}")
 with method:
-    for _ in itertools.count():
+    while True:
         if (order := args.orders / f"{group}-{rank}").exists():
             code = order.read_text()
             order.unlink()
             print(f"obeying in step {manager.current_step() + 1}")
             exec(code)
-        calls, step = 0, manager.current_step()
+        calls = 0
         train_a_step()
-        if manager.current_step() > step and not manager.errored():
-            weights = [weight.cpu() for weight in own_weights()]
-            digest = hashlib.sha256(b"".join(w.numpy().tobytes() for w in weights)).hexdigest()
-            print(f"commit {manager.current_step()} {digest[:12]} {time.time():.4f}")
-            line = {
-                "step": manager.current_step(),
-                "weights": [[weight.min().item(), weight.max().item()] for weight in weights],
-                "batches": manager.batches_committed(),
-            }
-            print(json.dumps(line))
+        if manager._commit_failures:
+            print(f"failed {manager.current_step() + 1} {time.time():.4f}")
+        else:
+            log_commit()

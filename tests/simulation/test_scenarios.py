@@ -173,6 +173,30 @@ def test_rounds_that_failed_for_a_dead_attempt_are_not_held_against_the_next(sta
     assert [event.cause for event in world.recorded(ev.AttemptStopping)] == ["crashed"]
 
 
+def test_new_attempts_do_not_train_from_a_checkpoint_behind_an_unheard_holder(start):
+    world, faults = start(min_replicas=2, step_secs=1, node_timeout_secs=10)
+    faults.pull_cable(LOGIN, 35)
+    faults.cut(LOGIN, world.team(0).job.hosts[0], 60)
+    world.wait(10)
+    world.wait_until(lambda: world.checkers.step % 10 == 8, "steps beyond a checkpoint")
+    for group in (ev.LIGHTHOUSE, 1, 2):
+        faults.power_off(world.team(group).job.hosts[0], 15)
+    world.wait(2)
+    step = world.checkers.step
+    world.wait_until(lambda: world.checkers.step != step, "a commit", secs=100)
+    assert world.checkers.step == step + 1
+
+
+def test_a_closed_stream_does_not_lose_an_agent_while_the_runner_is_cut_off(start):
+    world, faults = start(slots=4, detached=True, groups=4, hosts=9, step_secs=1)
+    here = world.runner.process.host
+    faults.freeze(here, 42)
+    world.wait(6)
+    faults.pull_cable(here, 117)
+    world.wait(60)
+    assert not world.recorded(ev.AgentLost)
+
+
 def test_a_detached_runner_outwaits_a_full_disk(start):
     world, faults = start(detached=True)
     world.attended = False

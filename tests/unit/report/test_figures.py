@@ -139,7 +139,7 @@ def test_the_public_json_keys_of_a_stored_history(tmp_path):
     assert keys(report) == (
         "run_id name scheduler replica_count outcome outcome_message verdict goodput "
         "step_efficiency steps steps_lost step_secs startup_secs duration_secs stall_secs "
-        "incidents heals faults undelivered_faults versions hooks warnings"
+        "incidents heals left_behind faults undelivered_faults versions hooks warnings"
     )
     incident = report["incidents"][2]
     assert keys(incident) == (

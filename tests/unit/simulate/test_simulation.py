@@ -5,9 +5,9 @@ import pytest
 from ftjobs.simulate.world import FailureCost, Scenario, restart_goodput, simulate
 
 
-def outcome(groups, cost, mtbf_secs=100, interval_secs=50, failures=400):
+def outcome(groups, cost, mtbf_secs=100, interval_secs=50, failures=400, **rest):
     return simulate(
-        Scenario(groups, 1, 1.0, mtbf_secs, failures * mtbf_secs, interval_secs, [cost])
+        Scenario(groups, 1, 1.0, mtbf_secs, failures * mtbf_secs, interval_secs, [cost], **rest)
     )
 
 
@@ -18,6 +18,12 @@ def test_stalls_cost_everyone_and_recoveries_cost_one_group():
     assert slow.goodput == pytest.approx(1 - 20 * slow.failures / 400_000, abs=0.002)
     assert stalled.rollbacks == slow.rollbacks == 0
     assert [stalled.failures, slow.failures] == pytest.approx([400, 400], rel=0.2)
+
+
+def test_a_finished_step_costs_only_the_failed_group_and_that_two_steps():
+    cost = FailureCost(join=0.05, heal=0.1).with_longer_steps(0.9, finishes_steps=True)
+    finished = outcome(10, cost, finishes_steps=True)
+    assert (1 - finished.goodput) * 400_000 / finished.failures == pytest.approx(2, abs=0.1)
 
 
 def test_one_group_alone_is_no_better_than_restarting_from_a_checkpoint():
