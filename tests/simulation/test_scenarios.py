@@ -188,12 +188,12 @@ def test_new_attempts_do_not_train_from_a_checkpoint_behind_an_unheard_holder(st
 
 
 def test_a_closed_stream_does_not_lose_an_agent_while_the_runner_is_cut_off(start):
-    world, faults = start(slots=4, detached=True, groups=4, hosts=9, step_secs=1)
-    here = world.runner.process.host
-    faults.freeze(here, 42)
-    world.wait(6)
-    faults.pull_cable(here, 117)
-    world.wait(60)
+    """A runner that wakes from a freeze can read an old close after its cable was pulled."""
+    world, faults = start(slots=4, detached=True, groups=4, hosts=9, step_secs=100)
+    faults.pull_cable(world.runner.process.host, 30)
+    world.wait(0.5)
+    world.runner._hub.liveness.contacts[3, 0, 0].hung_up = True
+    world.wait(20)
     assert not world.recorded(ev.AgentLost)
 
 
