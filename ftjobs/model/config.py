@@ -32,6 +32,11 @@ ProcessGroup = Literal["gloo", "nccl", "baby-gloo", "baby-nccl"]
 SemiSyncMethod = Literal["diloco", "local_sgd"]
 
 
+def _new_key() -> Any:
+    """It is written out only if set, because an image with an older release refuses it."""
+    return Field(None, exclude_if=lambda value: value is None)
+
+
 def _scalar_as_text(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
@@ -182,9 +187,9 @@ class Recovery(Section):
     """Go on from step 0 when every group is lost and no checkpoint is offered."""
     assist: bool = True
     """Off: torchft's recovery paths run untouched."""
-    finish_step: bool | None = None
+    finish_step: bool | None = _new_key()
     """Survivors finish a step without a member that is gone. Unset: on for Gloo, off for NCCL."""
-    leave_behind_secs: Seconds | None = None
+    leave_behind_secs: Seconds | None = _new_key()
     """How long the others wait for a laggard. Unset: from the run's own step and heal times."""
     warm_start: bool = True
     """Off: every attempt is a fresh interpreter."""

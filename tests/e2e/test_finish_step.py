@@ -1,60 +1,21 @@
 """The survivors commit the step in which a member died, with the average that they should have."""
 
-import json
 import math
 
 import pytest
 
-from ftjobs.model import events as ev
-from tests.harness import SCRIPTS, Orders
+from tests.known_run import ALL_THREE, WITHOUT_0, WITHOUT_2, KnownRun
 
-# Of the first weight's gradient, which is 6, 12 and 24 in groups 0, 1 and 2.
-ALL_THREE, WITHOUT_2, WITHOUT_0 = 14, 9, 18
-
-
-class KnownRun:
-    def __init__(self, site, *args, flags=()):
-        self.orders = Orders(site)
-        script = SCRIPTS / "known_gradients.py"
-        self.run = site.start(script, "--replica-count=3", *flags, "--", self.orders.flag, *args)
-        self.run.wait_training(steps=3)
-
-    def strike(self, trap, group=2, rank=0):
-        """Returns the step in which that rank sprang the trap, once its group is back."""
-        attempt = self.run.restarts()[group]
-        self.orders.give(f"{group}-{rank}", trap)
-        self.run.wait_rejoined(group, attempt + 1)
-        said = [line for line in self.run.lines(group, attempt, rank) if "obeying" in line]
-        return int(said[-1].split()[-1])
-
-    def states(self, group, rank=0):
-        lines = [json.loads(line) for line in self.run.lines(group, rank=rank) if line[:1] == "{"]
-        return {line["step"]: line for line in lines}
-
-    def moves(self, step, group=0, rank=0):
-        """How far each weight moved in that step, as a gradient of the first weight."""
-        states = self.states(group, rank)
-        moves = []
-        for number, (old, new) in enumerate(
-            zip(states[step - 1]["weights"], states[step]["weights"], strict=True)
-        ):
-            assert new[0] == new[1], "the elements of a weight differ"
-            moves.append((old[0] - new[0]) / (number + 1))
-        return moves
-
-    def batches(self, step):
-        states = self.states(0)
-        return states[step]["batches"] - states[step - 1]["batches"]
-
-    def failed_rounds(self):
-        return len(self.run.events(ev.StepFailed))
-
-    def assert_all_agree(self, rank=0):
-        """On the weights, and on the count of batches."""
-        self.run.assert_equal_weights(rank)
-        logs = [self.states(group, rank) for group in range(3)]
-        for step in set().union(*logs):
-            assert len({log[step]["batches"] for log in logs if step in log}) == 1, f"step {step}"
+NO_MEMORY = """
+from ftjobs.worker.hooks.reductions import Reductions
+make_copy, Reductions.make_copy = Reductions.make_copy, lambda *_: torch.empty(1 << 60)
+"""
+# Without Triton torchft sends it as it is, so this runs on a CPU.
+QUANTIZE = "torchft.manager.IS_TRITON_AVAILABLE, reduce_options = False, {'should_quantize': True}"
+SLOW_TO_TAKE_ITS_LAST_RESULT = """
+quick = plain_allreduce
+plain_allreduce = lambda *a, **k: (quick(*a, **k), time.sleep(calls == 3))[0]
+"""
 
 
 def test_ddp_loses_no_step_to_a_kill_before_inside_or_after_any_bucket(local):
@@ -70,50 +31,41 @@ def test_ddp_loses_no_step_to_a_kill_before_inside_or_after_any_bucket(local):
     # The survivors meet in the store of the first of them, and that is now another group's.
     step = known.strike("traps[0] = before(die)", group=0)
     assert known.moves(step, group=1) == [WITHOUT_0] * 3
+
+    # Group 0 has committed when the news comes, so group 1 must commit the same.
+    known.tell(1, SLOW_TO_TAKE_ITS_LAST_RESULT)
+    step = known.strike("traps[2] = after(lambda: (time.sleep(0.3), die()))")
+    assert known.moves(step, group=1) == [ALL_THREE] * 3
     assert known.failed_rounds() == 0
     known.assert_all_agree()
 
 
 def test_a_step_is_dropped_in_any_doubt(local):
-    known = KnownRun(local, "ddp", flags=["--set=recovery.max_restarts_without_progress=20"])
-    run, orders = known.run, known.orders
+    known = KnownRun(local, "ddp")
 
-    def assert_dropped(strike):
+    def assert_dropped():
         failed = known.failed_rounds()
-        # Done again from its start, the step has nothing of the dead group's first bucket.
-        assert len(set(known.moves(strike()))) == 1
-        assert known.failed_rounds() > failed
-
-    def second_death():
-        # Group 1 answers the roll call, and dies as the survivors reduce again.
-        orders.give(
-            "1-0",
-            "from ftjobs.worker.hooks.survivors import SurvivorsGroup\n"
-            "SurvivorsGroup.allreduce = die",
-        )
-        orders.wait_taken("1-0")
         step = known.strike("traps[1] = before(die)")
-        assert run.restarts() == [0, 1, 1]
-        return step
+        assert known.failed_rounds() > failed
+        # Done again from its start, the step has nothing of the dead group's first bucket.
+        assert len(set(known.moves(step))) == 1
 
-    assert_dropped(second_death)
+    # A second death: group 1 answers the roll call, and dies as the survivors reduce again.
+    known.tell(1, "from ftjobs.worker.hooks.survivors import *; SurvivorsGroup.allreduce = die")
+    assert_dropped()
+    assert known.run.restarts() == [0, 1, 1]
 
-    orders.give(
-        "0-0",
-        "from ftjobs.worker.hooks.reductions import Reductions\n"
-        "make_copy, Reductions.make_copy = Reductions.make_copy, lambda *_: torch.empty(1 << 60)",
-    )
-    orders.wait_taken("0-0")
-    assert_dropped(lambda: known.strike("traps[1] = before(die)"))
-    orders.give("0-0", "Reductions.make_copy = make_copy")
-    orders.wait_taken("0-0")
+    known.tell(0, NO_MEMORY)
+    assert_dropped()
+    known.tell(0, "Reductions.make_copy = make_copy")
 
-    # One survivor's sum is enough: a script may scale it by the groups that began the step.
-    orders.give("0-0", "reduce_options['reduce_op'] = dist.ReduceOp.SUM")
-    orders.wait_taken("0-0")
-    failed = known.failed_rounds()
-    known.strike("traps[1] = before(die)")
-    assert known.failed_rounds() > failed
+    known.tell(0, QUANTIZE)
+    assert_dropped()
+    known.assert_all_agree()
+
+    # A script may scale a sum by the number of groups that began the step.
+    known.tell(0, "reduce_options = {'reduce_op': dist.ReduceOp.SUM}")
+    assert_dropped()
 
 
 @pytest.mark.parametrize(

@@ -84,3 +84,25 @@ def test_a_joint_pause_is_waited_out_and_a_slow_group_is_not_dropped_for_ever(lo
     run.wait_training(steps=4)
     assert len(run.events(ev.LeftBehind)) <= 2 and run.restarts() == [0, 0, 0]
     run.assert_equal_weights()
+
+
+def test_overlapping_kills_hangs_and_pauses_never_make_the_groups_differ(local):
+    settings = ["--set=recovery.leave_behind_secs=0.5", "--set=recovery.hang_timeout_secs=5"]
+    flags = ["--replica-count=4", "--nproc-per-node=2", "--verify", "--set=verify_every=3"]
+    budget = "--set=recovery.max_restarts_without_progress=100"
+    run = local.train(*flags, *settings, budget, "--", NO_TIMEOUT)
+    run.wait_training()
+    loop = ["ftjobs", "punish", "kill_loop", "--run", run.id, "--duration-secs=15"]
+    punishers = [
+        local.spawn(*loop, "--mtbf-secs=1.5", "--fault=sigkill", "--seed=1"),
+        local.spawn(
+            *loop, "--mtbf-secs=3", "--fault=pause=3,deadlock=1", "--fault-secs=4", "--seed=2"
+        ),
+    ]
+    assert [punisher.wait(120) for punisher in punishers] == [0, 0]
+    run.wait_training(steps=10)
+    assert len(run.events(ev.FaultDelivered)) >= 5
+    run.assert_equal_weights(rank=0)
+    run.assert_equal_weights(rank=1)
+    run.stop()
+    assert run.report()["verdict"]["result"] == "pass"

@@ -13,6 +13,7 @@ from ftjobs.jobs.gpus import visible_gpus
 from ftjobs.model import events as ev
 from ftjobs.model.config import RunConfig
 from tests.harness import NO_TIMEOUT, SCRIPTS, Orders
+from tests.known_run import ALL_THREE, WITHOUT_2, KnownRun
 
 REHEARSAL = os.environ.get("FTJOBS_TEST_REHEARSE_ON_CPU") == "1"
 GPUS = [] if REHEARSAL else visible_gpus(RunConfig())
@@ -80,6 +81,19 @@ def test_nccl_recovers_and_gives_its_memory_back(local, sharing, process_group):
     if gpus:
         assert used_gpu_megabytes(gpus) <= 1.1 * level
     assert "nccl" in assert_passes(run)["versions"] or REHEARSAL
+
+
+@on_gpu
+def test_nccl_survivors_finish_their_step_when_asked_to(local):
+    local.env["CUDA_VISIBLE_DEVICES"] = ",".join(GPUS[:1])
+    flags = ["--set=recovery.finish_step=true", f"--process-group={NCCL}"]
+    known = KnownRun(local, "ddp", f"--device={'cuda' if GPUS else 'cpu'}", flags=flags)
+    for bucket in range(3):
+        step = known.strike(f"traps[{bucket}] = before(die)")
+        assert known.moves(step)[::-1] == [ALL_THREE] * bucket + [WITHOUT_2] * (3 - bucket)
+    known.strike("traps[1] = inside(die)")
+    assert known.failed_rounds() == 0
+    known.assert_all_agree()
 
 
 AS_TORCHTITAN_DOES = """

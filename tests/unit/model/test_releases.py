@@ -14,6 +14,7 @@ from ftjobs.model.client_messages import Reply
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.platforms.access import Access
+from tests.harness import STORED_RUN
 
 
 @pytest.fixture
@@ -43,6 +44,15 @@ def test_status_names_a_runner_of_the_first_release_which_does_not_name_itself(r
     monkeypatch.setattr(Access, "call", lambda *_: Reply(status=status))
     expected = f"the runner has ftjobs 0.1.0, and this command has {__version__}"
     assert api.Run(run).status().warnings == [expected]
+
+
+def test_settings_that_are_left_alone_hold_no_key_that_the_first_release_refuses():
+    def keys(section):
+        nested = {f"{k}.{name}" for k, v in section.items() if isinstance(v, dict) for name in v}
+        return {*section, *nested}
+
+    first = json.loads((STORED_RUN / "config.json").read_text())
+    assert keys(RunConfig().model_dump()) <= keys(first)
 
 
 def test_a_setting_from_a_later_release_is_named_with_both_releases(run):

@@ -61,3 +61,16 @@ def test_a_heal_is_the_sum_of_its_ranks_and_is_shown_with_its_incident():
     assert (heal.group, heal.bytes, heal.secs, heal.bytes_per_sec) == (1, 6e9, 2, 3e9)
     assert "healed 6.0 GB in 2.00 s, 3.0 GB/s" in render_text(report)
     assert "Healed to step 21: 6.0 GB in 2.00 s, 3.0 GB/s" in render_page(report)
+
+
+def test_a_group_that_was_left_behind_is_named_with_how_long_and_what_it_cost():
+    history = History().boot().train(20)
+    history.attempt(ev.LeftBehind, 1, after=5, step=22, quorum_id=1, rank=0, lag_secs=5)
+    history.members = {0}
+    history.train(8)
+    assert "for 8.00 s, and it did not come back" in render_text(history.report())
+    history.members = {0, 1}
+    report = history.train(1).attempt(ev.StateHeld, 1, step=30).train(3).report()
+    line = "Left behind: group 1 at step 22, for 9.00 s: rank 0 kept the others waiting for 5.0 s"
+    assert line in render_text(report) and line in render_page(report)
+    assert (report.stall_secs, report.incidents) == (5, [])

@@ -1,0 +1,58 @@
+"""A run of three groups of scripts/known_gradients.py, and what each of its steps did."""
+
+import json
+
+from ftjobs.model import events as ev
+from tests.harness import SCRIPTS, Orders
+
+# Averages of the first weight's gradient, which is 6, 12 and 24 in groups 0, 1 and 2.
+ALL_THREE, WITHOUT_2, WITHOUT_0 = 14, 9, 18
+
+
+class KnownRun:
+    def __init__(self, site, *args, flags=()):
+        self.orders = Orders(site)
+        script = SCRIPTS / "known_gradients.py"
+        self.run = site.start(script, "--replica-count=3", *flags, "--", self.orders.flag, *args)
+        self.run.wait_training(steps=3)
+
+    def strike(self, trap, group=2, rank=0):
+        """Returns the step in which that rank sprang the trap, once its group is back."""
+        attempt = self.run.restarts()[group]
+        self.orders.give(f"{group}-{rank}", trap)
+        self.run.wait_rejoined(group, attempt + 1)
+        said = [line for line in self.run.lines(group, attempt, rank) if "obeying" in line]
+        return int(said[-1].split()[-1])
+
+    def tell(self, group, code):
+        self.orders.give(f"{group}-0", code)
+        self.orders.wait_taken(f"{group}-0")
+
+    def states(self, group, rank=0):
+        lines = [json.loads(line) for line in self.run.lines(group, rank=rank) if line[:1] == "{"]
+        return {line["step"]: line for line in lines}
+
+    def moves(self, step, group=0, rank=0):
+        """How far each weight moved in that step, as a gradient of the first weight."""
+        states = self.states(group, rank)
+        moves = []
+        for number, (old, new) in enumerate(
+            zip(states[step - 1]["weights"], states[step]["weights"], strict=True)
+        ):
+            assert new[0] == new[1], "the elements of a weight differ"
+            moves.append((old[0] - new[0]) / (number + 1))
+        return moves
+
+    def batches(self, step):
+        states = self.states(0)
+        return states[step]["batches"] - states[step - 1]["batches"]
+
+    def failed_rounds(self):
+        return len(self.run.events(ev.StepFailed))
+
+    def assert_all_agree(self, rank=0):
+        """On the weights, and on the count of batches."""
+        self.run.assert_equal_weights(rank)
+        logs = [self.states(group, rank) for group in range(3)]
+        for step in set().union(*logs):
+            assert len({log[step]["batches"] for log in logs if step in log}) == 1, f"step {step}"
