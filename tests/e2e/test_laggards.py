@@ -86,6 +86,19 @@ def test_a_joint_pause_is_waited_out_and_a_slow_group_is_not_dropped_for_ever(lo
     run.assert_equal_weights()
 
 
+def test_a_laggard_finishes_its_save_although_the_others_have_ended(local):
+    orders = Orders(local)
+    run = local.train("--replica-count=2", *PATIENCE, "--", NO_TIMEOUT, orders.flag)
+    run.wait_training()
+    orders.give("0-0", f"{stay_until(gate := local.directory / 'written')}\nprint('saved')")
+    wait_left_behind(run, 0)
+    orders.give("1-0", "args.steps = 0")
+    run.wait_event(ev.JobEnded, group=1)
+    gate.touch()
+    assert run.exit_code() == 0
+    assert "saved" in run.lines(0) and "group 0 was left behind" in run.status().message
+
+
 def test_overlapping_kills_hangs_and_pauses_never_make_the_groups_differ(local):
     settings = ["--set=recovery.leave_behind_secs=0.5", "--set=recovery.hang_timeout_secs=5"]
     flags = ["--replica-count=4", "--nproc-per-node=2", "--verify", "--set=verify_every=3"]

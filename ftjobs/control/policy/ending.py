@@ -35,10 +35,12 @@ def wind_down(state: RunState, now: float) -> Iterator[ev.Event]:
 
 
 def _may_finish(state: RunState, group: Group) -> bool:
-    """A member of the last quorum may have healed in it, and not have said so yet."""
     attempt = group.attempt
     if attempt is None or not attempt.running:
         return False
+    if attempt.is_away:  # it may be saving a checkpoint, until it asks for a quorum again
+        return attempt.offer is None
+    # A member of the last quorum may have healed in it, and not have said so yet.
     in_last_quorum = any(first <= group.number <= last for first, last in state.members)
     return attempt.holds or (in_last_quorum and attempt.joined and attempt.offer is None)
 
@@ -46,10 +48,11 @@ def _may_finish(state: RunState, group: Group) -> bool:
 def _summary(state: RunState) -> str:
     message = f"training finished at step {state.step}" if state.step else "the script finished"
     given_up = [g for g in state.groups.values() if g.abandoned and g.number < state.replica_count]
-    if not given_up:
-        return message
-    left = state.replica_count - len(given_up)
-    return (
-        f"{message} on {left} of {state.replica_count} groups; "
-        f"group {given_up[0].number} was given up: {given_up[0].abandoned}"
-    )
+    if given_up:
+        message += (
+            f" on {state.replica_count - len(given_up)} of {state.replica_count} groups; "
+            f"group {given_up[0].number} was given up: {given_up[0].abandoned}"
+        )
+    if away := [g for g in state.groups.values() if g.live_attempt and g.live_attempt.is_away]:
+        message += f"; group {away[0].number} was left behind, and will not reach the script's end"
+    return message
