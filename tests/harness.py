@@ -213,8 +213,10 @@ class WatchedRun:
         return [line.text for line in LogReader(self.dir, group, attempt, rank).read()]
 
     def commits(self, group, attempt=None, rank=0):
-        fields = [line.split() for line in self.lines(group, attempt, rank)]
-        return [Commit(int(f[1]), f[2], float(f[3])) for f in fields if f[:1] == ["commit"]]
+        """Another thread's output can come between a line and its end."""
+        lines = self.lines(group, attempt, rank)
+        found = (re.match(r"commit (\d+) (\w+) (\d+\.\d{4})", line) for line in lines)
+        return [Commit(int(f[1]), f[2], float(f[3])) for f in found if f]
 
     def wait(self, condition, what, timeout_secs=PATIENCE_SECS):
         def check():

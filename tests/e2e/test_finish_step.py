@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from ftjobs.model import events as ev
 from tests.known_run import ALL_THREE, WITHOUT_0, WITHOUT_2, KnownRun
 
 NO_MEMORY = """
@@ -49,6 +50,11 @@ def test_a_step_is_dropped_in_any_doubt(local):
         assert known.failed_rounds() > failed
         # Done again from its start, the step has nothing of the dead group's first bucket.
         assert len(set(known.moves(step))) == 1
+
+    # An error with no death, after a bucket that went well. The others must hear of it.
+    known.tell(1, "traps[1] = before(lambda: manager.report_error(OSError()))")
+    known.run.wait_event(ev.StepFailed)
+    known.run.wait_training()
 
     # A second death: group 1 answers the roll call, and dies as the survivors reduce again.
     known.tell(1, "from ftjobs.worker.hooks.survivors import *; SurvivorsGroup.allreduce = die")

@@ -217,7 +217,7 @@ class FinishStep:
         with round_.reductions.lock:
             round_.over = True
         self._voted_at = time.monotonic()
-        if loose_ends := round_.reductions.loose_ends():
+        if loose_ends := round_.reductions.let_go():
             self._interrupt(messages.GiveUpQuorum(round_.quorum_id))
             outlast(self._group._pg, loose_ends)
         if round_.survivors and not committed:

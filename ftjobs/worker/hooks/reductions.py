@@ -116,9 +116,16 @@ class Reductions:
         self._started = self._finished = self._finished + len(received)
         self._line, self._contributors = line, contributors
 
-    def loose_ends(self) -> list[Work]:
-        """Collectives that nobody will wait for."""
-        works = self._replaced + [each.work for each in self._all[self._finished :]]
+    def let_go(self) -> list[Work]:
+        """Returns the collectives that nobody will wait for.
+
+        It forgets the finished ones, because each keeps its group's connections open, even after an abort.
+        """
+        with self.lock:
+            works = self._replaced + [each.work for each in self._all[self._finished :]]
+            self._replaced = []
+            for each in self._all[: self._finished]:
+                each.work = None
         return [work for work in works if isinstance(work, Work)]
 
     def spares(self) -> list[torch.Tensor]:
