@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ftjobs.agent import redaction
 from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import gpus
 from ftjobs.jobs.workload import Command, worker_command, workspace_of
@@ -18,8 +19,6 @@ from ftjobs.network import addresses
 
 # The optimizer's first step imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED = ["torch", "torchft", "torch._dynamo", "torch.distributed.fsdp"]
-# Shorter values, such as "1", would blank out half of a traceback and are no secret.
-_MIN_SECRET_LENGTH = 8
 
 
 @dataclass
@@ -92,7 +91,10 @@ class Placement:
         return messages.HookSettings(
             assist=config.recovery.assist,
             finish_step=config.recovery.finish_step,
+            guard_gradients=config.recovery.assist and config.recovery.guard_gradients,
             verify_every=config.verify_every if config.verify else None,
+            verify_ignore=config.verify_ignore,
+            oldest_file=str(self.run.path / "config.json"),
             hang_timeout_secs=config.recovery.hang_timeout_secs,
             host=addresses.in_url(self.host) if config.network.interface else None,
         )
@@ -141,11 +143,7 @@ class Placement:
         return {name: str(value) for name, value in env.items()}
 
     def redact(self, text: str) -> str:
-        """Hides the values of the user's variables in text that goes into the history."""
-        for name, value in sorted(self.config.env.items(), key=lambda item: -len(item[1])):
-            if len(value) >= _MIN_SECRET_LENGTH:
-                text = text.replace(value, f"${name}")
-        return text
+        return redaction.redact(text, self.config.env, os.environ)
 
     def _defaults(self) -> dict[str, str]:
         config = self.config

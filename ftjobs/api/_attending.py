@@ -98,9 +98,9 @@ class _Story:
     def narrator(self, state: RunState) -> Narrator:
         return Narrator(state, self.lines.append, progress=self._show is None)
 
-    def update(self, state: RunState) -> None:
+    def update(self, status: Callable[[], RunStatus]) -> None:
         if self._show and self._status is None:
-            self._status = describe(state, runner_alive=True)
+            self._status = status()
 
     def note(self, line: str) -> None:
         if line != self._last_note:
@@ -129,7 +129,7 @@ def _host(access: Access, story: _Story) -> tuple[RunState, bool]:
 
     def prepare(runner: Runner) -> None:
         runner.journal.listeners.append(story.narrator(runner.state))
-        runner.on_tick.append(lambda: story.update(runner.state))
+        runner.on_tick.append(lambda: story.update(runner.status))
 
     return host(run_runner(access.backend, prepare, story.lines.append))
 
@@ -141,6 +141,7 @@ def _follow(
     reader = HistoryReader(access.run.history)
     state = fold.replay(*reader.read_from_start())
     narrate, heard_at, stop_sent = story.narrator(state), time.monotonic(), False
+    asked: RunStatus | None = None  # while the history is silent, only the runner can say why
     with _interruptions() as interrupted:
         while not state.ended:
             given_up = False
@@ -152,8 +153,8 @@ def _follow(
                 never_ran = state.generation == 0 and has_ended(access.run)
                 access.refresh(logs=None if never_ran else story.log.pattern)
                 if time.monotonic() - heard_at > _SILENCE_SECS:
-                    heard_at, now = time.monotonic(), status()
-                    if not (now.runner_alive or now.ended):
+                    heard_at, asked = time.monotonic(), status()
+                    if not (asked.runner_alive or asked.ended):
                         given_up = not (why := access.why_no_runner())
                         story.note(why or "its runner has been deleted")
             except UnreachableError as error:
@@ -163,8 +164,8 @@ def _follow(
             for event in reader.read():
                 fold.apply(state, event)
                 narrate(event)
-                heard_at = time.monotonic()
-            story.update(state)
+                heard_at, asked = time.monotonic(), None
+            story.update(lambda: asked or describe(state, runner_alive=True))  # noqa: B023
             if given_up and not state.ended:
                 run_id = access.run.run_id
                 raise UnreachableError(f"{run_id} has not ended; run `ftjobs stop {run_id}`")

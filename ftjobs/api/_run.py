@@ -107,7 +107,7 @@ class Run:
                 return status
         except (UnreachableError, UsageError):  # someone else's token cannot be read
             pass
-        return describe(self._replayed(), runner_alive=False)
+        return describe(self._replayed(), runner_alive=False, now=time.time())
 
     def wait(
         self, until: Callable[[RunStatus], bool] | None = None, timeout_secs: float | None = None
@@ -228,12 +228,17 @@ class Run:
                 return
             time.sleep(_FOLLOW_SECS)
 
-    def report(self, html: str | os.PathLike[str] | None = None) -> Report:
-        """With `html`, it also writes the report there as a page."""
+    def report(
+        self, html: str | os.PathLike[str] | None = None, *, against: Run | None = None
+    ) -> Report:
+        """With `html`, it also writes a page there. With `against`, it compares the two runs."""
         from ftjobs.report.build import build_report
+        from ftjobs.report.curves import compare
 
         self._access.refresh()
         report = build_report(*read_history(self._dir.history))
+        if against:
+            report.against = compare(report, against.report())
         if html:
             from ftjobs.report.page import render_page
 

@@ -1,5 +1,7 @@
 """A run's status as a table."""
 
+from datetime import timedelta
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -21,16 +23,21 @@ def plain_table(*columns: str) -> Table:
 def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
     """When rows must go, those of groups that are training go first."""
     training = sum(group.state == "training" for group in status.groups)
-    headline = f"{status.run_id} on {status.scheduler}: {status.state}, step {status.step}"
+    stale = status.stale_secs is not None
+    state = f"STALE; {_ago(status.stale_secs)} it was {status.state}" if stale else status.state
+    headline = f"{status.run_id} on {status.scheduler}: {state}, step {status.step}"
     if not status.ended:
         headline += f", {training} of {status.replica_count} groups training"
+        if status.secs_since_commit is not None:
+            headline += f", last commit {_ago(status.secs_since_commit)}"
     rows = status.groups
     if len(rows) > max_rows:
         rows = sorted(rows, key=lambda group: group.state == "training")[:max_rows]
     table = plain_table("JOB", "STATE", "RESTARTS", "ID", "HOSTS", "DETAIL")
     for group in filter(None, [status.lighthouse, *sorted(rows, key=lambda group: group.group)]):
-        table.add_row(*_cells(group))
+        table.add_row(*_cells(group, stale))
     lines = [Text(headline, "bold"), *([Text(printable(status.message))] if status.message else [])]
+    lines += [Text(f"waiting for {printable(status.waiting_for)}")] if status.waiting_for else []
     lines += [Text(f"warning: {printable(warning)}", "yellow") for warning in status.warnings]
     hidden = len(status.groups) - len(rows)
     return Group(
@@ -40,10 +47,16 @@ def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
     )
 
 
-def _cells(group: GroupStatus) -> list[Text]:
+def _ago(secs: float | None) -> str:
+    secs = secs or 0
+    return f"{secs:.0f} s ago" if secs < 120 else f"{timedelta(seconds=round(secs))} ago"
+
+
+def _cells(group: GroupStatus, stale: bool) -> list[Text]:
+    colour = _COLOURS.get(group.state, "yellow")
     return [
         Text(group_label(group.group)),
-        Text(group.state, _COLOURS.get(group.state, "yellow")),
+        Text(f"was {group.state}", "dim") if stale else Text(group.state, colour),
         Text(str(group.restarts)),
         Text(group.job_id or ""),
         Text(",".join(dict.fromkeys(group.hosts))),

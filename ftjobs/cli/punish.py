@@ -48,6 +48,7 @@ def punish() -> None:
     job            cancel, preempt
     node           kill-node, freeze-node
     process        sigkill, sigterm, segfault, exception, oom, pause, deadlock, slow
+    gradients      nan, spike
     communication  collective-error, abort-comms, kill-comms-process, partition
     control        lighthouse, runner
     """

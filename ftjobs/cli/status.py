@@ -20,16 +20,18 @@ def status(run: str | None, as_json: bool, watch: bool) -> None:
     from ftjobs.model.client_messages import RunStatus
 
     handle = Run(run)
-    current = handle.status()
-    if not current.ended and not current.runner_alive:
-        advice = f"no runner answers, so nothing is restarted; see `ftjobs resume {handle.id}`"
-        current.message = handle.why_no_runner() or advice
 
     def updates() -> Iterator[RunStatus]:
-        yield (latest := current)
-        while watch and not latest.ended:
+        while True:
+            latest = handle.status()
+            if not latest.ended and not latest.runner_alive:
+                latest.message = handle.why_no_runner() or (
+                    f"no runner answers, so nothing is restarted; see `ftjobs resume {handle.id}`"
+                )
+            yield latest
+            if latest.ended or not watch:
+                return
             time.sleep(_REFRESH_SECS)
-            yield (latest := handle.status())
 
     if as_json:
         for each in updates():

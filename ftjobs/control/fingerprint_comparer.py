@@ -1,11 +1,12 @@
 """Compares the groups' fingerprints. Only the differences go into the history."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ftjobs.control.state import RunState
-from ftjobs.model.agent_messages import Fingerprint
-from ftjobs.model.events import StateCompared
+from ftjobs.model.agent_messages import Fingerprint, to_ranges
+from ftjobs.model.events import Split, StateCompared
+from ftjobs.model.weights import is_weight
 
 # A member that failed the commit, or died, never sends its fingerprint.
 _WAIT_SECS = 5
@@ -37,8 +38,7 @@ class Comparer:
 def _compare(state: RunState, by_group: dict[int, Fingerprint]) -> Iterator[StateCompared]:
     if len(by_group) < 2:
         return
-    # In a tie the odd one out is the attempt that has restarted most: it is the one that healed.
-    prints = sorted(by_group.values(), key=lambda each: (each.attempt, each.group))
+    prints = sorted(by_group.values(), key=lambda each: each.group)
     rank, reference = prints[0].rank, prints[0].entries
     differing = {
         name
@@ -46,12 +46,17 @@ def _compare(state: RunState, by_group: dict[int, Fingerprint]) -> Iterator[Stat
         if other.entries is not reference
         for name, _ in reference.items() ^ other.entries.items()
     }
-    diverged = {}
+    splits: defaultdict[tuple[tuple[int, ...], ...], list[str]] = defaultdict(list)
     for name in sorted(differing):
         if (rank, name) not in state.diverged:
-            counts = Counter(each.entries.get(name) for each in prints)
-            odd = min(reversed(prints), key=lambda each: counts[each.entries.get(name)])
-            diverged[name] = odd.group
+            by_value = defaultdict(list)
+            for each in prints:
+                by_value[each.entries.get(name)].append(each.group)
+            splits[tuple(map(tuple, by_value.values()))].append(name)
+    equal_weights = None
+    if differing or state.diverged:
+        equal = (n for n in reference if n not in differing and (rank, n) not in state.diverged)
+        equal_weights = sum(map(is_weight, equal))
     trained = next((each.trained for each in prints if each.trained is not None), None)
     shared = None
     if trained is not None:
@@ -63,5 +68,11 @@ def _compare(state: RunState, by_group: dict[int, Fingerprint]) -> Iterator[Stat
         groups=len(prints),
         entries=len(reference),
         shared=shared,
-        diverged=diverged,
+        diverged={name: sides[-1][0] for sides, names in splits.items() for name in names},
+        splits=[
+            Split(entries=names, sides=[to_ranges(list(side)) for side in sides])
+            for sides, names in splits.items()
+        ]
+        or None,
+        equal_weights=equal_weights,
     )

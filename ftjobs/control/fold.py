@@ -6,6 +6,7 @@ from ftjobs.control.state import Attempt, FailedRounds, Gap, Group, Launch, Reas
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
 
+_POISONINGS_KEPT = 4
 _MAX_ERRORS_KEPT = 3
 # A long gap between commits is forgotten once both of these have passed.
 _GAP_MEMORY_SECS = 3600
@@ -20,7 +21,9 @@ def replay(header: ev.RunCreated, events: Iterable[ev.Event]) -> RunState:
 
 
 def apply(state: RunState, event: ev.Event) -> bool:
-    """Returns False, and changes nothing, if the event's launch or attempt is already over."""
+    """Returns False, and notes only its time, if the event's launch or attempt is already over."""
+    if event.at > state.last_event_at:
+        state.last_event_at = event.at
     if type(event) is ev.StepCommitted:
         _apply_step(state, event)
     elif isinstance(event, ev.LaunchEvent):
@@ -52,8 +55,8 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
         state.members, state.gathered = event.members, True
         inside = {number for first, last in event.members for number in range(first, last + 1)}
         for number in state.groups.keys() - inside:
-            if attempt := state.groups[number].attempt:
-                attempt.holds = False
+            if (attempt := state.groups[number].attempt) and attempt.holds:
+                attempt.holds, attempt.last_step = False, event.step - 1
 
 
 def _apply_to_run(state: RunState, event: ev.Event) -> None:
@@ -72,6 +75,9 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             state.replica_count = event.replica_count
         case ev.GroupAbandoned():
             state.groups[event.group].abandoned = event.reason
+        case ev.LeftEarly():
+            state.groups[event.group].abandoned = event.detail
+            state.finished.pop(event.group, None)
         case ev.StepFailed() if event.step > state.step:
             failed = state.failed_rounds
             failed.since = failed.since if failed.rounds else event.at
@@ -190,6 +196,8 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             attempt.address = event.address
         case ev.HooksInstalled():
             attempt.min_groups = event.min_replica_size
+        case ev.CheckpointLoaded():
+            attempt.checkpoint = event.name
         case ev.StepOffered():
             attempt.offer, attempt.has_asked = event.step, True
             attempt.holds = 0 < state.step <= event.step
@@ -200,13 +208,25 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
         case ev.HealStarted():
             attempt.healing, attempt.holds, attempt.offer = True, False, None
             attempt.heals, attempt.heal_started_at = attempt.heals + 1, event.at
+            attempt.fetched = False
             _note_back(attempt, event.step)
         case ev.StateFetched():
+            attempt.fetched = True
             state.heal_secs = event.at - (attempt.heal_started_at or event.at)
         case ev.LeftBehind():
             attempt.left_behind, attempt.is_away, attempt.healing = event, True, False
             attempt.lags, state.left_behind_at = attempt.recent_lags(state.step) + 1, event.at
             _excuse_failed_rounds(state)
+        case ev.BadGradients():
+            # Inside a group, one rank's NaN reaches the others. The first to report stands for all.
+            if attempt.poisonings and attempt.poisonings[-1].quorum_id == event.quorum_id:
+                return False
+            attempt.poisonings = [*attempt.poisonings[1 - _POISONINGS_KEPT :], event]
+            _excuse_failed_rounds(state)
+        case ev.Straggling():
+            attempt.straggling = event
+        case ev.StragglingEnded():
+            attempt.straggling = None
         case ev.RoundsFailing():
             return _note_error(state, attempt, event)
         case ev.StateHeld():
@@ -232,6 +252,10 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
                 group.log_tail = state.last_log_tail = event.log_tail
         case ev.AttemptStopping():
             attempt.stopping = Reason(event.cause, event.detail, event.at)
+            if event.cause == "completed":
+                state.finished[group.number] = (state.step, event.at)
+            elif event.cause == "bad-gradients" and attempt.poisonings:
+                attempt.launch.suspect_host = attempt.launch.host_of(attempt.poisonings[-1].rank)
             _charge(state, group, attempt.launch, attempt.stopping)
             _excuse_failed_rounds(state)
             if CAUSES[event.cause].fatal:
@@ -301,7 +325,8 @@ def _charge(state: RunState, group: Group, launch: Launch, reason: Reason) -> No
     attempt = group.attempt
     if attempt and attempt.launch is launch and not launch.charged:
         worked = attempt.committed or group.number == ev.LIGHTHOUSE
-        if worked and state.high_water > attempt.high_water_at_start:
+        new_steps = state.high_water - attempt.high_water_at_start
+        if worked and new_steps >= CAUSES[reason.cause].progress_steps:
             group.setbacks = group.strikes = launch.failures = 0
     blame = CAUSES[reason.cause].blame
     if launch.charged or blame == "plan":

@@ -10,6 +10,7 @@ from ftjobs.model.causes import CAUSES
 from ftjobs.model.terminal import printable
 
 _PROGRESS_SECS = 10
+_ABOUT_A_GROUP = (ev.LaunchEvent, ev.AttemptEvent, ev.GroupAbandoned, ev.LeftEarly)
 
 
 def stamped(at: float, line: str) -> str:
@@ -35,7 +36,7 @@ class Narrator:
 
 def _line_for(event: ev.Event) -> str | None:
     line = _narrate(event)
-    if line and isinstance(event, ev.LaunchEvent | ev.AttemptEvent | ev.GroupAbandoned):
+    if line and isinstance(event, _ABOUT_A_GROUP):
         line = f"{ev.group_label(event.group)}: {line}"
     return line and printable(line)
 
@@ -62,14 +63,20 @@ def _narrate(event: ev.Event) -> str | None:
             return f"training, at step {event.step}"
         case ev.RoundsFailing():
             return f"its rounds keep failing: {event.error}"
-        case ev.AttemptStopping(cause="cannot-commit"):
+        case ev.AttemptStopping(cause="cannot-commit" | "bad-gradients"):
             return event.detail
         case ev.WorkerFailed():
             return event.detail + _last_error(event.log_tail)
         case ev.LeftBehind():
             return f"left behind: {event.detail}"
-        case ev.HangDetected():
+        case ev.HangDetected() | ev.GradientSpiked() | ev.Straggling() | ev.LeftEarly():
             return event.detail
+        case ev.BadGradients():
+            return f"{event.detail}, so nobody commits it"
+        case ev.StragglingEnded():
+            return "it keeps up with its peers again"
+        case ev.StateNotFinite():
+            return f"its state is not finite at step {event.step}: {', '.join(event.entries[:3])}"
         case ev.AttemptStopping(cause="completed"):
             return "finished"
         case ev.GroupAbandoned():

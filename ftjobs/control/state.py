@@ -9,10 +9,12 @@ from ftjobs.model.causes import Cause
 from ftjobs.model.events import (
     FIRST_RELEASE,
     LIGHTHOUSE,
+    BadGradients,
     GroupRanges,
     LeftBehind,
     RunCreated,
     RunEnding,
+    Straggling,
 )
 
 _LAG_MEMORY_STEPS = 20
@@ -67,6 +69,9 @@ class Launch:
     def may_exclude_hosts(self) -> bool:
         return bool(self.exclude) or (self.looked_up and not self.starved)
 
+    def host_of(self, rank: int) -> str | None:
+        return self.hosts.get(rank // self.workers_per_node)
+
 
 @dataclass
 class Attempt:
@@ -82,12 +87,18 @@ class Attempt:
     joined: bool = False
     healing: bool = False
     heal_started_at: float | None = None
+    # It has received the state in its latest heal, whether or not a commit followed.
+    fetched: bool = False
+    # The file that it loaded as it started, if that was written during this run.
+    checkpoint: str | None = None
     # Heals begun since its last commit, and since any attempt was last stopped.
     heals: int = 0
     # Why its rounds fail, while it has no state.
     error: str = ""
     committed: bool = False
     holds: bool = False
+    # The last step that it took part in, once the others have committed one without it.
+    last_step: int = 0
     # The script's own minimum of groups for a step.
     min_groups: int = 1
     # The latest time that it was left behind, and whether it has yet to come back from that.
@@ -96,6 +107,9 @@ class Attempt:
     # Times in a row that it was left behind soon after a return, and the step of its last return.
     lags: int = 0
     back_at_step: int = 0
+    # The latest few rounds in which it gave gradients that were not finite.
+    poisonings: list[BadGradients] = field(default_factory=list)
+    straggling: Straggling | None = None
     trouble: Reason | None = None
     stopping: Reason | None = None
     exited: set[int] = field(default_factory=set)
@@ -215,6 +229,10 @@ class RunState:
     diverged: set[tuple[int, str]] = field(default_factory=set)
     fault_count: int = 0
     last_log_tail: str = ""
+    last_event_at: float = 0.0
+    # Groups whose script has exited with 0, and the run's step and the time when it did. While
+    # there is one, training is taken to be over.
+    finished: dict[int, tuple[int, float]] = field(default_factory=dict)
     ending: RunEnding | None = None
     grace_over: bool = False
     killing: bool = False

@@ -1,28 +1,41 @@
 """The state, as `ftjobs status` shows it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ftjobs.control import waiting
 from ftjobs.control.policy import failed_rounds
 from ftjobs.control.state import Group, RunState
+from ftjobs.model.agent_messages import Vitals
 from ftjobs.model.client_messages import GroupStatus, RunStatus
 from ftjobs.model.events import LIGHTHOUSE, group_label
 from ftjobs.model.platforms import shares_one_machine
 
 
-def describe(state: RunState, runner_alive: bool) -> RunStatus:
+def describe(
+    state: RunState,
+    runner_alive: bool,
+    now: float | None = None,
+    vitals: Sequence[tuple[int, Vitals]] = (),
+) -> RunStatus:
+    """Without `now`, it is as of the last event."""
     lighthouse = state.groups.get(LIGHTHOUSE)
     groups = [
         _describe_group(state, group)
         for group in state.groups.values()
         if group is not lighthouse and (group.number < state.replica_count or group.launches)
     ]
+    name, live = _run_state(state, groups), now is not None and runner_alive
+    now = max(now or 0, state.last_event_at)
+    if name == "training" and live and waiting.is_overdue(state, vitals, now):
+        name = "stalled"
+    waits = live and name in ("stalled", "recovering")
     return RunStatus(
         run_id=state.plan.run_id,
         name=state.plan.name,
         scheduler=state.plan.scheduler,
-        state=_run_state(state, groups),
-        message=state.ending.message if state.ending else failed_rounds.summary(state),
+        state=name,
+        message=_message(state),
         runner_alive=runner_alive,
         created_at=state.plan.at,
         step=state.step,
@@ -34,7 +47,18 @@ def describe(state: RunState, runner_alive: bool) -> RunStatus:
         lighthouse_address=state.lighthouse()[0],
         release=state.release,
         warnings=[] if state.ending or not runner_alive else list(_warnings(state)),
+        secs_since_commit=round(now - state.step_at, 1) if state.step_at else None,
+        waiting_for=waiting.whom_for(state, vitals) if waits else "",
+        stale_secs=None if runner_alive or state.ended else round(now - state.last_event_at, 1),
     )
+
+
+def _message(state: RunState) -> str:
+    if state.ending:
+        return state.ending.message
+    if state.finished:
+        return f"group {min(state.finished)} has finished, and the others get time to"
+    return failed_rounds.summary(state)
 
 
 def _warnings(state: RunState) -> Iterator[str]:
@@ -46,6 +70,10 @@ def _warnings(state: RunState) -> Iterator[str]:
     if unheard := [each for each in launches if not each.connected.issuperset(each.hosts)]:
         more = f" and {len(unheard) - 1} more" if unheard[1:] else ""
         yield f"the runner cannot hear {group_label(unheard[0].group)}{more}"
+    for group in state.holders():
+        if (attempt := group.attempt) and (slow := attempt.straggling):
+            host = attempt.launch.host_of(slow.rank)
+            yield f"group {group.number} on {host} is a straggler: {slow.detail}"
     if releases := sorted({str(launch.release) for launch in launches} - {state.release}):
         yield releases_differ(state.release, "some agents have", " and ".join(releases))
 
@@ -57,11 +85,13 @@ def releases_differ(runners: str, others_have: str, theirs: str) -> str:
 def _run_state(state: RunState, groups: list[GroupStatus]) -> Any:
     if state.ending:
         return state.ending.outcome if state.ended else "ending"
+    if state.finished:
+        return "ending"
     if state.high_water == 0:
         return "starting"
     training = sum(group.state == "training" for group in groups)
     commits = training >= state.plan.min_replicas and not state.failed_rounds.errors
-    return "training" if commits else "recovering"
+    return "training" if commits and state.lighthouse()[0] else "recovering"
 
 
 def _describe_group(state: RunState, group: Group) -> GroupStatus:
@@ -87,17 +117,17 @@ def _group_state(state: RunState, group: Group) -> tuple[Any, str]:
             secs = max(0, state.step_at - left.at)
             return "behind", f"left behind at step {left.step}, for {secs:.0f} s now: {left.detail}"
         if attempt.holds and attempt.committed:
-            return "training", ""
+            return "training", attempt.straggling.detail if attempt.straggling else ""
         if attempt.healing and attempt.offer is None:
             return "healing", attempt.error
         return ("joining" if attempt.has_asked else "starting"), attempt.error
     if attempt and attempt.stopping and attempt.stopping.cause == "completed":
-        return "completed", ""
+        return "completed", group.abandoned or ""
     if attempt and attempt.stopping and not attempt.ended:
         return "stopping", attempt.stopping.detail
     if group.abandoned:
         return "abandoned", group.abandoned
-    if state.ending or not state.is_wanted(group):
+    if state.ending or state.finished or not state.is_wanted(group):
         return "stopped", ""
     last_failure = group.setback.detail if group.setback else ""
     if launch and launch.running_since is None:

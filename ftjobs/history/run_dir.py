@@ -155,6 +155,7 @@ def header_for(run_id: str, config: RunConfig) -> RunCreated:
         external_lighthouse=config.lighthouse.address,
         join_timeout_secs=config.lighthouse.join_timeout_secs,
         verify=config.verify,
+        verify_ignore=config.verify_ignore or None,
         recovery=config.recovery,
     )
 

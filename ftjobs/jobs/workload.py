@@ -60,6 +60,16 @@ def is_bundled(config: RunConfig) -> bool:
     return not (config.script or config.module or torchtitan.detect(workspace_of(config)))
 
 
+def curves_of(config: RunConfig) -> dict[str, str]:
+    """The job file's, and those of a trainer whose output is known."""
+    workspace, known = workspace_of(config), {}
+    if is_bundled(config) or (workspace / (config.script or ".")).parent.resolve() == EXAMPLES:
+        known = {"loss": r"step \d+ loss (\S+)"}
+    elif not config.script and torchtitan.detect(workspace):
+        known = {"loss": r"step: *\d+ +loss: *(\S+)", "grad_norm": r"grad_norm: *(\S+)"}
+    return known | config.curves
+
+
 def default_name(config: RunConfig) -> str:
     if config.script or config.module:
         return config.module or Path(config.script or "").stem

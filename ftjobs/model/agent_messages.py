@@ -88,6 +88,10 @@ Report = Annotated[
     | events.HealStarted
     | events.StateFetched
     | events.RoundsFailing
+    | events.BadGradients
+    | events.StateNotFinite
+    | events.CheckpointLoaded
+    | events.CurvesRead
     | events.WorkerFailed
     | events.WorkersExited
     | events.FaultDelivered
@@ -121,7 +125,7 @@ class Hello(BaseModel):
 
 
 class Pace(BaseModel):
-    """What it takes to tell which rank keeps the others waiting."""
+    """What it takes to compare a node's ranks with the same-numbered ranks of other groups."""
 
     # For each rank that does not wait in torchft, how long it has not.
     lags: dict[int, float]
@@ -129,6 +133,9 @@ class Pace(BaseModel):
     pause_secs: float
     # The group's latest quorum. Only its first node knows it.
     quorum_id: int = -1
+    # By rank, from each one's Pulse.
+    busy_secs: dict[int, float] = {}
+    sizes: dict[int, dict[int, float]] = {}
 
 
 class Vitals(BaseModel):

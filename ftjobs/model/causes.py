@@ -7,6 +7,7 @@ Cause = Literal[
     "hung",
     "startup-timeout",
     "cannot-commit",
+    "bad-gradients",
     "agent-died",
     "job-failed",
     "false-start",
@@ -48,6 +49,8 @@ class CauseTraits(NamedTuple):
     final: bool = False
     # Another line of the runner's output already tells of it.
     quiet: bool = False
+    # How many new steps the attempt must have committed, for its failure not to count as a repeat.
+    progress_steps: int = 1
 
 
 CAUSES: dict[Cause, CauseTraits] = {
@@ -57,6 +60,8 @@ CAUSES: dict[Cause, CauseTraits] = {
     "startup-timeout": CauseTraits("script", fatal=True, stuck=True),
     # Its heals or rounds kept failing, with no fault behind them.
     "cannot-commit": CauseTraits("script", fatal=True),
+    # A GPU that gives them now and then still commits in between.
+    "bad-gradients": CauseTraits("script", fatal=True, progress_steps=100),
     "agent-died": CauseTraits("script", fatal=True, vague=True),
     "job-failed": CauseTraits("script", fatal=True),
     # Its job failed before an agent started on one of its nodes, although other jobs work.
@@ -78,6 +83,6 @@ CAUSES: dict[Cause, CauseTraits] = {
     "rollback": CauseTraits("plan", deliberate=True),
     "scaled-down": CauseTraits("plan", final=True),
     "abandoned": CauseTraits("plan", final=True, quiet=True),
-    "completed": CauseTraits("plan", final=True),
+    "completed": CauseTraits("plan", final=True, quiet=True),
     "run-ended": CauseTraits("plan", final=True, quiet=True),
 }

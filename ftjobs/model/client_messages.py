@@ -35,7 +35,9 @@ class RunStatus(BaseModel):
     run_id: str
     name: str
     scheduler: str
-    state: Literal["starting", "training", "recovering", "ending", "succeeded", "failed", "stopped"]
+    state: Literal[
+        "starting", "training", "stalled", "recovering", "ending", "succeeded", "failed", "stopped"
+    ]
     message: str
     runner_alive: bool
     created_at: float
@@ -49,6 +51,11 @@ class RunStatus(BaseModel):
     # Of ftjobs, in the latest runner.
     release: str = FIRST_RELEASE
     warnings: list[str] = []
+    secs_since_commit: float | None = None
+    # While no step is being committed.
+    waiting_for: str = ""
+    # With no runner, this is all from the history, whose last record is that old.
+    stale_secs: float | None = None
 
     @property
     def ended(self) -> bool:

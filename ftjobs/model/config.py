@@ -32,9 +32,9 @@ ProcessGroup = Literal["gloo", "nccl", "baby-gloo", "baby-nccl"]
 SemiSyncMethod = Literal["diloco", "local_sgd"]
 
 
-def _new_key() -> Any:
+def _new_key(default: object = None) -> Any:
     """It is written out only if set, because an image with an older release refuses it."""
-    return Field(None, exclude_if=lambda value: value is None)
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 def _scalar_as_text(value: object) -> object:
@@ -66,6 +66,16 @@ def _check_ports(text: str) -> str:
     return text
 
 
+def _check_curve(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"is not a valid regular expression: {error}") from None
+    if groups != 1:
+        raise ValueError(r"must have one pair of brackets, around the number, as in loss=(\S+)")
+    return pattern
+
+
 def _with_scheme(address: str) -> str:
     match = re.fullmatch(r"(?:http://)?((?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5}))/?", address)
     if not match or int(match[2]) > 65535:
@@ -84,6 +94,13 @@ SlurmOptions = dict[
 WorkerCount = Annotated[
     Annotated[int, Field(ge=1, le=MAX_WORKERS_PER_NODE)] | Literal["auto", "cpu", "gpu"],
     WrapValidator(_one_worker_count_error),
+]
+Curves = Annotated[
+    dict[
+        Annotated[Line, Field(max_length=60)],
+        Annotated[Line, Field(max_length=500), AfterValidator(_check_curve)],
+    ],
+    Field(max_length=16),
 ]
 PortRange = Annotated[
     Text, _must_match(r"\d{1,5}-\d{1,5}", "like 20000-20100"), AfterValidator(_check_ports)
@@ -191,6 +208,8 @@ class Recovery(Section):
     """Survivors finish a step without a member that is gone. Unset: on for Gloo, off for NCCL."""
     leave_behind_secs: Seconds | None = _new_key()
     """How long the others wait for a laggard. Unset: from the run's own step and heal times."""
+    guard_gradients: bool = _new_key(True)
+    """Commit no step in which a group's gradients are NaN or infinite."""
     warm_start: bool = True
     """Off: every attempt is a fresh interpreter."""
     preload: list[ModuleName] = []
@@ -238,6 +257,10 @@ class RunConfig(Section):
     """Compare the groups' state, for the report's verdict."""
     verify_every: int = Field(50, ge=1)
     """Steps between comparisons, besides those after each change of membership."""
+    verify_ignore: list[Line] = _new_key([])
+    """Globs of state entries that are local by design, which the verdict leaves out."""
+    curves: Curves = _new_key({})
+    """Numbers for the report to draw, 16 at most: a name, and a pattern such as `loss=(\\S+)`."""
     log_limit_mb: int = Field(256, ge=1)
     """Size at which a rank's log is rotated. One older part is kept."""
     metrics_port: int | None = Field(None, ge=0, le=65535)

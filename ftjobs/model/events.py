@@ -36,6 +36,8 @@ FaultKind = Literal[
     "pause",
     "deadlock",
     "slow",
+    "nan",
+    "spike",
     "collective-error",
     "abort-comms",
     "kill-comms-process",
@@ -85,6 +87,7 @@ class RunCreated(BaseEvent):
     external_lighthouse: str | None = None
     join_timeout_secs: float = 60
     verify: bool = False
+    verify_ignore: list[str] | None = None
     recovery: Recovery = Recovery.model_construct()
 
 
@@ -247,6 +250,13 @@ class HooksInstalled(AttemptEvent):
     min_replica_size: int = 1
 
 
+class CheckpointLoaded(AttemptEvent):
+    """Before its first quorum, rank 0 loaded a file that was written during this run."""
+
+    type: Literal["checkpoint_loaded"] = "checkpoint_loaded"
+    name: str
+
+
 class StepOffered(AttemptEvent):
     """The attempt asked for its first quorum, or asked for one while behind the run."""
 
@@ -313,6 +323,78 @@ class LeftBehind(AttemptEvent):
         return f"rank {self.rank} {how} for {self.lag_secs:.1f} s"
 
 
+class BadGradients(AttemptEvent):
+    """`rank` gave NaN or infinite values to an allreduce, so no group committed `step`.
+
+    It is `lasting` under LocalSGD and DiLoCo, where the group's own weights have taken them in.
+    """
+
+    type: Literal["bad_gradients"] = "bad_gradients"
+    step: int
+    quorum_id: int
+    rank: int
+    lasting: bool = False
+
+    @property
+    def detail(self) -> str:
+        return f"rank {self.rank} gave gradients that are not finite in step {self.step}"
+
+
+class GradientSpiked(AttemptEvent):
+    """The largest value that `rank` reduced was `ratio` times its peers'. Nothing was blocked."""
+
+    type: Literal["gradient_spiked"] = "gradient_spiked"
+    step: int
+    rank: int
+    ratio: float
+
+    @property
+    def detail(self) -> str:
+        times = f"{self.ratio:,.0f}" if self.ratio < 1e6 else f"{self.ratio:.0e}"
+        return f"rank {self.rank}'s gradient in step {self.step} was {times} times its peers'"
+
+
+class Straggling(AttemptEvent):
+    """For the last `since_secs`, `rank` has computed `slowdown` times as long as its peers.
+
+    That adds `excess_secs` to each step, until StragglingEnded or the end of the attempt.
+    """
+
+    type: Literal["straggling"] = "straggling"
+    rank: int
+    slowdown: float
+    excess_secs: float
+    since_secs: float
+
+    @property
+    def detail(self) -> str:
+        return (
+            f"rank {self.rank} takes {self.slowdown:.1f} times as long as its peers, "
+            f"which adds {self.excess_secs:.3g} s to each step"
+        )
+
+
+class StragglingEnded(AttemptEvent):
+    type: Literal["straggling_ended"] = "straggling_ended"
+
+
+class StateNotFinite(AttemptEvent):
+    """The first time that a rank's registered state had NaN or infinite values in `entries`."""
+
+    type: Literal["state_not_finite"] = "state_not_finite"
+    step: int
+    rank: int
+    entries: list[str]
+
+
+class CurvesRead(AttemptEvent):
+    """Each curve's mean since the previous record. None stands for NaN or infinity."""
+
+    type: Literal["curves_read"] = "curves_read"
+    step: int
+    values: dict[str, float | None]
+
+
 class HangDetected(AttemptEvent):
     type: Literal["hang_detected"] = "hang_detected"
     cause: Literal["hung", "startup-timeout"]
@@ -347,6 +429,18 @@ class WorkersExited(AttemptEvent):
 
 class AttemptEnded(AttemptEvent):
     type: Literal["attempt_ended"] = "attempt_ended"
+
+
+class LeftEarly(BaseEvent):
+    """The group's script exited with 0 after `step`, and the others went on. It is given up."""
+
+    type: Literal["left_early"] = "left_early"
+    group: int
+    step: int
+
+    @property
+    def detail(self) -> str:
+        return f"it exited with code 0 at step {self.step}, while the others went on"
 
 
 # Training. One record per round, however many groups took part.
@@ -398,12 +492,21 @@ class RollbackEnded(BaseEvent):
     step: int
 
 
+class Split(BaseModel):
+    """The groups on one side agree on these entries, and differ from those on the other sides."""
+
+    entries: list[str]
+    sides: list[GroupRanges]
+
+
 class StateCompared(BaseEvent):
     """One rank's shard of the registered state, compared across two or more groups after `step`.
 
-    `diverged` maps each entry that differs for the first time in this run to the odd group out.
+    `diverged` maps each entry that differs for the first time in this run to a group that differs,
+    and `splits` says who agrees with whom on those entries.
     `shared` counts the tensors that changed since the previous comparison and have never
-    differed; it is None when there is no previous comparison.
+    differed; it is None when there is no previous comparison. Once any entry has differed,
+    `equal_weights` counts the model's weights that never have.
     """
 
     type: Literal["state_compared"] = "state_compared"
@@ -413,6 +516,8 @@ class StateCompared(BaseEvent):
     entries: int
     shared: int | None = None
     diverged: dict[str, int] = {}
+    splits: list[Split] | None = None
+    equal_weights: int | None = None
 
 
 # Faults. The policy never sees these.
@@ -473,6 +578,7 @@ Event = Annotated[
     | AttemptStarted
     | ServiceReady
     | HooksInstalled
+    | CheckpointLoaded
     | StepOffered
     | QuorumJoined
     | HealStarted
@@ -480,11 +586,18 @@ Event = Annotated[
     | RoundsFailing
     | StateHeld
     | LeftBehind
+    | BadGradients
+    | GradientSpiked
+    | Straggling
+    | StragglingEnded
+    | StateNotFinite
+    | CurvesRead
     | HangDetected
     | WorkerFailed
     | AttemptStopping
     | WorkersExited
     | AttemptEnded
+    | LeftEarly
     | GroupsGathered
     | StepCommitted
     | StepFailed

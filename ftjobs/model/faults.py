@@ -37,6 +37,8 @@ FAULTS: dict[FaultKind, FaultTraits] = {
     "pause": FaultTraits("rank", fatal=False, secs=5),
     "deadlock": FaultTraits("rank", fatal=True, in_process=True),
     "slow": FaultTraits("rank", fatal=False, secs=10, in_process=True),
+    "nan": FaultTraits("rank", fatal=False, in_process=True),
+    "spike": FaultTraits("rank", fatal=False, in_process=True),
     "collective-error": FaultTraits("rank", fatal=False, in_process=True),
     "abort-comms": FaultTraits("rank", fatal=False, in_process=True),
     "kill-comms-process": FaultTraits("rank", fatal=False, in_process=True),

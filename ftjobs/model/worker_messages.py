@@ -4,7 +4,7 @@ They are plain dataclasses, so that nothing of ftjobs imports pydantic into the 
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 
@@ -12,7 +12,11 @@ from typing import get_args
 class HookSettings:
     assist: bool
     finish_step: bool | None
+    guard_gradients: bool
     verify_every: int | None
+    verify_ignore: list[str]
+    # A file from the run's start. Checkpoints are newer than it.
+    oldest_file: str
     hang_timeout_secs: float
     # The address of `network.interface`, as written in a URL.
     host: str | None
@@ -42,6 +46,10 @@ class Pulse:
     lag_secs: float = 0.0
     # The longest that it has lately taken between two of torchft's calls, or inside one.
     pause_secs: float = 0.0
+    # Its median time in a round, not counting waits for other groups.
+    busy_secs: float | None = None
+    # For some recent steps, the size of the largest value that it gave to an allreduce.
+    sizes: list[tuple[int, float]] = field(default_factory=list)
 
 
 @dataclass
@@ -56,6 +64,24 @@ class RoundEnded:
 @dataclass
 class RoundsFail:
     error: str
+
+
+@dataclass
+class GaveBadGradients:
+    step: int
+    quorum_id: int
+    lasting: bool
+
+
+@dataclass
+class FoundNotFinite:
+    step: int
+    entries: list[str]
+
+
+@dataclass
+class LoadedCheckpoint:
+    name: str
 
 
 @dataclass
@@ -133,6 +159,9 @@ FromWorker = (
     | Pulse
     | RoundEnded
     | RoundsFail
+    | GaveBadGradients
+    | FoundNotFinite
+    | LoadedCheckpoint
     | Fetched
     | Fingerprinted
     | FaultOutcome

@@ -91,8 +91,8 @@ class Punisher:
 
     def _live_status(self) -> RunStatus | None:
         status = self._status()
-        over = status.ended or status.state == "ending" or time.monotonic() >= self._deadline
-        return None if over else status
+        # A run that is "ending" can go on after all, if a group has only left early.
+        return None if status.ended or time.monotonic() >= self._deadline else status
 
 
 def _describe(hit: Hit) -> str:

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator
 from ftjobs.model import events as ev
 from ftjobs.model.errors import UsageError
 from ftjobs.model.platforms import shares_one_machine
+from ftjobs.report.anomalies import Anomalies
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
+from ftjobs.report.curves import Curves
 from ftjobs.report.heals import describe_heals
-from ftjobs.report.incidents import describe, figures_by_fault, find_absences, undelivered
+from ftjobs.report.hosts import tally_hosts
+from ftjobs.report.incidents import describe, figures_by_fault, undelivered
 from ftjobs.report.ledger import Ledger
 from ftjobs.report.model import Report, Span, Timeline
 from ftjobs.report.outages import Outage, find_outages
@@ -31,7 +34,8 @@ class _Run:
         self._header = header
         self._commits = Commits()
         self._ledger = Ledger()
-        self._comparisons = Comparisons()
+        self._comparisons = Comparisons(self._ledger.last_heal)
+        self._curves = Curves()
         self._transfers: list[ev.StateFetched] = []
         self._requested = [(header.at, header.replica_count)]
         self._versions: defaultdict[str, set[str]] = defaultdict(set)
@@ -57,8 +61,11 @@ class _Run:
             self._commits.add_failure(event)
         elif event.type == "state_fetched":
             self._transfers.append(event)
+        elif event.type == "curves_read":
+            self._curves.add(event)
         elif event.type == "rollback_ended":
-            self._ledger.blame_rollback(self._commits.roll_back(event.step))
+            self._ledger.roll_back(self._commits.roll_back(event.step))
+            self._curves.roll_back(event.step)
             self._comparisons.roll_back()
         elif event.type == "hooks_installed":
             self._hooks.update(event.hooks)
@@ -73,13 +80,16 @@ class _Run:
         header, commits, ledger = self._header, self._commits, self._ledger
         origin = header.at
         outages = find_outages(ledger, commits, self._last_at)
-        absences = find_absences(ledger, origin, self._last_at)
+        anomalies = Anomalies(ledger, origin, self._last_at)
         waits = [(left.at - left.lag_secs, left.at) for left in ledger.left_behind()]
-        progress = Progress(commits, self._requested, [*(o.window for o in outages), *waits])
+        troubled = [*(outage.window for outage in outages), *waits]
+        progress = Progress(commits, self._requested, troubled, anomalies.slowed())
         incidents = [
-            describe(outage, number, origin, self._stall(outage, progress))
-            for number, outage in enumerate(outages, 1)
+            describe(each, number, origin, commits.step_at(each.start), self._stall(each, progress))
+            for number, each in enumerate(outages, 1)
         ]
+        stragglers, spikes = anomalies.stragglers(progress), anomalies.spikes()
+        stuck_until = max((o.end for o in outages if o.result != "recovered"), default=None)
         return Report(
             run_id=header.run_id,
             name=header.name,
@@ -87,8 +97,11 @@ class _Run:
             replica_count=self._requested[-1][1],
             outcome=ledger.ending.outcome if ledger.ending else None,
             outcome_message=ledger.ending.message if ledger.ending else "",
-            verdict=judge(header.verify, ledger, commits, self._comparisons, outages),
+            outcome_log_tail=ledger.ending.log_tail if ledger.ending else "",
+            verdict=judge(header, ledger, commits, self._comparisons, outages),
             goodput=_rounded(progress.goodput(), 6),
+            goodput_confidence=progress.confidence,
+            goodput_evidence=progress.evidence,
             step_efficiency=_rounded(progress.step_efficiency(), 6),
             steps=commits.latest_step,
             steps_lost=commits.steps_lost,
@@ -98,7 +111,12 @@ class _Run:
             stall_secs=_rounded(progress.total_stall(), 3),
             incidents=incidents,
             heals=describe_heals(self._transfers, origin),
-            left_behind=absences,
+            left_behind=anomalies.absences(),
+            left_early=anomalies.early_exits(),
+            stragglers=stragglers,
+            spikes=spikes,
+            hosts=tally_hosts(incidents, stragglers, spikes),
+            curves=self._curves.by_name(),
             faults=figures_by_fault(ledger.faults.values(), incidents),
             undelivered_faults=undelivered(ledger.faults.values(), outages, origin),
             versions={name: ", ".join(sorted(seen)) for name, seen in self._versions.items()},
@@ -114,7 +132,9 @@ class _Run:
                     for group, activity, start, end in self._spans(outages)
                     if end > start
                 ],
-                commits=[(at - origin, step, count) for at, step, count in progress.sample()],
+                commits=[
+                    (at - origin, step, count) for at, step, count in progress.sample(stuck_until)
+                ],
                 requested_groups=[(at - origin, count) for at, count in self._requested],
             ),
         )
@@ -138,9 +158,8 @@ class _Run:
                     for lag in life.lags:
                         yield Span(group, "disturbed", lag.left.at, lag.back_at or end)
         for outage in outages:
-            restarted = outage.hits[0].cause != "fault"
             for phase, start, end in outage.spans:
-                yield Span(outage.group, phase if restarted else "disturbed", start, end)
+                yield Span(outage.group, phase if outage.restarted else "disturbed", start, end)
 
 
 def _rounded(value: float | None, digits: int) -> float | None:

@@ -1,7 +1,9 @@
 """The page's charts, as inline SVG. No text from the run goes into them, only ftjobs' own words."""
 
 import io
+import math
 from collections import defaultdict
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -11,7 +13,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.report import wording
-from ftjobs.report.model import PHASES, Activity, Incident, Report, Setback
+from ftjobs.report.model import PHASES, Activity, Curve, Incident, Report, Setback
 
 COLOURS: dict[Activity, str] = {
     "up": "#cfe8dc",
@@ -58,7 +60,7 @@ def recoveries(incidents: list[Incident]) -> str:
         left = 0.0
         for phase in PHASES:
             if secs := getattr(incident.phases, phase):
-                colour = COLOURS["disturbed" if incident.cause == "fault" else phase]
+                colour = COLOURS[phase if incident.restarted else "disturbed"]
                 axes.barh(row, secs, left=left, height=0.62, color=colour, linewidth=0)
                 left += secs
         longest = max(longest, left)
@@ -76,6 +78,48 @@ def recoveries(incidents: list[Incident]) -> str:
     _tidy(axes)
     _label_time(axes, longest)
     return _svg(figure, "recoveries")
+
+
+def curves(report: Report) -> dict[str, str]:
+    """A chart for each curve, by step, over that of the run that this one is compared with."""
+    theirs = report.against.curves if report.against else {}
+    names = dict.fromkeys([*report.curves, *theirs])
+    return {
+        name: _svg(_draw_curve(report, report.curves.get(name, []), theirs.get(name, [])), f"c{i}")
+        for i, name in enumerate(names)
+    }
+
+
+def _draw_curve(report: Report, ours: Curve, theirs: Curve) -> Figure:
+    figure = Figure(figsize=(_WIDTH, 2.4), layout="constrained")
+    axes = figure.subplots()
+    for curve, colour in ((theirs, COLOURS["disturbed"]), (ours, _LINE)):
+        # matplotlib cannot scale an axis near the largest float.
+        values = [math.nan if v is None else max(-1e300, min(v, 1e300)) for _, v in curve]
+        dots = "." if len(curve) < 100 else ""
+        axes.plot([step for step, _ in curve], values, color=colour, linewidth=1.3, marker=dots)
+    along_the_top = axes.get_xaxis_transform()
+    marks = [
+        ("v", _INK, {each.step for each in report.incidents if each.fault}),
+        ("X", COLOURS["detect"], {each.step for each in report.incidents if not each.fault}),
+        ("s", COLOURS["teardown"], {step for step, value in ours if value is None}),
+    ]
+    for marker, colour, steps in marks:
+        style: dict[str, Any] = {
+            "color": colour,
+            "transform": along_the_top,
+            "rasterized": len(steps) > 300,
+        }
+        axes.plot(sorted(steps), [1] * len(steps), marker, markersize=5, clip_on=False, **style)
+        if len(steps) <= 100:
+            axes.vlines(sorted(steps), 0, 1, linewidth=0.6, alpha=0.35, **style)
+    axes.set_xlim(0, max([1, report.steps, *(step for step, _ in theirs[-1:])]))
+    axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
+    axes.set_xlabel("step", color=_MUTED, fontsize=9)
+    _tidy(axes)
+    axes.grid(axis="x", visible=False)
+    axes.grid(axis="y", color=_RULE, linewidth=0.7)
+    return figure
 
 
 def _title(incident: Incident) -> str:

@@ -1,17 +1,24 @@
 """What the comparisons of the replicas' state say about the model."""
 
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from ftjobs.model.events import StateCompared, group_label
+from ftjobs.model.events import GroupRanges, StateCompared
+from ftjobs.model.weights import is_weight
 from ftjobs.report.model import Verdict
-from ftjobs.report.wording import counted
+from ftjobs.report.suspects import Lineage, find_suspects
+from ftjobs.report.wording import counted, listed
 
 # One comparison can come before an entry that is local by design has had time to differ.
 _BASELINE = 2
 _BARREN_ROUNDS = 2
+# A heal is proven by the comparisons right after it, and by a few of the regular ones.
+_ROUNDS_TO_PROVE = 8
+_MAX_ENTRIES, _MAX_ENTRIES_IN_WORDS = 100, 3
 
 
 @dataclass
@@ -28,21 +35,16 @@ class _Divergence(NamedTuple):
     step: int
     rank: int
     entry: str
+    # Format 1 has no sides, and names only this group.
     group: int
-
-    def verdict(self, result: Literal["fail", "unknown"], remark: str) -> Verdict:
-        where = f"{self.entry} differs on {group_label(self.group)} at step {self.step}"
-        return Verdict(
-            result=result,
-            reason=f"{where}, {remark}",
-            step=self.step,
-            group=self.group,
-            entry=self.entry,
-        )
+    sides: list[GroupRanges] | None
 
 
 class Comparisons:
-    def __init__(self) -> None:
+    def __init__(self, last_heal: Callable[[int, float], float | None]) -> None:
+        """`last_heal` says when a group had last healed, at a given time."""
+        self._last_heal = last_heal
+        self._equal_weights: dict[int, int] = {}
         self._rounds: list[_Round] = []
         self._round_of_step: dict[int, _Round] = {}
         self._first_times: defaultdict[int, list[float]] = defaultdict(list)
@@ -58,8 +60,12 @@ class Comparisons:
             current.shared = (current.shared or 0) + event.shared
         if len(self._first_times[event.rank]) < _BASELINE:
             self._first_times[event.rank].append(event.at)
-        for entry, group in event.diverged.items():
-            self._divergences.append(_Divergence(event.at, event.step, event.rank, entry, group))
+        self._equal_weights[event.rank] = event.equal_weights or 0
+        sides = {entry: split.sides for split in event.splits or () for entry in split.entries}
+        self._divergences += [
+            _Divergence(event.at, event.step, event.rank, entry, group, sides.get(entry))
+            for entry, group in event.diverged.items()
+        ]
 
     def roll_back(self) -> None:
         self._round_of_step.clear()
@@ -68,26 +74,34 @@ class Comparisons:
         """`trouble_at` is the first fault or incident, `recovery` the last one's end and step."""
         if not self._rounds:
             return _unknown("the state was never compared, which takes two groups in one quorum")
-        divergences = sorted(self._divergences, key=lambda d: d.at)
+        # Within one step, the weights are more likely the effect than the cause.
+        divergences = sorted(self._divergences, key=lambda d: (d.at, is_weight(d.entry)))
         unexplained = [d for d in divergences if not self._has_baseline(d.rank, trouble_at)]
-        for divergence in divergences:
-            if divergence.at >= trouble_at and self._has_baseline(divergence.rank, trouble_at):
-                return divergence.verdict("fail", "but agreed before the first fault or incident")
+        if late := [
+            d for d in divergences if d.at >= trouble_at and self._has_baseline(d.rank, trouble_at)
+        ]:
+            return self._verdict("fail", late, "but agreed before the first fault or incident")
 
         barren = self._barren_rounds(trouble_at)
         if barren >= _BARREN_ROUNDS and divergences:
-            return divergences[0].verdict(
-                "fail", "and the groups share no trained tensor: are gradients averaged?"
+            return self._verdict(
+                "fail",
+                divergences,
+                "and the groups share no trained tensor: are gradients averaged?",
             )
         if barren >= _BARREN_ROUNDS:
             return _unknown("no registered tensor changes, so their agreement proves nothing")
         if unexplained:
-            return unexplained[0].verdict(
-                "unknown", "with too few undisturbed comparisons to tell if that is by design"
+            return self._verdict(
+                "unknown",
+                unexplained,
+                "with too few undisturbed comparisons to tell if that is by design",
             )
         if barren and divergences:
-            return divergences[0].verdict(
-                "unknown", "and the last comparison found no trained tensor that the groups share"
+            return self._verdict(
+                "unknown",
+                divergences,
+                "and the last comparison found no trained tensor that the groups share",
             )
         if recovery and not any(
             r.at >= recovery[0] and r.step >= recovery[1] for r in reversed(self._rounds)
@@ -100,6 +114,49 @@ class Comparisons:
         if divergences:
             reason += f"; left out as local by design: {counted(len(divergences), 'entry')}"
         return Verdict(result="pass", reason=reason)
+
+    def _verdict(
+        self, result: Literal["fail", "unknown"], found: list[_Divergence], remark: str
+    ) -> Verdict:
+        first, entries = found[0], list(dict.fromkeys(each.entry for each in found))
+        suspects, why = [first.group], "outvoted"
+        if first.sides:
+            suspects, why = find_suspects(first.sides, lambda group: self._lineage(group, first.at))
+        where = f"on {listed('group', suspects)}" if suspects else "between the groups"
+        parts = [f"{first.entry} differs {where} at step {first.step}, {remark}"]
+        if why == "healed":
+            parts.append(f"{'they' if suspects[1:] else 'it'} had healed, so the heal is suspect")
+        elif not suspects:
+            parts.append("nothing tells which side is wrong")
+        if later := entries[1:]:
+            more = len(later) - _MAX_ENTRIES_IN_WORDS
+            names = ", ".join(later[:_MAX_ENTRIES_IN_WORDS])
+            parts.append(f"then {names}" + (f" and {more:,} more" if more > 0 else ""))
+        weights_agree = None
+        if weight := next((each for each in found if is_weight(each.entry)), None):
+            weights_agree = False
+            parts.append(f"the weights differ from step {weight.step}")
+        elif any(self._equal_weights.values()):
+            weights_agree = True
+            parts.append("the weights still agree")
+        else:
+            parts.append("the entries' names do not show whether the weights agree")
+        return Verdict(
+            result=result,
+            reason="; ".join(parts),
+            step=first.step,
+            group=suspects[0] if suspects else None,
+            entry=first.entry,
+            suspects=suspects,
+            entries=entries[:_MAX_ENTRIES],
+            weights_agree=weights_agree,
+        )
+
+    def _lineage(self, group: int, at: float) -> Lineage:
+        if (healed_at := self._last_heal(group, at)) is None:
+            return Lineage()
+        since, until = (bisect_left(self._rounds, t, key=lambda r: r.at) for t in (healed_at, at))
+        return Lineage(healed_at, proven=until - since >= _ROUNDS_TO_PROVE)
 
     def _has_baseline(self, rank: int, trouble_at: float) -> bool:
         return sum(at < trouble_at for at in self._first_times[rank]) >= _BASELINE

@@ -1,14 +1,15 @@
 """Turns outages into the report's incidents and its figures per kind of fault."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from datetime import datetime, timedelta, timezone
 
 from ftjobs.model.events import FaultKind
-from ftjobs.report.ledger import Fault, Ledger
+from ftjobs.report.ledger import Fault
 from ftjobs.report.model import (
     PHASES,
-    Absence,
     FaultFigures,
     Incident,
     Percentiles,
@@ -18,8 +19,14 @@ from ftjobs.report.model import (
 )
 from ftjobs.report.outages import Hit, Outage
 
+_ERROR = re.compile(r"(?:\[rank\d+\]: )?((?:[\w.]*(?:Error|Exception)\b|Fatal Python error).*)")
+_MAX_ERROR_CHARACTERS = 300
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
-def describe(outage: Outage, number: int, origin: float, stall: float | None) -> Incident:
+
+def describe(
+    outage: Outage, number: int, origin: float, step: int, stall: float | None
+) -> Incident:
     secs = dict.fromkeys(PHASES, 0.0)
     for phase, start, end in outage.spans:
         # Rounding the edges, not the lengths, keeps the sum equal to the total.
@@ -43,24 +50,13 @@ def describe(outage: Outage, number: int, origin: float, stall: float | None) ->
         steps_lost=outage.steps_lost,
         log_tail=first.log_tail,
         setbacks=later,
+        host=first.host,
+        rank=first.rank,
+        error=first.error,
+        time=_EPOCH + timedelta(seconds=round(outage.start, 3)),
+        step=step,
+        restarted=outage.restarted,
     )
-
-
-def find_absences(ledger: Ledger, origin: float, last_at: float) -> list[Absence]:
-    absences = [
-        Absence(
-            at_secs=round(lag.left.at - origin, 3),
-            group=lag.left.group,
-            step=lag.left.step,
-            detail=lag.left.detail,
-            secs=round((lag.back_at or (life.stop.at if life.stop else last_at)) - lag.left.at, 3),
-            came_back=lag.back_at is not None,
-        )
-        for lives in ledger.lives.values()
-        for life in lives
-        for lag in life.lags
-    ]
-    return sorted(absences, key=lambda absence: absence.at_secs)
 
 
 def undelivered(
@@ -120,4 +116,15 @@ def _setback(hit: Hit, origin: float) -> Setback:
         detail=hit.detail,
         fault=hit.fault.injected.kind if hit.fault else None,
         log_tail=hit.log_tail,
+        host=hit.host,
+        rank=hit.rank,
+        error=_error(hit),
     )
+
+
+def _error(hit: Hit) -> str:
+    """The log's last error. A worker that was killed can only have logged other groups' errors."""
+    if hit.cause != "crashed" or re.search("SIG(KILL|TERM)|after a signal", hit.detail):
+        return ""
+    found = next(filter(None, map(_ERROR.match, reversed(hit.log_tail.splitlines()))), None)
+    return found[1][:_MAX_ERROR_CHARACTERS] if found else ""

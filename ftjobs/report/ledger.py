@@ -29,7 +29,16 @@ class Launch:
     retired_for: Cause | None = None
     ended: ev.JobEnded | None = None
     last_life: Life | None = None
-    hosts: set[str] = field(default_factory=set)
+    # By node.
+    hosts: dict[int, str] = field(default_factory=dict)
+    workers_per_node: int = 1
+
+    def host_of(self, rank: int | None = None, node: int | None = None) -> str | None:
+        if rank is not None:
+            node = rank // self.workers_per_node
+        if node is None and len(set(self.hosts.values())) == 1:
+            node = min(self.hosts)
+        return None if node is None else self.hosts.get(node)
 
 
 @dataclass
@@ -43,6 +52,13 @@ class Stop:
 class Lag:
     left: ev.LeftBehind
     back_at: float | None = None
+
+
+@dataclass
+class Slowdown:
+    seen: ev.Straggling
+    start: float
+    end: float | None = None
 
 
 @dataclass
@@ -64,8 +80,14 @@ class Life:
     faults: list[Fault] = field(default_factory=list)
     heals: list[ev.HealStarted | ev.StateHeld] = field(default_factory=list)
     lags: list[Lag] = field(default_factory=list)
+    # The node that failed first.
+    node: int | None = None
+    poisonings: list[ev.BadGradients] = field(default_factory=list)
+    spikes: list[ev.GradientSpiked] = field(default_factory=list)
+    slowdowns: list[Slowdown] = field(default_factory=list)
 
-    def observe(self, at: float) -> None:
+    def observe(self, at: float, node: int | None = None) -> None:
+        self.node = node if self.node is None else self.node
         self.observed_at = at if self.observed_at is None else min(self.observed_at, at)
 
 
@@ -74,6 +96,10 @@ class Ledger:
         self.lives: defaultdict[int, list[Life]] = defaultdict(list)
         self.faults: dict[int, Fault] = {}
         self.ending: ev.RunEnding | None = None
+        self.left_early: list[ev.LeftEarly] = []
+        self.not_finite: list[tuple[ev.StateNotFinite, Life]] = []
+        # When each group's script ended, unless that turned out to be early.
+        self._finished_at: dict[int, float] = {}
         # Hosts that at some time ran every one of several groups.
         self.shared_hosts: set[str] = set()
         self._attempts: dict[tuple[int, int], Life] = {}
@@ -105,6 +131,9 @@ class Ledger:
                     self._runner_faults.pop().survived_at = event.at
             case ev.GroupAbandoned():
                 self._end_wait(event.group, Stop(event.at, "abandoned", event.reason))
+            case ev.LeftEarly():
+                self.left_early.append(event)
+                self._finished_at.pop(event.group, None)
             case ev.Scaled():
                 # A group between two launches has nothing to stop, so no other event says this.
                 for group, lives in self.lives.items():
@@ -114,9 +143,20 @@ class Ledger:
             case ev.RunEnding():
                 self.ending = self.ending or event
 
-    def blame_rollback(self, steps_lost: int) -> None:
+    @property
+    def over_at(self) -> float | None:
+        """When the run began to end. Later failures are no incidents."""
+        return self.ending and min([self.ending.at, *self._finished_at.values()])
+
+    def roll_back(self, steps_lost: int) -> None:
+        self.not_finite.clear()  # that state is gone, and the new one is checked afresh
         if self._last_holder_stopped:
             self._last_holder_stopped.steps_lost += steps_lost
+
+    def last_heal(self, group: int, before: float) -> float | None:
+        heals = (each for life in self.lives.get(group, ()) for each in life.heals)
+        times = [each.at for each in heals if each.type == "heal_started" and each.at < before]
+        return max(times, default=None)
 
     def left_behind(self) -> list[ev.LeftBehind]:
         return [lag.left for lives in self.lives.values() for life in lives for lag in life.lags]
@@ -146,17 +186,25 @@ class Ledger:
                 life.heals.append(event)
             case ev.LeftBehind():
                 life.lags.append(Lag(event))
+            case ev.BadGradients():
+                life.poisonings.append(event)
+            case ev.GradientSpiked():
+                life.spikes.append(event)
+            case ev.StateNotFinite():
+                self.not_finite.append((event, life))
+            case ev.Straggling() | ev.StragglingEnded():
+                _note_pace(life, event)
             case ev.StateHeld():
                 life.heals.append(event)
                 for lag in life.lags:
                     lag.back_at = lag.back_at or event.at
                 if life.held_at is None:
                     life.held_at = event.at
-                    self._note_shared_hosts(life.launch.hosts)
+                    self._note_shared_hosts(set(life.launch.hosts.values()))
             case ev.HangDetected():
                 life.observe(event.at)
             case ev.WorkerFailed():
-                life.observe(event.at)
+                life.observe(event.at, event.node)
                 life.failure_log = life.failure_log or _last_lines(event.log_tail)
             case ev.WorkersExited():
                 life.exit_log = life.exit_log or _last_lines(event.log_tail)
@@ -164,6 +212,8 @@ class Ledger:
                 life.stop = Stop(event.at, event.cause, event.detail)
                 if self._running.get(event.group) is life:
                     del self._running[event.group]
+                if event.cause == "completed":
+                    self._finished_at[event.group] = event.at
                 by_choice = CAUSES[event.cause].final or event.cause == "rollback"
                 if life.held_at is not None and not by_choice:
                     self._last_holder_stopped = life
@@ -173,16 +223,18 @@ class Ledger:
     def _note_shared_hosts(self, hosts: set[str]) -> None:
         groups = [life for group, life in self._running.items() if group != ev.LIGHTHOUSE]
         if len(groups) > 1:
-            self.shared_hosts |= {h for h in hosts if all(h in g.launch.hosts for g in groups)}
+            self.shared_hosts |= {
+                h for h in hosts if all(h in g.launch.hosts.values() for g in groups)
+            }
 
     def _add_to_launch(self, launch: Launch, event: ev.LaunchEvent) -> None:
         if isinstance(event, ev.AgentConnected):
-            launch.hosts.add(event.host)
+            launch.hosts[event.node], launch.workers_per_node = event.host, max(1, event.workers)
         if isinstance(event, ev.JobEnded):
             launch.ended = launch.ended or event
         if isinstance(event, ev.JobEnded | ev.AgentLeaving | ev.AgentLost):
             if launch.last_life and launch.last_life.stop is None:
-                launch.last_life.observe(event.at)
+                launch.last_life.observe(event.at, getattr(event, "node", None))
         elif isinstance(event, ev.LaunchRetired) and launch.retired_for is None:
             launch.retired_for = event.cause
             # Giving up a launch in which an attempt just failed is part of that same failure.
@@ -213,6 +265,15 @@ class Ledger:
         life = Life(stop=stop, ended_at=stop.at if stop else None, faults=faults)
         self.lives[group].append(life)
         return life
+
+
+def _note_pace(life: Life, event: ev.Straggling | ev.StragglingEnded) -> None:
+    start = event.at - getattr(event, "since_secs", 0)
+    if last := next(reversed(life.slowdowns), None):
+        last.end = last.end or max(last.start, start)
+        start = max(start, last.end)
+    if isinstance(event, ev.Straggling):
+        life.slowdowns.append(Slowdown(event, start))
 
 
 def _last_lines(log: str) -> str:

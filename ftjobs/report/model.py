@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
-from pydantic import BaseModel, Field, InstanceOf
+from pydantic import AwareDatetime, BaseModel, Field, InstanceOf
 
 from ftjobs.model.causes import Cause
 from ftjobs.model.events import FaultKind, Outcome
@@ -14,6 +14,7 @@ Activity = Phase | Literal["starting", "up", "disturbed"]
 
 # "fault" is the cause of an injected fault that stopped no attempt.
 IncidentCause = Cause | Literal["fault"]
+Confidence = Literal["high", "medium", "low"]
 
 
 class Phases(BaseModel):
@@ -35,6 +36,9 @@ class Setback(BaseModel):
     detail: str
     fault: FaultKind | None
     log_tail: str
+    host: str | None = None
+    rank: int | None = None
+    error: str = ""
 
 
 class Incident(BaseModel):
@@ -55,6 +59,13 @@ class Incident(BaseModel):
     steps_lost: int
     log_tail: str
     setbacks: list[Setback]
+    host: str | None = None
+    rank: int | None = None
+    error: str = ""
+    time: AwareDatetime | None = None
+    # The latest committed step when it began.
+    step: int = 0
+    restarted: bool = True
 
 
 class Heal(BaseModel):
@@ -78,6 +89,68 @@ class Absence(BaseModel):
     # Until it was back, or was stopped, or the history ends.
     secs: float
     came_back: bool
+
+
+class Straggler(BaseModel):
+    """A stretch in which one group set a slower pace for all."""
+
+    at_secs: float
+    group: int
+    host: str | None
+    rank: int
+    slowdown: float
+    secs: float
+    cost_secs: float | None
+
+
+class Spike(BaseModel):
+    """A finite gradient that was far above its peers'."""
+
+    at_secs: float
+    group: int
+    host: str | None
+    rank: int
+    step: int
+    ratio: float
+
+
+class EarlyExit(BaseModel):
+    at_secs: float
+    group: int
+    step: int
+
+
+class Host(BaseModel):
+    host: str
+    groups: list[int]
+    # How often each trouble arose there, not counting injected faults and planned restarts.
+    troubles: dict[str, int]
+    injected: int
+
+
+class CurveGap(BaseModel):
+    """Both runs' means of a curve, at the end of the steps that they share."""
+
+    first_step: int
+    last_step: int
+    mean: float | None
+    against_mean: float | None
+
+
+# Pairs of a step and a value, which is None if it was not finite.
+Curve = list[tuple[int, float | None]]
+
+
+class Against(BaseModel):
+    """The run that this one is compared with."""
+
+    run_id: str
+    steps: int
+    step_secs: float | None
+    goodput: float | None
+    incidents: int
+    curves: dict[str, Curve]
+    gaps: dict[str, CurveGap]
 
 
 class Percentiles(BaseModel):
@@ -108,6 +181,10 @@ class Verdict(BaseModel):
     step: int | None = None
     group: int | None = None
     entry: str | None = None
+    suspects: list[int] = []
+    # In the order in which they began to differ.
+    entries: list[str] = []
+    weights_agree: bool | None = None
 
 
 class Span(NamedTuple):
@@ -134,8 +211,11 @@ class Report(BaseModel):
     replica_count: int
     outcome: Outcome | None
     outcome_message: str
+    outcome_log_tail: str = ""
     verdict: Verdict
     goodput: float | None
+    goodput_confidence: Confidence | None = None
+    goodput_evidence: str = ""
     step_efficiency: float | None
     steps: int
     steps_lost: int
@@ -146,6 +226,12 @@ class Report(BaseModel):
     incidents: list[Incident]
     heals: list[Heal]
     left_behind: list[Absence] = []
+    left_early: list[EarlyExit] = []
+    stragglers: list[Straggler] = []
+    spikes: list[Spike] = []
+    hosts: list[Host] = []
+    curves: dict[str, Curve] = {}
+    against: Against | None = None
     faults: dict[FaultKind, FaultFigures]
     undelivered_faults: list[UndeliveredFault]
     versions: dict[str, str]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal
 
 from ftjobs.model.causes import CAUSES, Cause
@@ -26,6 +28,8 @@ class Hit:
     fault: Fault | None = None
     detail: str = ""
     log_tail: str = ""
+    host: str | None = None
+    rank: int | None = None
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Outage:
     end: float
     phase: Phase = "detect"
     result: Result = "unfinished"
+    restarted: bool = True
     steps_lost: int = 0
     hits: list[Hit] = field(default_factory=list)
     spans: list[tuple[Phase, float, float]] = field(default_factory=list)
@@ -70,18 +75,19 @@ class _Finder:
         self._ledger = ledger
         self._commits = commits
         self._ending = ledger.ending
-        self._end = ledger.ending.at if ledger.ending else last_at
+        self._end = ledger.over_at or last_at
 
     def of_runner(self) -> Iterator[Outage]:
         for fault in self._ledger.faults.values():
             if fault.injected.group is not None or fault.missed is not None:
                 continue
             if fault.survived_at is not None:
-                yield _without_restart(fault, "start", "recovered", fault.survived_at)
+                yield _without_restart(_fault_hit(fault, fault.survived_at), "start", "recovered")
             # A killed runner cannot confirm its fault. If the run has no end either, the kill
             # happened.
             elif fault.delivered or not self._ending:
-                yield _without_restart(fault, "start", *self._cut_short(None))
+                result, at = self._cut_short(None)
+                yield _without_restart(_fault_hit(fault, at), "start", result)
 
     def of_group(self, group: int, lives: list[Life]) -> Iterator[Outage]:
         outage: Outage | None = None
@@ -92,22 +98,23 @@ class _Finder:
                 healthy_since, outage = outage.end, None
 
             faults = [fault for fault in life.faults if fault.missed is None]
+            yield from self._rejected_steps(group, life, faults)
             for fault in faults:
-                if fault.survived_at is not None:
-                    yield _without_restart(fault, "heal", "recovered", fault.survived_at)
+                if (until := fault.survived_at) is not None:
+                    yield _without_restart(_fault_hit(fault, until, life), "heal", "recovered")
             faults = [fault for fault in faults if fault.survived_at is None]
 
             stop = life.stop
             if stop is None or self._is_final(life, stop):
                 result, at = self._cut_short(stop)
-                faults = [fault for fault in faults if fault.delivered]
+                hits = [_fault_hit(fault, at, life) for fault in faults if fault.delivered]
                 if outage:
-                    outage.hits += [_fault_hit(fault, at) for fault in faults]
+                    outage.hits += hits
                     if stop:
                         yield outage.close(result, at)
                         outage = None
                 else:
-                    yield from (_without_restart(fault, "detect", result, at) for fault in faults)
+                    yield from (_without_restart(hit, "detect", result) for hit in hits)
                 continue
 
             hits = self._hits(group, life, stop, faults)
@@ -127,6 +134,26 @@ class _Finder:
                 outage.enter("schedule", life.ended_at)
         if outage:
             yield outage.close(*self._cut_short(None))
+
+    def _rejected_steps(self, group: int, life: Life, faults: list[Fault]) -> Iterator[Outage]:
+        """Bad gradients that cost no restart. A fault that caused some is taken out of `faults`."""
+        for _, tries in groupby(life.poisonings, key=lambda each: each.step):
+            first, stop = next(tries), life.stop
+            back_at = self._commits.first_after(first.at)
+            if stop and stop.cause == "bad-gradients" and first.step == life.poisonings[-1].step:
+                life.observe(first.at)
+                return
+            result, until = self._cut_short(None)
+            if back_at is not None:
+                result, until = "recovered", back_at
+            hit = Hit(first.at, until, "bad-gradients", detail=first.detail, rank=first.rank)
+            hit.host = life.launch.host_of(first.rank)
+            for fault in faults:
+                if fault.injected.kind == "nan" and fault.injected.at <= first.at:
+                    hit.fault, hit.at = fault, fault.injected.at
+                    faults.remove(fault)
+                    break
+            yield _without_restart(hit, "heal", result, group)
 
     def _follow_restart(self, outage: Outage, life: Life) -> bool:
         """Return whether this life ended the outage."""
@@ -170,7 +197,18 @@ class _Finder:
         until = stop.at if life.ended_at is None else life.ended_at
         cause, detail = _explain(life, stop)
         failure = Hit(at, until, cause, blamed, detail, life.failure_log or life.exit_log)
-        return [failure, *(_fault_hit(fault, until) for fault in faults if fault is not blamed)]
+        failure.host, failure.rank = _locate(life, stop, blamed)
+        return [failure, *(_fault_hit(f, until, life) for f in faults if f is not blamed)]
+
+
+def _locate(life: Life, stop: Stop, fault: Fault | None) -> tuple[str | None, int | None]:
+    """The host and the rank. Only its words say which rank a failure or a hang was about."""
+    named = re.match(r"rank (\d{1,9}) ", stop.detail)
+    rank, node = int(named[1]) if named else None, life.node
+    if fault and fault.injected.node is not None:
+        rank, node = fault.injected.rank, fault.injected.node
+    job = life.launch.ended
+    return life.launch.host_of(rank, node) or (job.suspect_host if job else None), rank
 
 
 def _noticed_at(life: Life, stop: Stop) -> float:
@@ -190,11 +228,13 @@ def _explain(life: Life, stop: Stop) -> tuple[Cause, str]:
     return job.cause, job.detail or stop.detail
 
 
-def _fault_hit(fault: Fault, until: float) -> Hit:
-    return Hit(fault.injected.at, until, "fault", fault)
+def _fault_hit(fault: Fault, until: float, life: Life | None = None) -> Hit:
+    aim = fault.injected
+    host = life.launch.host_of(aim.rank, aim.node) if life else None
+    return Hit(aim.at, until, "fault", fault, host=host, rank=aim.rank)
 
 
-def _without_restart(fault: Fault, phase: Phase, result: Result, end: float) -> Outage:
-    start = fault.injected.at
-    outage = Outage(fault.injected.group, start, start, phase, hits=[_fault_hit(fault, end)])
-    return outage.close(result, end)
+def _without_restart(hit: Hit, phase: Phase, result: Result, group: int | None = None) -> Outage:
+    group = hit.fault.injected.group if hit.fault else group
+    outage = Outage(group, hit.at, hit.at, phase, restarted=False, hits=[hit])
+    return outage.close(result, hit.until)

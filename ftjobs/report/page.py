@@ -9,7 +9,8 @@ from ftjobs.report.incidents import percentiles
 from ftjobs.report.model import PHASES, Report
 
 _MAX_INCIDENTS = 30
-_MAX_ABSENCES = 20
+_MAX_ANOMALIES = 20
+_MAX_HOSTS = 30
 _MAX_SETBACKS = 5
 _MAX_UNDELIVERED = 20
 
@@ -25,20 +26,28 @@ def render_page(report: Report) -> str:
     )
     environment.filters.update(
         cause=wording.cause,
+        clock=wording.clock,
         counted=wording.counted,
         duration=wording.duration,
         heals_during=wording.heals_during,
         log_lines=wording.log_lines,
         percent=wording.percent,
+        place=wording.place,
         recovery=wording.recovery,
         target=wording.target,
         transfer=wording.transfer,
+        troubles=wording.troubles,
     )
     shown = wording.worst(report.incidents, _MAX_INCIDENTS)
     return environment.get_template("page.html.j2").render(
         report=report,
         incidents=shown,
-        absences=wording.absences(report, _MAX_ABSENCES),
+        anomalies=wording.anomalies(report, _MAX_ANOMALIES),
+        hosts=report.hosts[:_MAX_HOSTS],
+        listed=wording.listed,
+        goodput_note=wording.goodput_note(report),
+        comparison=wording.comparison(report),
+        curve_charts={name: Markup(svg) for name, svg in charts.curves(report).items()},
         tally=wording.incident_tally(report),
         software=wording.software(report),
         recovery_secs=percentiles(incident.total_secs for incident in report.incidents),

@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftjobs.report.commits import Commits
+from ftjobs.report.model import Confidence
 
-MIN_STEP_SAMPLES = 10
+MIN_STEP_SAMPLES = 3
+_ENOUGH_STEP_SAMPLES = 10
 _SAMPLE_BUCKETS = 800
 
 Window = tuple[float, float]
@@ -17,7 +19,11 @@ class Progress:
     """Gap `i` lies between commits `i` and `i + 1`."""
 
     def __init__(
-        self, commits: Commits, requested: Sequence[tuple[float, int]], incidents: Iterable[Window]
+        self,
+        commits: Commits,
+        requested: Sequence[tuple[float, int]],
+        incidents: Iterable[Window],
+        slowed: Iterable[tuple[Window, float]],
     ) -> None:
         self._commits = commits
         self._times = np.asarray(commits.times)
@@ -36,7 +42,12 @@ class Progress:
         self._troubled = np.zeros(len(self._gaps), dtype=bool)
         for first, stop in _merged(map(self._gaps_overlapping, incidents)):
             self._troubled[first:stop] = True
-        self.step_secs = self._median_healthy_gap()
+        # What a straggler added to each gap.
+        self._slowed = np.zeros(len(self._gaps))
+        for window, secs in slowed:
+            part = self._slowed[slice(*self._gaps_overlapping(window))]
+            np.maximum(part, secs, out=part)
+        self.step_secs, self.confidence, self.evidence = self._healthy_step()
         self._excess = np.maximum(0, self._gaps - self._advance * (self.step_secs or 0))
         self._excess_before = np.concatenate(([0], np.cumsum(self._excess)))
 
@@ -65,8 +76,16 @@ class Progress:
         """Each gap counts once, however many incidents overlap it."""
         return None if self.step_secs is None else float(self._excess[self._troubled].sum())
 
-    def sample(self) -> list[tuple[float, int, int]]:
-        """Few enough commits to draw, without losing a pause or a dip in the contributors."""
+    def cost_of_slowdown(self, window: Window) -> float | None:
+        gaps = slice(*self._gaps_overlapping(window))
+        cost = np.minimum(self._excess[gaps], self._slowed[gaps] * self._advance[gaps]).sum()
+        return None if self.step_secs is None else float(cost)
+
+    def sample(self, stuck_until: float | None) -> list[tuple[float, int, int]]:
+        """Few enough commits to draw, without losing a pause or a dip in the contributors.
+
+        While an incident keeps everyone from committing, the contributors are 0.
+        """
         count = len(self._times)
         chosen: Iterable[int] = range(count)
         if count > 3 * _SAMPLE_BUCKETS:
@@ -77,8 +96,16 @@ class Progress:
                 for first, stop in zip(starts, [*starts[1:], count], strict=True)
                 for index in {first, first + int(self._contributors[first:stop].argmin()), stop - 1}
             )
-        commits = self._commits
-        return [(commits.times[i], commits.steps[i], commits.contributors[i]) for i in chosen]
+        commits, step_secs = self._commits, self.step_secs or 0
+        stalls = np.flatnonzero(self._troubled & (self._excess > step_secs))
+        longest = stalls[np.argsort(self._excess[stalls])[-_SAMPLE_BUCKETS:]].tolist()
+        chosen = sorted({*chosen, *(index + 1 for index in longest)})
+        points = [(commits.times[i], commits.steps[i], commits.contributors[i]) for i in chosen]
+        points += [(commits.times[i] + step_secs, commits.steps[i], 0) for i in longest]
+        if count and stuck_until and stuck_until - commits.times[-1] > 2 * step_secs:
+            step = commits.steps[-1]
+            points += [(commits.times[-1] + step_secs, step, 0), (stuck_until, step, 0)]
+        return sorted(points, key=lambda point: point[0])
 
     def _gaps_overlapping(self, window: Window) -> tuple[int, int]:
         start, end = window
@@ -86,12 +113,26 @@ class Progress:
         stop = min(len(self._gaps), int(self._times.searchsorted(end, "left")))
         return first, max(first, stop)
 
-    def _median_healthy_gap(self) -> float | None:
+    def _healthy_step(self) -> tuple[float | None, Confidence | None, str]:
+        """How long a step takes when nothing is wrong, from the best evidence that there is."""
         requested = self._requested[self._scaled_at[1:].searchsorted(self._times, "right")]
         full = self._member_counts() >= requested
         consecutive = (self._advance == 1) & (np.diff(self._steps) == 1)
-        healthy = self._gaps[full[:-1] & full[1:] & consecutive & ~self._troubled]
-        return float(np.median(healthy)) if len(healthy) >= MIN_STEP_SAMPLES else None
+        healthy = full[:-1] & full[1:] & consecutive & ~self._troubled & (self._slowed == 0)
+        if len(gaps := self._gaps[healthy]) >= _ENOUGH_STEP_SAMPLES:
+            return float(np.median(gaps)), "high", f"the median of {len(gaps):,} undisturbed steps"
+        # A change of quorum holds a heal or a lost step, but the steps after it do not.
+        settled = consecutive & (np.diff(np.asarray(self._commits.quorum_ids)) == 0)
+        unslowed = np.maximum(0, self._gaps - self._slowed)
+        if len(gaps := unslowed[settled]) >= MIN_STEP_SAMPLES:
+            less = ", less a straggler's delay" if self._slowed[settled].any() else ""
+            evidence = f"the median of {len(gaps):,} steps with no change of quorum{less}"
+            enough = len(gaps) >= _ENOUGH_STEP_SAMPLES
+            return float(np.median(gaps)), "medium" if enough else "low", evidence
+        if len(gaps := unslowed[consecutive]) >= MIN_STEP_SAMPLES:
+            evidence = f"the lower quartile of {len(gaps):,} steps, nearly all of them disturbed"
+            return float(np.percentile(gaps, 25)), "low", evidence
+        return None, None, ""
 
     def _member_counts(self) -> NDArray[np.int64]:
         counts: NDArray[np.int64] = self._contributors.copy()

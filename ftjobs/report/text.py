@@ -8,7 +8,9 @@ from ftjobs.report.model import Incident, Percentiles, Report
 from ftjobs.report.wording import counted, duration, percent
 
 _MAX_INCIDENTS = 12
-_MAX_ABSENCES = 5
+_MAX_ANOMALIES = 5
+_MAX_HOSTS = 8
+_MAX_OTHER_ERRORS = 4
 _MAX_MISSED_REASONS = 5
 _LOG_LINES = 3
 _LINE_WIDTH = 160
@@ -17,11 +19,13 @@ _LINE_WIDTH = 160
 def render_text(report: Report) -> str:
     verdict = f"Verdict: {report.verdict.result.upper()}: {report.verdict.reason}"
     warnings = [f"Warning: {warning}" for warning in report.warnings]
-    absences = wording.absences(report, _MAX_ABSENCES)
     sections = [
+        _failure(report),
         _summary(report),
+        _table(wording.comparison(report)),
         _incidents(report),
-        absences,
+        wording.anomalies(report, _MAX_ANOMALIES),
+        _hosts(report),
         _faults(report),
         warnings,
         [verdict],
@@ -31,8 +35,18 @@ def render_text(report: Report) -> str:
     )
 
 
+def _failure(report: Report) -> list[str]:
+    if report.outcome != "failed":
+        return []
+    last_lines = wording.log_lines(report.outcome_log_tail)[-_LOG_LINES:]
+    headline = f"THE RUN FAILED: {report.outcome_message}"
+    return [headline, *(f"    | {line}"[:_LINE_WIDTH] for line in last_lines)]
+
+
 def _summary(report: Report) -> list[str]:
-    message = f": {report.outcome_message}" if report.outcome_message else ""
+    is_news = report.outcome_message and report.outcome != "failed"
+    message = f": {report.outcome_message}" if is_news else ""
+    note = wording.goodput_note(report)
     steps = f"{report.steps:,}"
     if report.step_secs is not None:
         steps += f", {duration(report.step_secs)} each"
@@ -42,7 +56,7 @@ def _summary(report: Report) -> list[str]:
     if report.incidents and report.stall_secs is not None:
         incidents += f"; training stalled for {duration(report.stall_secs)}"
     rows = [
-        ["goodput", percent(report.goodput)],
+        ["goodput", percent(report.goodput) + (f" ({note})" if note else "")],
         ["step efficiency", percent(report.step_efficiency)],
         ["steps", steps],
         ["start-up", duration(report.startup_secs)],
@@ -62,7 +76,7 @@ def _incidents(report: Report) -> list[str]:
     if not shown:
         return []
     header, *rows = _table(
-        [["#", "at", "target", "fault", "cause", "stall", "recovery"]]
+        [["#", "at", "target", "fault", "cause", "stall", "recovery", "where", "time"]]
         + [
             [
                 str(incident.number),
@@ -72,6 +86,8 @@ def _incidents(report: Report) -> list[str]:
                 wording.cause(incident),
                 duration(incident.stall_secs),
                 wording.recovery(incident),
+                wording.place(incident) or "-",
+                wording.clock(incident),
             ]
             for incident in shown
         ]
@@ -86,7 +102,7 @@ def _incidents(report: Report) -> list[str]:
 
 def _notes(incident: Incident, report: Report) -> list[str]:
     notes = []
-    if incident.cause != "fault":
+    if incident.restarted:
         phases = [f"{phase} {secs:.2f}" for phase, secs in incident.phases if secs is not None]
         notes += [", ".join(phases) + " s"] if phases else []
     if heals := wording.heals_during(incident, report):
@@ -100,7 +116,25 @@ def _notes(incident: Incident, report: Report) -> list[str]:
     if not (incident.fault and incident.recovered):
         notes += [incident.detail] if incident.detail else []
         notes += [f"| {line}" for line in wording.log_lines(incident.log_tail)[-_LOG_LINES:]]
+    # A later failure in the same outage may have an error of its own.
+    others = {
+        (each.error or each.detail): each
+        for each in incident.setbacks
+        if not each.fault and (each.error or each.detail) != (incident.error or incident.detail)
+    }
+    for what, each in list(others.items())[-_MAX_OTHER_ERRORS:]:
+        where = f", {wording.place(each)}" if each.host else ""
+        notes.append(f"then at {duration(each.at_secs)}{where}: {what or each.cause}")
     return notes
+
+
+def _hosts(report: Report) -> list[str]:
+    """It is left out unless some host had trouble of its own more than once."""
+    hosts = [host for host in report.hosts[:_MAX_HOSTS] if host.troubles]
+    if not hosts or sum(hosts[0].troubles.values()) < 2:
+        return []
+    rows = [[h.host, wording.listed("group", h.groups), wording.troubles(h)] for h in hosts]
+    return _table([["host", "ran", "troubles that were not injected"], *rows])
 
 
 def _faults(report: Report) -> list[str]:

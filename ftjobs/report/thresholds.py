@@ -6,7 +6,7 @@ from ftjobs.report.model import Incident, Report
 from ftjobs.report.progress import MIN_STEP_SAMPLES
 from ftjobs.report.wording import target
 
-_NO_STEP_TIME = f"fewer than {MIN_STEP_SAMPLES} undisturbed steps at full membership were timed"
+_NO_STEP_TIME = f"fewer than {MIN_STEP_SAMPLES} steps were timed"
 
 
 def missed(

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from ftjobs.model.events import HealStarted, StateHeld, group_label
+from ftjobs.model.events import HealStarted, RunCreated, StateHeld, group_label
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.ledger import Ledger, Life
@@ -18,18 +18,38 @@ _STEPS_TO_SETTLE = 10
 
 
 def judge(
-    verify: bool, ledger: Ledger, commits: Commits, comparisons: Comparisons, outages: list[Outage]
+    header: RunCreated,
+    ledger: Ledger,
+    commits: Commits,
+    comparisons: Comparisons,
+    outages: list[Outage],
 ) -> Verdict:
-    if verify:
+    if poisoned := _not_finite(ledger):
+        return poisoned
+    if header.verify:
         trouble_at = min((outage.window[0] for outage in outages), default=float("inf"))
         back_at = max((o.end for o in outages if o.result == "recovered"), default=None)
         recovery = None if back_at is None else (back_at, commits.step_at(back_at))
         state = comparisons.judge(trouble_at, recovery)
+        if state.result == "pass" and header.verify_ignore:
+            state.reason += f"; verify_ignore left out {', '.join(header.verify_ignore)}"
     else:
         state = Verdict(result="unknown", reason="the state was not compared: run with --verify")
     if state.result == "fail":
         return state
     return commits.disorder or _heal_loop(ledger, outages) or _fatal_fault(outages) or state
+
+
+def _not_finite(ledger: Ledger) -> Verdict | None:
+    for found, life in ledger.not_finite:
+        # Under LocalSGD or DiLoCo, the guard may have kept it inside that group.
+        if not (life.stop and life.stop.cause == "bad-gradients"):
+            entry = next(iter(found.entries), None)
+            reason = f"the state is not finite: {entry} has NaN or infinity at step {found.step}"
+            return Verdict(
+                result="fail", reason=reason, step=found.step, entry=entry, entries=found.entries
+            )
+    return None
 
 
 def _fatal_fault(outages: list[Outage]) -> Verdict | None:

@@ -2,12 +2,27 @@
 
 import math
 import re
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from rich import filesize
 
 from ftjobs.model.events import group_label
 from ftjobs.model.terminal import printable
-from ftjobs.report.model import Absence, Heal, Incident, Report
+from ftjobs.report.model import (
+    Absence,
+    EarlyExit,
+    Heal,
+    Host,
+    Incident,
+    Report,
+    Setback,
+    Spike,
+    Straggler,
+)
+
+_Anomaly = TypeVar("_Anomaly", Absence, EarlyExit, Spike, Straggler)
+_MAX_LISTED = 8
 
 
 def log_lines(log_tail: str) -> list[str]:
@@ -22,6 +37,22 @@ def target(group: int | None) -> str:
 def counted(count: int, noun: str) -> str:
     plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def listed(noun: str, numbers: Sequence[int]) -> str:
+    names = [str(number) for number in numbers[:_MAX_LISTED]]
+    names += [f"{len(numbers) - _MAX_LISTED:,} more"] if numbers[_MAX_LISTED:] else []
+    return f"{noun}s {', '.join(names[:-1])} and {names[-1]}" if names[1:] else f"{noun} {names[0]}"
+
+
+def place(where: Incident | Setback | Spike | Straggler) -> str:
+    rank = "" if where.rank is None else f"rank {where.rank}"
+    return " on ".join(filter(None, [rank, where.host]))
+
+
+def clock(incident: Incident) -> str:
+    """In the reader's time zone."""
+    return f"{incident.time.astimezone():%Y-%m-%d %H:%M:%S %Z}" if incident.time else ""
 
 
 def percent(share: float | None) -> str:
@@ -57,13 +88,77 @@ def heal_tally(report: Report) -> str:
     return f"{len(report.heals):,}; the median took {transfer(median)}"
 
 
-def absences(report: Report, limit: int) -> list[str]:
-    """The longest, in order of time."""
-    longest = sorted(report.left_behind, key=lambda absence: -absence.secs)[:limit]
-    lines = list(map(_absence, sorted(longest, key=lambda absence: absence.at_secs)))
-    if len(report.left_behind) > limit:
-        lines.append(f"The JSON report has all {len(report.left_behind):,} times.")
-    return lines
+def goodput_note(report: Report) -> str:
+    if report.goodput_confidence in (None, "high"):
+        return ""
+    return f"{report.goodput_confidence} confidence: a healthy step is {report.goodput_evidence}"
+
+
+def anomalies(report: Report, limit: int) -> list[str]:
+    """The worst of each kind, in order of time."""
+
+    def lines(
+        found: list[_Anomaly], size: Callable[[_Anomaly], float], say: Callable[[_Anomaly], str]
+    ) -> list[str]:
+        worst = sorted(found, key=size, reverse=True)[:limit]
+        more = [f"The JSON report has all {len(found):,} times."] if found[limit:] else []
+        return [*map(say, sorted(worst, key=lambda each: each.at_secs)), *more]
+
+    return [
+        *lines(report.left_early, lambda each: -each.step, _early_exit),
+        *lines(report.stragglers, lambda each: each.cost_secs or 0, _straggler),
+        *lines(report.spikes, lambda each: each.ratio, _spike),
+        *lines(report.left_behind, lambda each: each.secs, _absence),
+    ]
+
+
+def troubles(host: Host) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in host.troubles.items()) or "none"
+
+
+def comparison(report: Report) -> list[list[str]]:
+    """A table of this run beside the one that it is compared with."""
+    if not (other := report.against):
+        return []
+
+    def number(value: float | None) -> str:
+        return "not finite" if value is None else f"{value:.5g}"
+
+    def change(ours: float | None, theirs: float | None) -> str:
+        return f"{(ours - theirs) / abs(theirs):+.1%}" if ours is not None and theirs else ""
+
+    figures: list[tuple[str, float | None, float | None, Callable[[float | None], str]]] = [
+        ("goodput", report.goodput, other.goodput, percent),
+        ("healthy step", report.step_secs, other.step_secs, duration),
+        *(
+            (f"{name}, steps {g.first_step:,} to {g.last_step:,}", g.mean, g.against_mean, number)
+            for name, g in other.gaps.items()
+        ),
+    ]
+    return [
+        ["", report.run_id, other.run_id, "difference"],
+        ["steps", f"{report.steps:,}", f"{other.steps:,}", ""],
+        ["incidents", f"{len(report.incidents):,}", f"{other.incidents:,}", ""],
+        *([label, say(a), say(b), change(a, b)] for label, a, b, say in figures),
+    ]
+
+
+def _early_exit(exit: EarlyExit) -> str:
+    return f"Left early: {target(exit.group)} exited with code 0 at step {exit.step:,}"
+
+
+def _straggler(slow: Straggler) -> str:
+    return (
+        f"Straggler: {target(slow.group)}, {place(slow)}, was {slow.slowdown:.1f} times slower "
+        f"than its peers for {duration(slow.secs)}, which cost the run {duration(slow.cost_secs)}"
+    )
+
+
+def _spike(spike: Spike) -> str:
+    return (
+        f"Spike: {target(spike.group)}, {place(spike)}, had a gradient {spike.ratio:,.7g} times "
+        f"its peers' in step {spike.step:,}; it was not blocked"
+    )
 
 
 def _absence(absence: Absence) -> str:

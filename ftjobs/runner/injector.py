@@ -86,7 +86,7 @@ class Injector:
         return sorted(set(request.groups))
 
     def _reason_to_wait(self, request: Inject, groups: list[int]) -> str | None:
-        if self._state.ending:
+        if self._state.ending or self._state.finished:
             return "the run is ending"
         for number in groups:
             group = self._state.groups[number]

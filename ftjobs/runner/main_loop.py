@@ -10,12 +10,14 @@ from ftjobs import __version__
 from ftjobs.control import fold, laggards
 from ftjobs.control.hangs import Hang, HangWatchdog
 from ftjobs.control.journal import Journal
+from ftjobs.control.outliers import Outliers
+from ftjobs.control.policy import ending
 from ftjobs.control.status import describe, releases_differ
 from ftjobs.history.records import HistoryReader, HistoryWriter
 from ftjobs.history.run_dir import RunDir
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import DumpStacks, Update
-from ftjobs.model.client_messages import Inject, Reply, Request, ScaleRun, StopRun
+from ftjobs.model.client_messages import Inject, Reply, Request, RunStatus, ScaleRun, StopRun
 from ftjobs.model.config import MAX_GROUPS
 from ftjobs.model.errors import UnreachableError, UsageError
 from ftjobs.platforms.backend import Backend
@@ -28,7 +30,7 @@ from ftjobs.runner.server import ControlPort
 _TICK_SECS = 0.2
 _SYNC_SECS = 5
 _GIVE_UP_CLEANING_SECS = 60
-_ROUTINE = (ev.StepCommitted, ev.StepFailed, ev.StateCompared)
+_ROUTINE = (ev.StepCommitted, ev.StepFailed, ev.StateCompared, ev.CurvesRead)
 
 
 class Clock:
@@ -57,7 +59,7 @@ class Runner:
         self._hub = AgentHub(self.journal)
         self._launcher = Launcher(self.journal, backend, self._persist, is_first=generation == 1)
         self._injector = Injector(self.journal, self._hub, self._launcher, supervised)
-        self._hangs = HangWatchdog()
+        self._hangs, self._outliers = HangWatchdog(), Outliers()
         self._wake = asyncio.Event()
         self._leaving = False
         self._superseded: SupersededError | None = None
@@ -73,8 +75,14 @@ class Runner:
 
     def stop(self, message: str, insist: bool = False) -> None:
         """With `insist`, stopping a run that is stopping already kills its workers at once."""
+        if self.state.finished and not self.state.ending:
+            self.journal.record(ending.success(self.state))
         if (insist or not self.state.grace_over) and not self.state.ended:
             self.journal.record(ev.RunEnding(outcome="stopped", message=message))
+
+    def status(self) -> RunStatus:
+        now = self.journal.now()
+        return describe(self.state, True, now, list(self._hub.liveness.fresh_vitals(now)))
 
     def leave(self) -> None:
         """Ends `serve` and leaves the jobs running, for another runner to adopt."""
@@ -146,8 +154,12 @@ class Runner:
             self._hub.send_to(witness, probe)
         self._launcher.wake(poll_now=findings.needs_poll)
         vitals = list(self._hub.liveness.fresh_vitals(now))
-        for laggard in laggards.find(self.state, vitals):
-            self.journal.record(laggard)
+        for event in (
+            *laggards.find(self.state, vitals),
+            *self._outliers.check(self.state, vitals, now),
+            *ending.find_the_missed(self.state, vitals),
+        ):
+            self.journal.record(event)
         if hang := self._hangs.check(self.state, vitals, now):
             self._act_on(hang)
         if error := self._history.error:
@@ -202,11 +214,11 @@ class Runner:
             self.stop("stopped by request")
         elif isinstance(request, ScaleRun):
             self._scale(request.replica_count)
-        return Reply(status=describe(self.state, runner_alive=True))
+        return Reply(status=self.status())
 
     def _scale(self, count: int) -> None:
         least = self.state.plan.min_replicas
-        if self.state.ending:
+        if self.state.ending or self.state.finished:
             raise UsageError("the run is ending, so it cannot be scaled")
         if not least <= count <= MAX_GROUPS:
             raise UsageError(f"replica_count must be from min_replicas ({least}) to {MAX_GROUPS}")

@@ -114,7 +114,7 @@ def _measured_costs(report: Report) -> list[FailureCost]:
         FailureCost(incident.stall_secs or 0, **incident.phases.model_dump(exclude_none=True))
         for incident in report.incidents
         if incident.recovered
-        and incident.cause != "fault"
+        and incident.restarted
         and not (incident.planned or incident.setbacks)
         and incident.group is not None
         and incident.group >= 0

@@ -96,6 +96,21 @@ def test_nccl_survivors_finish_their_step_when_asked_to(local):
     known.assert_all_agree()
 
 
+@on_gpu
+def test_bad_gradients_and_a_straggler_are_found_on_the_gpu(local):
+    local.env["CUDA_VISIBLE_DEVICES"] = ",".join(GPUS[:1])
+    device = f"--device={'cuda' if GPUS else 'cpu'}"
+    known = KnownRun(local, "ddp", device, flags=[f"--process-group={NCCL}"])
+    known.run.punish("kill_one", "--group=1", "--fault=nan")
+    known.run.wait_event(ev.BadGradients, group=1)
+    known.run.wait_training()
+    assert "NaN" not in "".join(known.run.lines(0))
+    # The kernel spins on the GPU, while the CPU goes on to wait in torchft.
+    delay = "torch.cuda._sleep(1 << 29)" if GPUS else "time.sleep(0.3)"
+    known.tell(2, f"model.register_forward_pre_hook(lambda *_: {delay})")
+    assert known.run.wait_event(ev.Straggling).group == 2
+
+
 AS_TORCHTITAN_DOES = """
 import os
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"

@@ -34,7 +34,9 @@ def test_a_bundled_workload_survives_and_passes(local, name):
             run.wait_training()
     assert run.restarts() == [0, faults.count("sigkill")]
     run.stop()
-    assert run.report()["verdict"]["result"] == "pass"
+    report = run.report()
+    assert report["verdict"]["result"] == "pass"
+    assert all(0 < loss < 10 for _, loss in report["curves"]["loss"])
     if name == "diloco":  # the collective error lost that sync and nothing else
         since = run.events(ev.FaultInjected)[-1].at
         assert len([event for event in run.events(ev.StepFailed) if event.at > since]) == 1

@@ -12,12 +12,14 @@ from dataclasses import asdict
 from ftjobs import __version__
 from ftjobs.agent.attempts import vitals
 from ftjobs.agent.attempts.base import Attempt
+from ftjobs.agent.attempts.curves import CurveReader
 from ftjobs.agent.attempts.fork_client import ForkClient
 from ftjobs.agent.placement import Placement
 from ftjobs.agent.relay.quorums import Tag
 from ftjobs.agent.relay.round_watcher import RoundWatcher
 from ftjobs.agent.relay.server import Relay
-from ftjobs.jobs import apps, gpus
+from ftjobs.history.rank_logs import LogReader
+from ftjobs.jobs import apps, gpus, workload
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events
 from ftjobs.model import worker_messages as messages
@@ -42,7 +44,15 @@ class TrainingAttempt(Attempt):
         super().__init__(place, forks, report, assignment.attempt)
         self._replica_count = assignment.replica_count
         self._store_address: asyncio.Future[str] = asyncio.Future()
-        self._rounds = RoundWatcher(place.group, self.number, report, self._give_up_quorum)
+        self._curves = CurveReader(
+            LogReader(place.run, place.group, self.number, rank=0),
+            workload.curves_of(place.config),
+            lambda step, values: report(events.CurvesRead(**self.whose, step=step, values=values)),
+            lambda message: report(events.Notice(message=message)),
+        )
+        self._rounds = RoundWatcher(
+            place.group, self.number, report, self._give_up_quorum, self._curves
+        )
         self._vitals: dict[int, vitals.RankVitals] = {}
         self._last_vitals: wire.Vitals | None = None
         self._timer_file: str | None = None
@@ -133,6 +143,7 @@ class TrainingAttempt(Attempt):
         if self.relay:
             await self.relay.close()
         killed = await super().sweep(spare)
+        await self._curves.close()
         if self._timer_file:
             with contextlib.suppress(OSError):
                 os.unlink(self._timer_file)
@@ -149,6 +160,13 @@ class TrainingAttempt(Attempt):
             case messages.RoundsFail():
                 error = self.place.redact(message.error).partition("\n")[0][:_MAX_ERROR_CHARACTERS]
                 self.report(events.RoundsFailing(**self.whose, rank=rank, error=error))
+            case messages.GaveBadGradients():
+                self.report(events.BadGradients(**self.whose, rank=rank, **vars(message)))
+            case messages.FoundNotFinite():
+                self.report(events.StateNotFinite(**self.whose, rank=rank, **vars(message)))
+            case messages.LoadedCheckpoint() if rank == 0:
+                name = self.place.redact(message.name)
+                self.report(events.CheckpointLoaded(**self.whose, name=name))
             case messages.Fetched():
                 self.report(events.StateFetched(**self.whose, rank=rank, **vars(message)))
             case messages.Fingerprinted():

@@ -83,6 +83,10 @@ def _pace(
         if rank.pulse is None:
             return None
         pace.pause_secs = max(pace.pause_secs, round(rank.pulse.pause_secs, 3))
+        if rank.pulse.busy_secs is not None:
+            pace.busy_secs[number] = rank.pulse.busy_secs
+        if rank.pulse.sizes:
+            pace.sizes[number] = dict(rank.pulse.sizes)
         if states[number] == "running":
             pace.lags[number] = round(rank.pulse.lag_secs, 3)
         elif states[number] == "silent":

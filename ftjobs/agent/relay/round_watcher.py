@@ -1,7 +1,7 @@
 """Turns what the relay and the hooks see of one attempt's training into reports."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ftjobs.agent.relay.quorums import Quorum
 from ftjobs.model import events
@@ -14,6 +14,11 @@ _SPOKESMEN = 2
 _SPOKESMAN_DELAY_SECS = 0.03
 
 
+class Curves(Protocol):
+    def note_round(self, step: int | None) -> None: ...
+    def read_soon(self) -> None: ...
+
+
 class RoundWatcher:
     """The relay calls this at each quorum, and the hooks at each commit."""
 
@@ -23,10 +28,12 @@ class RoundWatcher:
         attempt: int,
         report: Callable[[Report], None],
         interrupt: Callable[[messages.GiveUpQuorum], None],
+        curves: Curves,
     ) -> None:
         self._whose: dict[str, Any] = {"group": group, "attempt": attempt}
         self._report = report
-        self._interrupt = interrupt
+        self._interrupt, self._curves = interrupt, curves
+        self._healed_step = -1
         self._last: Quorum | None = None
         # A rank's report can arrive after the next quorum has.
         self._members: dict[int, list[int]] = {}
@@ -51,6 +58,7 @@ class RoundWatcher:
             if self._failures == 2:
                 error = "without hooks, only the program's own log can say why"
                 self._report(events.RoundsFailing(**self._whose, rank=0, error=error))
+        self._curves.read_soon()
 
     def offered(self, step: int) -> None:
         self._report(events.StepOffered(**self._whose, step=step))
@@ -64,7 +72,7 @@ class RoundWatcher:
             del self._members[next(iter(self._members))]
         self.healing = quorum.steps[replica_id] < quorum.best_step
         if self.healing:
-            self._in_step = False
+            self._in_step, self._healed_step = False, quorum.best_step + 1
             source = quorum.source_for(replica_id)
             self._report(events.HealStarted(**self._whose, step=quorum.best_step, source=source))
 
@@ -87,3 +95,6 @@ class RoundWatcher:
             )
         )
         self._in_step |= ended.committed
+        # One group's curves are enough. In the step that it heals in, its loss is of stale weights.
+        leads = members[:1] == [self._whose["group"]] and ended.step != self._healed_step
+        self._curves.note_round(ended.step if leads and ended.committed else None)

@@ -1,6 +1,7 @@
 """Every restart decision, as a pure function of the state and the time."""
 
 from ftjobs.control.policy import (
+    bad_gradients,
     budget,
     ending,
     failed_rounds,
@@ -19,11 +20,13 @@ _CHECKLIST = (
     failures.retire_broken_launches,
     failures.stop_broken_attempts,
     failures.end_stopped_attempts,
+    ending.end_or_go_on,
     ending.wind_down,
 )
 _WHILE_TRAINING = (
     budget.abandon_spent_groups,
     budget.fail_hopeless_run,
+    bad_gradients.find_the_cause,
     failed_rounds.stop_groups_that_cannot_join,
     failed_rounds.break_the_loop,
     launching.retire_unwanted_groups,
@@ -46,7 +49,7 @@ def decide(state: RunState, now: float) -> list[Event]:
     """The next decisions. Apply them and ask again, until there are none."""
     if state.ended:
         return []
-    for rule in _CHECKLIST + (() if state.ending else _WHILE_TRAINING):
+    for rule in _CHECKLIST + (() if state.ending or state.finished else _WHILE_TRAINING):
         if decisions := list(rule(state, now)):
             for decision in decisions:
                 decision.at = now

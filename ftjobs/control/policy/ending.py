@@ -1,10 +1,16 @@
-"""Once one group has finished, training is over. A group started later would begin at step 0."""
+"""Once one group has finished, nothing restarts, because it would begin at step 0.
 
-from collections.abc import Iterator
+The run ends when the others have finished too. If they go on instead, that group has left early.
+"""
+
+from collections.abc import Iterable, Iterator
 
 from ftjobs.control.policy.failures import retire
 from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import Vitals
+
+_WAITING_SECS = 10
 
 
 def notice_completion(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -12,16 +18,42 @@ def notice_completion(state: RunState, now: float) -> Iterator[ev.Event]:
         attempt = group.attempt
         if attempt and attempt.stopping is None and len(attempt.completed) == state.plan.nodes:
             yield ev.AttemptStopping(group=group.number, attempt=attempt.number, cause="completed")
-            if state.ending is None:
-                yield ev.RunEnding(outcome="succeeded", message=_summary(state))
-            return
+
+
+def end_or_go_on(state: RunState, now: float) -> Iterator[ev.Event]:
+    if state.ending or not state.finished:
+        return
+    if early := [group for group, (step, _) in state.finished.items() if state.step > step]:
+        yield from (_left_early(state, group) for group in early)
+    elif not (_in_grace(state, now) and any(_may_finish(state, g) for g in state.groups.values())):
+        yield success(state)
+    else:
+        for group in state.finished:
+            yield from (
+                retire(e, "completed") for e in state.groups[group].launches if not e.retired
+            )
+
+
+def find_the_missed(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftEarly]:
+    """The others may want to go on but get no quorum, because too few of them are left."""
+    if state.ending or not state.finished:
+        return []
+    one_waits = any(
+        each.state == "queueing" and each.idle_secs > _WAITING_SECS
+        for group, each in vitals
+        if state.groups[group].holds_state
+    )
+    return [_left_early(state, group) for group in state.finished if one_waits]
+
+
+def success(state: RunState) -> ev.RunEnding:
+    return ev.RunEnding(outcome="succeeded", message=_summary(state))
 
 
 def wind_down(state: RunState, now: float) -> Iterator[ev.Event]:
     if state.ending is None:
         return
-    grace_secs = state.plan.recovery.finish_grace_secs
-    in_grace = not state.grace_over and now - state.ending.at < grace_secs
+    in_grace = not state.grace_over and _in_grace(state, now)
     training = any(g.live_attempt for g in state.groups.values() if g.number != ev.LIGHTHOUSE)
     for group in state.groups.values():
         # The lighthouse goes last, so that workers can finish their step.
@@ -34,10 +66,23 @@ def wind_down(state: RunState, now: float) -> Iterator[ev.Event]:
         yield ev.RunEnded()
 
 
+def _left_early(state: RunState, group: int) -> ev.LeftEarly:
+    attempt = state.groups[group].attempt
+    assert attempt is not None
+    return ev.LeftEarly(group=group, step=state.step if attempt.holds else attempt.last_step)
+
+
+def _in_grace(state: RunState, now: float) -> bool:
+    since = min((at for _, at in state.finished.values()), default=None)
+    return since is not None and now - since < state.plan.recovery.finish_grace_secs
+
+
 def _may_finish(state: RunState, group: Group) -> bool:
     attempt = group.attempt
-    if attempt is None or not attempt.running:
+    if attempt is None or not attempt.running or group.number == ev.LIGHTHOUSE:
         return False
+    if state.step == 0:  # it may be about to train
+        return True
     if attempt.is_away:  # it may be saving a checkpoint, until it asks for a quorum again
         return attempt.offer is None
     # A member of the last quorum may have healed in it, and not have said so yet.

@@ -53,8 +53,18 @@ def accept_best_offer(state: RunState, now: float) -> Iterator[ev.Event]:
     if max(offers) > 0 or state.plan.recovery.allow_restart_from_zero:
         yield ev.RollbackEnded(step=max(offers))
     elif not awaited_with_state:
-        message = (
-            f"every group was lost at step {state.step}, and the script came back with no "
-            "checkpoint; have it save and load one, or set recovery.allow_restart_from_zero"
-        )
+        message = f"every group was lost at step {state.step}, and {_why_from_zero(state)}"
         yield ev.RunEnding(outcome="failed", message=message, log_tail=state.last_log_tail)
+
+
+def _why_from_zero(state: RunState) -> str:
+    attempts = (group.live_attempt for group in state.trainers())
+    if name := next((each.checkpoint for each in attempts if each and each.checkpoint), None):
+        return (
+            f"the script loaded {name} but came back at step 0: its checkpoint lacks "
+            "`manager.state_dict()`, or it does not give that to `manager.load_state_dict`"
+        )
+    return (
+        "the script came back with no checkpoint of its Manager; have it save and load one with "
+        "`manager.state_dict()` in it, or set recovery.allow_restart_from_zero"
+    )

@@ -9,20 +9,24 @@ from typing import Any
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.hooks import patching
+from ftjobs.worker.hooks.gradient_guard import gradients_in
 
 _SLOWDOWN = 3
+_SPIKE = 10_000
 
 
 class InProcessFaults:
     def __init__(self, manager: Any, link: AgentLink) -> None:
-        self._link = link
+        self._link, self._manager = link, manager
         self._group = patching.innermost_group(manager)
         self._armed: dict[str, list[messages.RaiseFault]] = {}
         self._last_commit = time.monotonic()
         self._step_secs = 0.0
         self._slow_until = 0.0
+        self._spiking = False
         patching.before(manager, "start_quorum", self._before_step)
         patching.after_commit(manager, self._time_step)
+        patching.wrap(manager, "allreduce", self._spoil)
         patching.wrap(self._group, "allreduce", self._allreduce)
 
     def receive(self, fault: messages.RaiseFault) -> None:
@@ -60,7 +64,19 @@ class InProcessFaults:
         now = time.monotonic()
         if now > self._slow_until:
             self._step_secs = now - self._last_commit
-        self._last_commit = now
+        self._last_commit, self._spiking = now, False
+
+    def _spoil(self, reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._spiking or self._armed.get("nan") or self._armed.get("spike"):
+            values = gradients_in(tensor, *args, **kwargs)
+            self._manager.wait_quorum()
+            if values.numel() and self._manager.is_participating():
+                if self._fire("nan"):
+                    values[(-1,) * values.ndim] = float("nan")
+                self._spiking = self._spiking or bool(self._fire("spike"))
+                if self._spiking:
+                    values.mul_(_SPIKE)
+        return reduce(tensor, *args, **kwargs)
 
     def _allreduce(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._fire("collective-error"):

@@ -4,8 +4,13 @@ They are taken at the first torchft call after a commit. By then the optimizer h
 step, and LocalSGD has not yet taken a local one.
 """
 
+import atexit
+import contextlib
+import math
+import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ftjobs.model import worker_messages as messages
@@ -14,21 +19,25 @@ from ftjobs.worker.hooks import patching
 
 # Consecutive steps, so that a DiLoCo fragment is seen both just synced and drifting.
 _STEPS_AFTER_A_CHANGE = 4
+_MAX_NAMED_ENTRIES = 10
 
 
-def attach(manager: Any, link: AgentLink, every: int) -> None:
+def attach(manager: Any, link: AgentLink, settings: messages.HookSettings) -> None:
     patching.require(manager, "_user_state_dicts", "_quorum_id", "_group_rank")
-    taker = _Taker(manager, link, every)
+    taker = _Taker(manager, link, settings.verify_every or 1, settings.verify_ignore)
     patching.after_commit(manager, taker.note_round)
     patching.before(manager, "start_quorum", taker.take_if_due)
     patching.before(manager, "disallow_state_dict_read", taker.take_if_due)
+    atexit.register(taker.check_the_last_step)
 
 
 class _Taker:
-    def __init__(self, manager: Any, link: AgentLink, every: int) -> None:
+    def __init__(self, manager: Any, link: AgentLink, every: int, ignored: list[str]) -> None:
         self._manager = manager
         self._link = link
-        self._every = every
+        self._every, self._ignored = every, ignored
+        self._pid = os.getpid()
+        self._is_finite = True
         self._quorum_id: int | None = None
         self._commits_in_quorum = 0
         self._due = False
@@ -47,16 +56,37 @@ class _Taker:
             return
         self._due = False
         try:
-            state = {key: read() for key, read in self._manager._user_state_dicts.items()}
+            state = self._read()
             entries, tensors = fingerprint(state)
+            previous, self._previous = self._previous, entries
+            trained = [n for n in tensors if previous.get(n) != entries[n]] if previous else None
+            self._check_finite(state, trained or [])
         except Exception as error:
             self._broken = True
             self._link.warn(f"cannot fingerprint the state, so it goes unverified: {error}")
             return
-        previous, self._previous = self._previous, entries
-        trained = [n for n in tensors if previous.get(n) != entries[n]] if previous else None
         step, rank = self._manager.current_step(), self._manager._group_rank
         self._link.send(messages.Fingerprinted(step, rank, entries, trained))
+
+    def check_the_last_step(self) -> None:
+        """Only that it is finite, since a group may have changed its state after training."""
+        if self._previous and not self._broken and os.getpid() == self._pid:
+            with contextlib.suppress(Exception):  # the script may have taken its model apart
+                self._check_finite(self._read(), [])
+
+    def _read(self) -> dict[str, Any]:
+        state = {key: read() for key, read in self._manager._user_state_dicts.items()}
+        kept = dict(_leaves(state, ""))
+        for glob in self._ignored:
+            names = [n for n in kept if fnmatchcase(n, glob) or fnmatchcase(n, f"*.{glob}")]
+            for name in names:
+                del kept[name]
+        return kept
+
+    def _check_finite(self, state: dict[str, Any], trained: list[str]) -> None:
+        if self._is_finite and (names := not_finite(state, trained)):
+            self._is_finite, step = False, self._manager.current_step()
+            self._link.send(messages.FoundNotFinite(step, names[:_MAX_NAMED_ENTRIES]))
 
 
 def fingerprint(state: Any) -> tuple[dict[str, int], list[str]]:
@@ -64,19 +94,45 @@ def fingerprint(state: Any) -> tuple[dict[str, int], list[str]]:
     import torch
 
     entries: dict[str, int] = {}
-    sums: dict[torch.device, dict[str, torch.Tensor]] = {}
-    tensors = []
+    sums, tensors = {}, []
     for name, value in _leaves(state, ""):
         if isinstance(value, torch.Tensor):
-            shard = _local_shard(value)
-            sums.setdefault(shard.device, {})[name] = _sum_bits(shard)
+            sums[name] = _sum_bits(shard := _local_shard(value))
             if shard.numel() > 1:
                 tensors.append(name)
         elif isinstance(value, bool | int | float | str | bytes | None):
             entries[name] = zlib.crc32(repr(value).encode())
-    for by_name in sums.values():  # one transfer per device, not one per tensor
-        entries.update(zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True))
-    return entries, tensors
+    return entries | _fetch(sums), tensors
+
+
+def not_finite(state: dict[str, Any], trained: Iterable[str]) -> list[str]:
+    """An infinity that stays as it is may be a mask, and a single number a metric's start."""
+    import torch
+
+    sizes = {}
+    for name, value in state.items():
+        shard = _local_shard(value)
+        is_float = torch.is_tensor(shard) and shard.is_floating_point() and shard.itemsize > 1
+        if is_float and shard.numel() > 1:
+            low, high = torch.aminmax(shard.detach())
+            sizes[name] = torch.maximum(-low, high)
+    changed = set(trained)
+    return [
+        name
+        for name, size in _fetch(sizes).items()
+        if math.isnan(size) or (math.isinf(size) and name in changed)
+    ]
+
+
+def _fetch(scalars: dict[str, Any]) -> dict[str, Any]:
+    """With one transfer for each device, and not one for each tensor."""
+    import torch
+
+    numbers: dict[str, Any] = {}
+    for device in {scalar.device for scalar in scalars.values()}:
+        there = {name: scalar for name, scalar in scalars.items() if scalar.device == device}
+        numbers.update(zip(there, torch.stack(list(there.values())).tolist(), strict=True))
+    return numbers
 
 
 def tensor_bytes(state: Any) -> int:

@@ -3,6 +3,7 @@
 A hook that does not fit the installed torchft turns itself off with a warning.
 """
 
+import dataclasses
 import importlib.abc
 import importlib.machinery
 import importlib.metadata
@@ -15,10 +16,13 @@ from typing import Any
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.hooks import assist, fingerprints, interface, nccl, patching, progress
+from ftjobs.worker.hooks.checkpoints import CheckpointWatch
 from ftjobs.worker.hooks.doom import DoomedQuorums
 from ftjobs.worker.hooks.faults import InProcessFaults
+from ftjobs.worker.hooks.gradient_guard import GradientGuard
 from ftjobs.worker.hooks.heals import WholeHeals
 from ftjobs.worker.hooks.interrupts import Interrupts
+from ftjobs.worker.hooks.stopwatch import Stopwatch
 from ftjobs.worker.hooks.transfers import Transfers
 
 
@@ -36,7 +40,9 @@ class _Hooks:
         self._link = link
         self._settings = settings
         self._nccl_settings = nccl.current_settings()  # before the script can change them
-        self._activity = progress.Activity()
+        self._activity, self._stopwatch = progress.Activity(), Stopwatch()
+        self._guard = GradientGuard(link)
+        self._checkpoints = CheckpointWatch(link, settings.oldest_file)
         self._handlers: dict[type, Callable[[Any], None]] = {
             messages.DumpFlightRecorder: nccl.dump_flight_recorder
         }
@@ -46,8 +52,11 @@ class _Hooks:
         import torchft
 
         patching.wrap(torchft.Manager, "__init__", self._construct)
+        self._checkpoints.start()
         if self._settings.assist:
             nccl.survive_a_full_disk(torchft.Manager)
+        if self._settings.guard_gradients:
+            self._guard.watch_for_loss_scaling()
 
     def _construct(
         self, init: Callable[..., None], manager: Any, *args: Any, **kwargs: Any
@@ -67,7 +76,11 @@ class _Hooks:
         )
         if not self._listening:
             self._listening = True
-            self._link.listen(self._handle, self._activity.pulse)
+            self._link.listen(self._handle, self._pulse)
+
+    def _pulse(self) -> messages.Pulse:
+        busy_secs, sizes = self._stopwatch.busy_secs, self._guard.sizes
+        return dataclasses.replace(self._activity.pulse(), busy_secs=busy_secs, sizes=sizes)
 
     def _wanted(self) -> dict[str, Callable[[Any], object]]:
         """Each hook wraps those before it. One that returns False has chosen to stay off."""
@@ -89,6 +102,7 @@ class _Hooks:
         hooks: dict[str, Callable[[Any], object]] = {
             "rounds": lambda manager: progress.RoundReporter(manager, link),
             "transfers": transfers.watch,
+            "checkpoints": self._checkpoints.attach,
         }
         if host := settings.host:
             hooks["interface"] = lambda manager: interface.advertise(manager, host)
@@ -104,10 +118,13 @@ class _Hooks:
                 "fail-with-the-child": assist.fail_with_the_child,
                 "nccl-settings": lambda manager: nccl.keep_settings(manager, self._nccl_settings),
             }
+        if settings.guard_gradients:
+            hooks["gradient-guard"] = self._guard.attach
+        hooks["stopwatch"] = self._stopwatch.attach
         # Outside `whole-heals`, so that a rank which waits for a heal counts as waiting.
         hooks["phases"] = self._activity.watch
-        if every := settings.verify_every:
-            hooks["fingerprints"] = lambda manager: fingerprints.attach(manager, link, every)
+        if settings.verify_every:
+            hooks["fingerprints"] = lambda manager: fingerprints.attach(manager, link, settings)
         # Last, so that it is outermost: a rank that it holds up must not look as if it waits.
         hooks["faults"] = self._attach_faults
         return hooks

@@ -19,6 +19,22 @@ class Patchable:
         return getattr(self._native, name)
 
 
+class _Watched(Patchable):
+    def __init__(self, work: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        super().__init__(work)
+        self._context = context
+
+    def wait(self, *timeout: Any) -> Any:
+        with self._context():
+            return self._native.wait(*timeout)
+
+
+def around_wait(work: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """For what `Manager.allreduce` returns. After an error that has no work inside to wait for."""
+    if hasattr(work, "_work"):
+        work._work = _Watched(work._work, context)
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls to `owner.name(...)` become `wrapper(original, ...)`."""
     original = getattr(owner, name)

@@ -1,0 +1,65 @@
+"""Gradients that are not finite. No step with them is committed, so this only finds the cause.
+
+A group is at fault if it gives them again and again while another does not. Its restarts then lead
+it off its node. If every group gives them, the model is at fault.
+"""
+
+from collections.abc import Iterator
+
+from ftjobs.control.state import Attempt, RunState
+from ftjobs.model import events as ev
+from ftjobs.model.causes import CAUSES
+
+_REPEATS = 3
+_RECENT_STEPS = CAUSES["bad-gradients"].progress_steps
+# By then the other groups have said whether they gave some in the same round.
+_SETTLE_SECS = 1
+
+
+def find_the_cause(state: RunState, now: float) -> Iterator[ev.Event]:
+    attempts = {n: a for n, g in state.groups.items() if (a := g.attempt) and a.running}
+    if not any(attempt.poisonings for attempt in attempts.values()):
+        return
+    # These have the state, so their gradients can be compared.
+    members = {
+        group: attempt
+        for group, attempt in attempts.items()
+        if attempt.joined and not attempt.is_away
+        if attempt.holds or (attempt.healing and attempt.fetched) or state.step == 0
+    }
+    stuck = [a for a in members.values() if _in_a_row(state, a.poisonings) >= _REPEATS]
+    if stuck and len(stuck) == len(members):
+        yield from _blame_the_model(state, stuck, now)
+        return
+    one_is_clean = any(not _recent(state, attempt) for attempt in members.values())
+    for group, attempt in members.items():
+        settled = _recent(state, attempt)
+        if settled and now - settled[-1].at < _SETTLE_SECS:
+            settled.pop()
+        repeats = len(settled) >= _REPEATS or any(each.lasting for each in settled)
+        if (repeats and one_is_clean) or _in_a_row(state, settled) >= _REPEATS:
+            why = "into its own weights too" if settled[-1].lasting else "not for the first time"
+            detail = f"{settled[-1].detail}, {why}"
+            yield ev.AttemptStopping(
+                group=group, attempt=attempt.number, cause="bad-gradients", detail=detail
+            )
+            return
+
+
+def _blame_the_model(state: RunState, stuck: list[Attempt], now: float) -> Iterator[ev.Event]:
+    """One group alone may just have a bad GPU, so the others get time to heal and show that."""
+    overdue = now - (state.step_at or stuck[0].started_at) > state.plan.recovery.hang_timeout_secs
+    if len(stuck) > 1 or len(state.trainers()) == 1 or overdue:
+        message = (
+            f"every group that has the state gave gradients that are not finite, {_REPEATS} times "
+            f"in a row at step {state.step + 1}, so the model or its data is at fault"
+        )
+        yield ev.RunEnding(outcome="failed", message=message)
+
+
+def _recent(state: RunState, attempt: Attempt) -> list[ev.BadGradients]:
+    return [each for each in attempt.poisonings if each.step > state.step - _RECENT_STEPS]
+
+
+def _in_a_row(state: RunState, poisonings: list[ev.BadGradients]) -> int:
+    return sum(each.step > state.step for each in poisonings)

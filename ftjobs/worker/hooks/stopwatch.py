@@ -1,0 +1,60 @@
+"""Times how much of each round a rank works, as opposed to waiting for other groups."""
+
+import collections
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ftjobs.worker.hooks import patching
+
+_ROUNDS = 9
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._began_at: float | None = None
+        self._waited_secs = 0.0
+        # The CPU runs ahead of a GPU, so there the waits are timed by events in the stream.
+        self._gpu_waits: list[tuple[Any, Any]] = []
+        self._recent: collections.deque[float] = collections.deque(maxlen=_ROUNDS)
+        self.busy_secs: float | None = None
+
+    def attach(self, manager: Any) -> None:
+        manager._client = patching.Patchable(manager._client)
+        patching.around(manager._client, "should_commit", self._waiting)
+        patching.around(manager, "wait_quorum", self._waiting)
+        patching.wrap(manager, "allreduce", self._allreduce)
+        patching.after_commit(manager, self._end_round)
+
+    def _allreduce(self, reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        work = reduce(tensor, *args, **kwargs)
+        patching.around_wait(work, self._waiting_on_the_gpu if tensor.is_cuda else self._waiting)
+        return work
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began_at = time.monotonic()
+        try:
+            yield
+        finally:
+            self._waited_secs += time.monotonic() - began_at
+
+    @contextlib.contextmanager
+    def _waiting_on_the_gpu(self) -> Iterator[None]:
+        import torch
+
+        stream = torch.cuda.current_stream()
+        start = stream.record_event(torch.cuda.Event(enable_timing=True))
+        yield
+        self._gpu_waits.append((start, stream.record_event(torch.cuda.Event(enable_timing=True))))
+
+    def _end_round(self, committed: bool) -> None:
+        now = time.monotonic()
+        if committed and self._began_at is not None:
+            on_gpu = sum(start.elapsed_time(end) for start, end in self._gpu_waits if end.query())
+            self._recent.append(max(0, now - self._began_at - self._waited_secs - on_gpu / 1000))
+            if len(self._recent) == _ROUNDS:
+                self.busy_secs = round(statistics.median(self._recent), 4)
+        self._began_at, self._waited_secs, self._gpu_waits = now, 0.0, []
