@@ -9,6 +9,7 @@ import json
 import math
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -165,14 +166,16 @@ class Benchmark:
 
     def real_model_no_faults(self) -> None:
         """In turns, as `no_faults` is."""
-        ours, theirs = [], []
+        ours, theirs, checks = [], [], []
         for _ in range(3):
             with fleets.under_ftjobs(_NO_CHECKPOINTS, 2, _TIMED_HF) as (trainers, _run):
                 ours.append(_calm_step_secs(trainers, 45))
+                checks += re.findall(r"^checks (\S+) s$", trainers.lives(0)[0], re.MULTILINE)
             with fleets.under_torchrun(self._scratch(), _NO_CHECKPOINTS, [], 2, _TIMED_HF) as stock:
                 theirs.append(_calm_step_secs(stock, 45))
         say("step under ftjobs", ours)
         say("step under torchrun", theirs)
+        say("guard and stopwatch, in each step", [1000 * float(each) for each in checks], "ms")
 
     def real_model(self) -> None:
         with fleets.under_ftjobs(_NO_CHECKPOINTS, 3, _TIMED_HF) as (trainers, _run):

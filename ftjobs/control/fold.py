@@ -21,17 +21,18 @@ def replay(header: ev.RunCreated, events: Iterable[ev.Event]) -> RunState:
 
 
 def apply(state: RunState, event: ev.Event) -> bool:
-    """Returns False, and notes only its time, if the event's launch or attempt is already over."""
-    if event.at > state.last_event_at:
-        state.last_event_at = event.at
+    """Returns False, and changes nothing, if the event's launch or attempt is already over."""
     if type(event) is ev.StepCommitted:
         _apply_step(state, event)
     elif isinstance(event, ev.LaunchEvent):
-        return event.group in state.groups and _apply_to_launch(state, event)
+        if not (event.group in state.groups and _apply_to_launch(state, event)):
+            return False
     elif isinstance(event, ev.AttemptEvent):
-        return event.group in state.groups and _apply_to_attempt(state, event)
+        if not (event.group in state.groups and _apply_to_attempt(state, event)):
+            return False
     else:
         _apply_to_run(state, event)
+    state.last_event_at = max(state.last_event_at, event.at)
     return True
 
 
