@@ -38,20 +38,18 @@ def _charged(call: Any, sign: int) -> Any:
     return timed
 
 
+def _charged_less_inner(hook: Any) -> Any:
+    def refunded(self: Any, inner: Any, *args: Any, **keys: Any) -> Any:
+        return hook(self, _charged(inner, -1), *args, **keys)
+
+    return _charged(refunded, 1)
+
+
 def _time_the_checks() -> None:
     """Counts the time in the gradient guard and the stopwatch, less that in what they wrap."""
-    for owner, name in (
-        (GradientGuard, "_allreduce"),
-        (GradientGuard, "_vote"),
-        (Stopwatch, "_allreduce"),
-    ):
-
-        def hook(
-            self: Any, inner: Any, *args: Any, own: Any = getattr(owner, name), **keys: Any
-        ) -> Any:
-            return own(self, _charged(inner, -1), *args, **keys)
-
-        setattr(owner, name, _charged(hook, 1))
+    hooks = [(GradientGuard, "_allreduce"), (GradientGuard, "_vote"), (Stopwatch, "_allreduce")]
+    for owner, name in hooks:
+        setattr(owner, name, _charged_less_inner(getattr(owner, name)))
     Stopwatch._end_round = _charged(Stopwatch._end_round, 1)  # type: ignore[method-assign]
 
 

@@ -146,7 +146,7 @@ class Ledger:
     @property
     def over_at(self) -> float | None:
         """When the run began to end. Later failures are no incidents."""
-        return self.ending and min([self.ending.at, *self._finished_at.values()])
+        return min([self.ending.at, *self._finished_at.values()]) if self.ending else None
 
     def roll_back(self, steps_lost: int) -> None:
         self.not_finite.clear()  # that state is gone, and the new one is checked afresh

@@ -100,9 +100,9 @@ def anomalies(report: Report, limit: int) -> list[str]:
     def lines(
         found: list[_Anomaly], size: Callable[[_Anomaly], float], say: Callable[[_Anomaly], str]
     ) -> list[str]:
-        worst = sorted(found, key=size, reverse=True)[:limit]
-        more = [f"The JSON report has all {len(found):,} times."] if found[limit:] else []
-        return [*map(say, sorted(worst, key=lambda each: each.at_secs)), *more]
+        largest: list[_Anomaly] = sorted(found, key=size, reverse=True)[:limit]
+        more: list[str] = [f"The JSON report has all {len(found):,} times."]
+        return [*(say(each) for each in found if each in largest), *(more if found[limit:] else [])]
 
     return [
         *lines(report.left_early, lambda each: -each.step, _early_exit),

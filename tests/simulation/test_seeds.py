@@ -53,7 +53,7 @@ def trust_only_the_history(patch):
     [
         (take_silence_for_loss, 0, "no healthy (node avoided|group stopped)"),
         (leave_the_run_to_a_doomed_runner, 8, "always a runner or one queued"),
-        (blame_the_script_for_a_refusal, 4, "no healthy group given up"),
+        (blame_the_script_for_a_refusal, 6, "no healthy group given up"),
         (trust_only_the_history, 28, "no healthy group stopped|every group trains again"),
     ],
 )

@@ -119,7 +119,7 @@ class Reductions:
     def let_go(self) -> list[Work]:
         """Returns the collectives that nobody will wait for.
 
-        It forgets the finished ones, because each keeps its group's connections open, even after an abort.
+        It forgets the finished ones: each keeps its group's connections open, even after an abort.
         """
         with self.lock:
             works = self._replaced + [each.work for each in self._all[self._finished :]]

@@ -99,7 +99,7 @@ def test_a_laggard_ends_what_it_is_doing_when_the_others_finish():
     first_left(run, {0: [0]})
     run.commit(1, 2)
     run.tell(*run.exits(1, completed=True), *run.exits(2, completed=True))
-    assert "group 0 was left behind" in run.state.ending.message
     assert not run.of(ev.LaunchRetired, group=0)
     run.offer(0, step=10)
+    assert "group 0 was left behind" in run.state.ending.message
     assert run.of(ev.LaunchRetired, group=0)

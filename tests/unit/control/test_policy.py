@@ -126,14 +126,16 @@ def test_the_first_quorum_waits_for_running_groups_but_not_for_ever():
     )
 
 
-def test_completion_cancels_groups_without_state_and_gives_the_rest_a_grace_period():
+def test_once_a_group_has_finished_the_rest_get_a_grace_period():
     run = Driver(groups=3, finish_grace_secs=50).train()
     run.crash(2)
     run.tell(*run.exits(0, completed=True))
-    assert [event.group for event in run.of(ev.LaunchRetired)] == [0, 2]
-    run.tell(*run.exits(2))
+    assert [event.group for event in run.of(ev.LaunchRetired)] == [0]
     assert run.after(49) == []
-    assert (run.after(1)[0].group, run.state.ending.outcome) == (1, "succeeded")
+    run.after(1)
+    assert [event.group for event in run.of(ev.LaunchRetired)] == [0, 1, 2]
+    assert run.state.ending.outcome == "succeeded"
+    run.tell(*run.exits(2))
     assert run.tell(*run.exits(1))[1].group == ev.LIGHTHOUSE
 
 

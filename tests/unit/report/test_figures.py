@@ -77,8 +77,8 @@ def test_figures(history, goodput, steps, lost, stall):
     assert (report.step_secs, report.startup_secs) == (1, 5)
 
 
-@pytest.mark.parametrize(("gaps", "step_secs"), [(0, None), (9, None), (10, 2)])
-def test_the_step_time_needs_ten_samples(gaps, step_secs):
+@pytest.mark.parametrize(("gaps", "step_secs"), [(0, None), (2, None), (3, 2)])
+def test_the_step_time_needs_three_samples(gaps, step_secs):
     report = History().boot().train(gaps, 2).report()
     assert report.step_secs == step_secs
     assert (report.goodput is None) == (step_secs is None)
@@ -137,18 +137,21 @@ def test_the_public_json_keys_of_a_stored_history(tmp_path):
         return " ".join(mapping)
 
     assert keys(report) == (
-        "run_id name scheduler replica_count outcome outcome_message verdict goodput "
-        "step_efficiency steps steps_lost step_secs startup_secs duration_secs stall_secs "
-        "incidents heals left_behind faults undelivered_faults versions hooks warnings"
+        "run_id name scheduler replica_count outcome outcome_message outcome_log_tail verdict "
+        "goodput goodput_confidence goodput_evidence step_efficiency steps steps_lost step_secs "
+        "startup_secs duration_secs stall_secs incidents heals left_behind left_early stragglers "
+        "spikes hosts curves against faults undelivered_faults versions hooks warnings"
     )
     incident = report["incidents"][2]
     assert keys(incident) == (
         "number at_secs group cause detail fault planned recovered unfinished stall_secs "
-        "total_secs phases steps_lost log_tail setbacks"
+        "total_secs phases steps_lost log_tail setbacks host rank error time step restarted"
     )
     assert keys(incident["phases"]) == "detect teardown schedule start join heal"
-    assert keys(incident["setbacks"][0]) == "at_secs cause detail fault log_tail"
-    assert keys(report["verdict"]) == "result reason step group entry"
+    assert keys(incident["setbacks"][0]) == "at_secs cause detail fault log_tail host rank error"
+    assert (
+        keys(report["verdict"]) == "result reason step group entry suspects entries weights_agree"
+    )
     assert keys(report["faults"]["pause"]) == "injected delivered recovered stall_secs total_secs"
     assert keys(report["undelivered_faults"][0]) == "at_secs group fault reason"
     assert (report["versions"], report["hooks"]) == (VERSIONS, ["abort", "phases"])

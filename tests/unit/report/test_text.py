@@ -1,10 +1,23 @@
+import time
+
+import pytest
+
 from ftjobs.model import events as ev
 from ftjobs.report.page import render_page
 from ftjobs.report.text import render_text
 from tests.unit.report.histories import History, crowded, steady
 
 
-def test_a_short_run():
+@pytest.fixture
+def in_tokyo():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "JST-9")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def test_a_short_run(in_tokyo):
     history = steady().inject("sigkill", 1, 0.5).crash(1, 0.5, log="noise").restart(1, start=2)
     history.train(6).compare().crash(0, 1, log="one\ntwo\nthree\nValueError: four\n")
     history.inject("oom", 0, delivered=False).answer(ev.FaultMissed, reason="no worker")
@@ -17,10 +30,10 @@ def test_a_short_run():
         "  incidents        1 recovered, 1 unfinished; training stalled for 3.00 s",
         "  software         torch 2.13.0, torchft 2026.10.26; hooks: abort, phases",
         "",
-        "#  at      target   fault    cause    stall   recovery",
-        "1  25.5 s  group 1  sigkill  crashed  3.00 s  3.50 s",
+        "#  at      target   fault    cause    stall   recovery    where   time",
+        "1  25.5 s  group 1  sigkill  crashed  3.00 s  3.50 s      rank 0  2027-01-15 17:00:25 JST",
         "    detect 0.50, teardown 0.00, schedule 0.00, start 2.00, join 0.00, heal 1.00 s",
-        "2  36.0 s  group 0  -        crashed  n/a     unfinished",
+        "2  36.0 s  group 0  -        crashed  n/a     unfinished  rank 0  2027-01-15 17:00:36 JST",
         "    detect 0.00, teardown 0.00 s",
         "    rank 0 was killed by SIGKILL",
         "    | two",
