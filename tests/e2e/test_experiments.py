@@ -25,18 +25,29 @@ def start(local):
     return start
 
 
-@pytest.mark.parametrize("bug", ["optimizer", "stale-lr"])
-def test_a_bug_in_healing_fails_the_verdict(local, start, bug):
-    run, watched = start(f"--bug={bug}")
+def test_a_bug_in_healing_is_blamed_on_those_that_healed(start):
+    """They come back in one quorum and go wrong alike, so it is two against two."""
+    run, watched = start("--bug=optimizer", replica_count=4, min_replicas=4)
+    with run:
+        run.punish("sigkill", groups=[0, 1], burst=2)
+        for group in (0, 1):
+            watched.wait_rejoined(group=group, attempt=1)
+    verdict = watched.report(code=4)["verdict"]
+    healed_at = watched.events(ev.StateHeld, attempt=1)[0].step
+    assert (verdict["result"], verdict["step"], verdict["suspects"]) == ("fail", healed_at, [0, 1])
+    assert verdict["entry"].startswith("default.optimizer.") and verdict["weights_agree"] is False
+
+
+@pytest.mark.parametrize("ignored", [[], ["param_groups.*"]])
+def test_an_ignored_entry_is_excused_but_its_effect_is_not(start, ignored):
+    run, watched = start("--bug=stale-lr", verify_ignore=ignored)
     with run:
         run.punish("sigkill", groups=[1])
         watched.wait_rejoined(group=1, attempt=1)
     verdict = watched.report(code=4)["verdict"]
-    healed_at = watched.events(ev.StateHeld, attempt=1)[0].step
-    assert (verdict["result"], verdict["step"], verdict["group"]) == ("fail", healed_at, 1)
-    assert verdict["entry"].startswith("default.model.")
-    diverged = {name for event in watched.events(ev.StateCompared) for name in event.diverged}
-    assert ("default.optimizer.param_groups.0.lr" in diverged) == (bug == "stale-lr")
+    assert verdict["group"] == 1
+    assert ("default.optimizer.param_groups.0.lr" in verdict["entries"]) == (not ignored)
+    assert verdict["entry"].startswith("default.model." if ignored else "default.optimizer.")
 
 
 def test_gradients_that_are_never_averaged_fail_the_run(local):

@@ -110,6 +110,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("recovery: {hang_timeout_secs: .nan}", "recovery.hang_timeout_secs: should be"),
         ("version: 2", "version: should be less than or equal to 1"),
         ("network: {ports: 30-20}", "network.ports: must run from a lower to a higher port"),
+        ("curves: {loss: 'loss=(['}", "curves.loss: is not a valid regular expression"),
+        ("curves: {loss: 'loss=.*'}", "curves.loss: must have one pair of brackets"),
         ("", "expected lines of `key: value`"),
         ("env:\n\tA: 1", "cannot start any token; indent with spaces"),
         ("- a", "expected lines of `key: value`"),

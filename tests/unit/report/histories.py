@@ -174,3 +174,9 @@ def crowded(groups, incidents):
         history.inject("sigkill", group, 0.5).crash(group, 0.5, log="a log line\n" * 100)
         history.train(2).restart(group, start=number % 5).train(3)
     return history.compare()
+
+
+def with_loss(history, losses):
+    for loss in losses:
+        history.train(1).attempt(ev.CurvesRead, 0, step=history.step, values={"loss": loss})
+    return history

@@ -10,9 +10,10 @@ import subprocess
 import pytest
 
 from ftjobs.model import events as ev
+from ftjobs.report.curves import compare
 from ftjobs.report.model import Report
 from ftjobs.report.page import render_page
-from tests.unit.report.histories import History, crowded, eventful, steady
+from tests.unit.report.histories import History, crowded, eventful, steady, with_loss
 
 HOSTILE = (
     '</pre></title><script>alert(1)</script><img src=x id="injected"> {{ 7 * 7 }} $\\frac$ &lt;'
@@ -28,7 +29,10 @@ function inspect(frame) {
   document.querySelector("output").textContent = JSON.stringify({
     title: page.title,
     heading: texts("h1"),
+    banners: texts(".banner b"),
     verdict: texts("#verdict > *"),
+    against: texts("#against td:first-child"),
+    curves: texts("#curves h3"),
     tiles: texts(".tile b"),
     logs: texts("pre"),
     labels: texts("#timeline svg text"),
@@ -49,9 +53,10 @@ def browse(tmp_path):
     if chromium is None:
         pytest.skip("Chromium is not on PATH")
 
-    def browse(history, width=1200):
-        path = tmp_path / "inspector.html"
-        page = html.escape(render_page(history.report()))
+    def browse(history, width=1200, against=None):
+        path, report = tmp_path / "inspector.html", history.report()
+        report.against = against and compare(report, against.report())
+        page = html.escape(render_page(report))
         path.write_text(INSPECTOR.replace("WIDTH", str(width)).replace("PAGE", page), "utf-8")
         command = [
             chromium,
@@ -94,13 +99,27 @@ def test_the_page_shows_the_run(browse):
     assert seen["overflow"] == 0
 
 
+def test_two_runs_side_by_side(browse):
+    faulty = with_loss(with_loss(steady(), [4, 3]).kill_and_recover(1), [None, 1e308, 2])
+    seen = browse(faulty, against=with_loss(steady(), [4, 3, 2, 1]))
+    assert seen["against"][2:] == ["goodput", "healthy step", "loss, steps 23 to 25"]
+    assert seen["curves"] == ["loss"]
+    assert [height > 50 for height in seen["charts"]] == [True] * 3
+    assert seen["overflow"] == 0
+
+
 def test_text_from_the_run_stays_text_even_on_a_phone(browse):
     history = steady(name=HOSTILE).stop(1, "hung", 1, detail=HOSTILE, log=HOSTILE + "\x1b[2J")
     history.restart(1).compare(diverged={HOSTILE: 1})
     history.attempt(ev.HooksInstalled, 1, hooks=[HOSTILE], versions={HOSTILE: HOSTILE})
     history.inject("oom", 0, delivered=False).answer(ev.FaultMissed, reason=HOSTILE)
-    seen = browse(history.add(ev.RunEnding, outcome="failed", message=HOSTILE), width=380)
+    history.launch(ev.AgentConnected, 0, node=0, host=HOSTILE).crash(0).restart(0)
+    history.attempt(ev.CurvesRead, 1, step=history.step, values={HOSTILE: 1})
+    history.add(ev.RunEnding, outcome="failed", message=HOSTILE)
+    seen = browse(history, width=380, against=history)
     assert seen["foreign"] == 0
+    assert seen["banners"][0] == "The run failed"
+    assert seen["curves"] == [HOSTILE]
     assert seen["title"] == f"{HOSTILE}: ftjobs report"
     assert seen["heading"] == [HOSTILE]
     assert seen["logs"] == [HOSTILE + r"\x1b[2J"]

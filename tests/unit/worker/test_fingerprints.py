@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ftjobs.worker.hooks.fingerprints import fingerprint
+from ftjobs.worker.hooks.fingerprints import fingerprint, not_finite
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int8])
@@ -26,3 +26,16 @@ def test_entries_are_named_by_their_path():
     entries, tensors = fingerprint(state | {"empty": torch.ones(0), "opaque": object()})
     assert set(entries) == {"optimizer.groups.0.lr", "optimizer.step", "w", "empty"}
     assert tensors == ["w"]
+
+
+def test_masks_and_metrics_may_be_infinite_but_weights_may_not():
+    inf, nan = float("inf"), float("nan")
+    values = {
+        "mask": [0, -inf],
+        "best": inf,
+        "weight": [1, -inf],
+        "buffer": [nan, 0],
+        "ok": [1.0, 2],
+    }
+    state = {name: torch.tensor(each) for name, each in values.items()}
+    assert not_finite(state, trained=["best", "weight", "ok"]) == ["weight", "buffer"]
