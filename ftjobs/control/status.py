@@ -30,6 +30,7 @@ def describe(
     if name == "training" and live and waiting.is_overdue(state, vitals, now):
         name = "stalled"
     waits = live and name in ("stalled", "recovering")
+    awaits_commits = state.step_at and not state.ended
     return RunStatus(
         run_id=state.plan.run_id,
         name=state.plan.name,
@@ -47,7 +48,7 @@ def describe(
         lighthouse_address=state.lighthouse()[0],
         release=state.release,
         warnings=[] if state.ending or not runner_alive else list(_warnings(state)),
-        secs_since_commit=round(now - state.step_at, 1) if state.step_at else None,
+        secs_since_commit=round(now - state.step_at, 1) if awaits_commits else None,
         waiting_for=waiting.whom_for(state, vitals) if waits else "",
         stale_secs=None if runner_alive or state.ended else round(now - state.last_event_at, 1),
     )

@@ -1,9 +1,13 @@
 """Adds the trouble up by host, so that a repeat offender stands out."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
 from ftjobs.model.causes import CAUSES
 from ftjobs.report.model import Host, Incident, Setback, Spike, Straggler
+
+# A spike or a straggler is reported up to this long after the fault that caused it is over.
+_REPORTING_SECS = 5
 
 
 def tally_hosts(
@@ -11,8 +15,8 @@ def tally_hosts(
 ) -> list[Host]:
     """The worst comes first. Trouble with no name here was injected."""
     troubles: list[tuple[str | None, int | None, str | None]] = [
-        *((each.host, each.group, "straggler") for each in stragglers),
-        *((each.host, each.group, "spike") for each in spikes),
+        *((each.host, each.group, "straggler") for each in _not_injected(stragglers, incidents)),
+        *((each.host, each.group, "spike") for each in _not_injected(spikes, incidents)),
     ]
     for incident in incidents:
         hits: list[Incident | Setback] = [incident, *incident.setbacks]
@@ -37,3 +41,17 @@ def tally_hosts(
         for host, by_name in counts.items()
     ]
     return sorted(hosts, key=lambda each: (-sum(each.troubles.values()), -each.injected, each.host))
+
+
+def _not_injected(
+    found: Sequence[Straggler | Spike], incidents: list[Incident]
+) -> Iterator[Straggler | Spike]:
+    windows: defaultdict[object, list[tuple[float, float]]] = defaultdict(list)
+    for each in incidents:
+        until = each.at_secs + (each.total_secs or 0) + _REPORTING_SECS
+        windows[each.fault, each.group].append((each.at_secs, until))
+    for one in found:
+        fault, secs = ("slow", one.secs) if isinstance(one, Straggler) else ("spike", 0)
+        own = windows[fault, one.group]
+        if not any(start <= one.at_secs + secs and one.at_secs <= end for start, end in own):
+            yield one

@@ -38,7 +38,7 @@ def is_within(expected, actual):
 
 
 @pytest.mark.parametrize(
-    ("number", "groups", "logged"), [(1, 3, "done step"), (2, 2, "OSError: the planted cable")]
+    ("number", "groups", "logged"), [(1, 3, "done step"), (2, 3, "OSError: the planted cable")]
 )
 def test_a_stored_run_opens_whole(tmp_path, number, groups, logged):
     stored = STORED[number].parent

@@ -96,6 +96,18 @@ def test_each_failure_has_its_own_error_and_counts_against_its_host():
     assert "rank 0 on gpu-2: RuntimeError: the GPU" in text and "gpu-2  group 2  2 crashed" in text
 
 
+def test_an_injected_spike_or_slowdown_is_not_held_against_its_host():
+    history = steady().launch(ev.AgentConnected, 1, node=0, host="gpu-1")
+    history.inject("slow", 1).train(10, 3)
+    history.attempt(ev.Straggling, 1, rank=0, slowdown=3, excess_secs=2, since_secs=35)
+    history.answer(ev.FaultSurvived).attempt(ev.StragglingEnded, 1)
+    history.inject("spike", 1).train(1).answer(ev.FaultSurvived)
+    for steps in (2, 20):
+        history.train(steps).attempt(ev.GradientSpiked, 1, step=history.step, rank=0, ratio=1e4)
+    (host,) = history.report().hosts
+    assert (host.troubles, host.injected) == ({"spike": 1}, 2)
+
+
 def test_the_participants_fall_to_nothing_while_nobody_commits():
     history = steady().inject("pause", 1).train(1, 10).answer(ev.FaultSurvived).train(2)
     assert history.report().timeline.commits[20:23] == [(25, 21, 2), (26, 21, 0), (35, 22, 2)]
