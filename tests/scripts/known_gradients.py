@@ -53,7 +53,8 @@ calls, traps, reduce_options = 0, {}, {}
 
 
 def own_weights():
-    return [getattr(p, "_local_tensor", p).detach() for p in model.parameters()]
+    # A heal reads these during the forward pass, when FSDP has swapped the model's for whole ones.
+    return [getattr(p, "_local_tensor", p).detach() for p in optimizer.param_groups[0]["params"]]
 
 
 def load(state):
