@@ -35,6 +35,7 @@ _CALM_RUNS = ((GROUPS, STEP_SECS, 3, 120), (2, STEP_SECS, 3, 80), (GROUPS, 1.0, 
 _MTBF_STEPS = 60
 _TIMED_HF = Path(__file__).with_name("timed_hf.py")
 _NO_CHECKPOINTS = ["--checkpoint-every=1000000"]
+_WARM_UP_STEPS, _PAIRS = 3, 100
 
 
 def say(label: str, values: Sequence[float], unit: str = "s") -> None:
@@ -165,17 +166,25 @@ class Benchmark:
             print(f"  verify {verify}: mean step {(times[-1] - times[0]) / (len(times) - 1):.4f} s")
 
     def real_model_no_faults(self) -> None:
-        """In turns, as `no_faults` is."""
-        ours, theirs, checks = [], [], []
-        for _ in range(3):
-            with fleets.under_ftjobs(_NO_CHECKPOINTS, 2, _TIMED_HF) as (trainers, _run):
-                ours.append(_calm_step_secs(trainers, 45))
-                checks += re.findall(r"^checks (\S+) s$", trainers.lives(0)[0], re.MULTILINE)
-            with fleets.under_torchrun(self._scratch(), _NO_CHECKPOINTS, [], 2, _TIMED_HF) as stock:
-                theirs.append(_calm_step_secs(stock, 45))
-        say("step under ftjobs", ours)
-        say("step under torchrun", theirs)
-        say("guard and stopwatch, in each step", [1000 * float(each) for each in checks], "ms")
+        """Both launchers are up and take a step in turn, because a machine's speed drifts."""
+        ours, theirs = self._scratch(), self._scratch()
+        our_args, their_args = ([*_NO_CHECKPOINTS, f"--turns={each}"] for each in (ours, theirs))
+        with (
+            fleets.under_ftjobs(our_args, 2, _TIMED_HF) as (trainers, _run),
+            fleets.under_torchrun(theirs, their_args, [], 2, _TIMED_HF) as stock,
+        ):
+            pairs = [
+                (_take_a_turn(trainers, ours, step), _take_a_turn(stock, theirs, step))
+                for step in range(1, _WARM_UP_STEPS + _PAIRS + 1)
+            ][_WARM_UP_STEPS:]
+        say("step under ftjobs", [secs for secs, _ in pairs])
+        say("step under torchrun", [secs for _, secs in pairs])
+        logs = [math.log(our_secs / their_secs) for our_secs, their_secs in pairs]
+        over, doubt = math.expm1(statistics.mean(logs)), 2 * statistics.stdev(logs) / _PAIRS**0.5
+        print(f"  over torchrun: {over:+.1%}, give or take {doubt:.1%}")
+        for part in ("checks", "copies"):
+            found = re.findall(rf"^{part} (\S+) s$", trainers.lives(0)[0], re.MULTILINE)
+            say(f"{part}, in each step", [1000 * float(secs) for secs in found], "ms")
 
     def real_model(self) -> None:
         with fleets.under_ftjobs(_NO_CHECKPOINTS, 3, _TIMED_HF) as (trainers, _run):
@@ -264,6 +273,13 @@ def _calm_step_secs(trainers: Trainers, secs: float) -> float:
     time.sleep(secs)  # with no polling, which would compete for the cores
     calm = [at for at in trainers.commits(0) if at > since]
     return statistics.median(b - a for a, b in itertools.pairwise(calm))
+
+
+def _take_a_turn(trainers: Trainers, turns: Path, step: int) -> float:
+    (go := turns / f"step-{step}").touch()
+    while len(commits := trainers.commits(0)) < step:
+        time.sleep(0.25)
+    return commits[step - 1] - go.stat().st_mtime
 
 
 def goodput(trainers: Trainers, since: float = 0) -> float:

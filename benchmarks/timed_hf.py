@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import collections
 import os
 import runpy
 import sys
@@ -15,10 +17,11 @@ from torchft import Manager
 from torchft.checkpointing import HTTPTransport
 
 from ftjobs.worker.hooks.gradient_guard import GradientGuard
+from ftjobs.worker.hooks.reductions import Reductions
 from ftjobs.worker.hooks.stopwatch import Stopwatch
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "train_hf.py"
-_checking_secs: list[float] = []
+_spent_secs: dict[str, float] = collections.defaultdict(float)
 
 
 def size_bytes(state: Any) -> int:
@@ -27,13 +30,13 @@ def size_bytes(state: Any) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def _charged(call: Any, sign: int) -> Any:
+def _charged(call: Any, sign: int = 1, part: str = "checks") -> Any:
     def timed(*args: Any, **keys: Any) -> Any:
         started = time.perf_counter()
         try:
             return call(*args, **keys)
         finally:
-            _checking_secs.append(sign * (time.perf_counter() - started))
+            _spent_secs[part] += sign * (time.perf_counter() - started)
 
     return timed
 
@@ -42,22 +45,30 @@ def _charged_less_inner(hook: Any) -> Any:
     def refunded(self: Any, inner: Any, *args: Any, **keys: Any) -> Any:
         return hook(self, _charged(inner, -1), *args, **keys)
 
-    return _charged(refunded, 1)
+    return _charged(refunded)
 
 
-def _time_the_checks() -> None:
-    """Counts the time in the gradient guard and the stopwatch, less that in what they wrap."""
+def _time_the_hooks() -> None:
+    """The checks are the gradient guard and the stopwatch, without what they wrap."""
     hooks = [(GradientGuard, "_allreduce"), (GradientGuard, "_vote"), (Stopwatch, "_allreduce")]
     for owner, name in hooks:
         setattr(owner, name, _charged_less_inner(getattr(owner, name)))
-    Stopwatch._end_round = _charged(Stopwatch._end_round, 1)  # type: ignore[method-assign]
+    Stopwatch._end_round = _charged(Stopwatch._end_round)  # type: ignore[method-assign]
+    Reductions.start = _charged(Reductions.start, part="copies")  # type: ignore[method-assign]
+
+
+def _start_quorum(manager: Manager, start: Any = Manager.start_quorum) -> None:
+    while flags.turns and not (flags.turns / f"step-{manager.current_step() + 1}").exists():
+        time.sleep(0.01)
+    start(manager)
 
 
 def _should_commit(manager: Manager, vote: Any = Manager.should_commit) -> bool:
     if committed := bool(vote(manager)):
         print(f"commit {manager.current_step()} none {time.time():.4f}", flush=True)
-        print(f"checks {sum(_checking_secs):.6f} s", flush=True)
-    _checking_secs.clear()
+        for part, secs in _spent_secs.items():
+            print(f"{part} {secs:.6f} s", flush=True)
+    _spent_secs.clear()
     return committed
 
 
@@ -69,9 +80,13 @@ def _recv_checkpoint(*args: Any, receive: Any = HTTPTransport.recv_checkpoint, *
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--turns", type=Path, help="wait for the file step-N here before step N")
+    flags, sys.argv[1:] = parser.parse_known_args()
     print(f"pid {os.getpid()}", flush=True)
+    Manager.start_quorum = _start_quorum  # type: ignore[method-assign, assignment]
     Manager.should_commit = _should_commit  # type: ignore[method-assign, assignment]
     HTTPTransport.recv_checkpoint = _recv_checkpoint  # type: ignore[method-assign]
-    _time_the_checks()
+    _time_the_hooks()
     sys.path.insert(0, str(EXAMPLE.parent))
     runpy.run_path(str(EXAMPLE), run_name="__main__")
