@@ -134,6 +134,11 @@ class Checkers:
                     "no healthy group left behind",
                     f"{ev.group_label(event.group)}: {event.detail}",
                 )
+            case ev.LaunchRetired(cause="scaled-down"):
+                # No attempt is named if the history lost its start.
+                job = self._world.job_of(event.group, event.launch)
+                for team in self._world.training.live_teams():
+                    team.hurt |= team.group == event.group and team.job is job
             case ev.LaunchRetired(avoid_host=str(host)):
                 job = self._world.job_of(event.group, event.launch)
                 self.require(

@@ -151,6 +151,20 @@ def test_a_runner_adopts_what_a_full_disk_kept_from_the_history(start, change):
     world.stop()
 
 
+def test_a_group_is_scaled_away_before_a_new_runner_hears_of_its_attempt(start):
+    world, faults = start()
+    faults.fill_disk(30)
+    faults.crash(world.team(2))
+    world.wait(10)
+    old, kept = world.runner, [world.team(0), world.team(1)]
+    faults.kill_runner()
+    faults.cut(world.team(2).job.hosts[0], LOGIN, 900)
+    world.wait_until(lambda: world.runner not in (None, old), "a new runner")
+    faults.scale(2)
+    world.wait_until(lambda: not world.team(2), "its workers to go", secs=120)
+    assert [world.team(0), world.team(1)] == kept
+
+
 def test_a_node_is_not_avoided_because_a_dead_runner_sent_its_agent_away(start):
     world, faults = start(nodes=2)
     faults.fill_disk(5)
