@@ -1,7 +1,8 @@
 """Makes the scheduler's jobs match the launches in the state, and reports what became of them.
 
 No name is ever submitted twice. When a submit's outcome is unknown the name is looked up, and if
-it is not there the policy asks for a new launch. A job that turns up late finds itself superseded.
+it is not there the policy asks for a new launch. A job that turns up late is cancelled while it
+is queued, or finds itself superseded when it starts.
 """
 
 import asyncio
@@ -28,6 +29,7 @@ _MAX_BACKOFF_SECS = 60
 # A job that is already ending is left alone this long, so that the scheduler can say why.
 _VERDICT_SECS = 10
 _RECANCEL_SECS = 30
+_SWEEP_SECS = 120
 # A cancelled job on a dead node can clean up for minutes, which is the scheduler's affair.
 _CLEANUP_SECS = 5
 _CHANGES = (ev.LaunchRequested, ev.LaunchRetired, ev.AttemptEnded, ev.AgentSilent)
@@ -55,8 +57,8 @@ class Launcher:
         self._wake = asyncio.Event()
         self._polled_at = 0.0
         self._submitted_at = 0.0
-        self._changed_at = journal.now()
-        self._backoffs = {kind: _Backoff() for kind in ("cancel", "poll", "submit")}
+        self._changed_at = self._swept_at = journal.now()
+        self._backoffs = {kind: _Backoff() for kind in ("cancel", "poll", "submit", "sweep")}
         self._cancelled_at: dict[tuple[int, int], float] = {}
         self._submitted: set[tuple[int, int]] = set()
         self._listed: set[tuple[int, int]] = set()
@@ -137,6 +139,8 @@ class Launcher:
             yield "poll", lambda: self._poll(to_poll)
         if unsent:
             yield "submit", lambda: self._submit(unsent[0])
+        if now >= self._swept_at + _SWEEP_SECS:
+            yield "sweep", self._cancel_late_jobs
 
     def _poll_gap(self, launches: list[Launch], now: float) -> float:
         """Agents report failures, so polls matter only for jobs that they do not account for."""
@@ -173,6 +177,21 @@ class Launcher:
     async def _cancel_retired(self, launches: list[Launch]) -> None:
         await self._order(self._backend.cancel_all, [each.job_id or "" for each in launches])
         self._cancelled_at.update(dict.fromkeys(map(_key, launches), self._journal.now()))
+
+    async def _cancel_late_jobs(self) -> None:
+        """They count against a site's limit on jobs, and can keep out those that we need."""
+        self._swept_at = self._journal.now()
+        jobs = await asyncio.to_thread(self._backend.run_jobs)
+        known = {_key(launch) for launch in self._state.launches() if not launch.gone}
+        late = [
+            job.job_id
+            for job in jobs
+            if job.state == AppState.PENDING
+            and (key := apps.launch_named(self._state.plan.run_id, job.name))
+            and key not in known
+        ]
+        if late:
+            await self._order(self._backend.cancel_all, late)
 
     async def _submit(self, launch: Launch) -> None:
         whose: dict[str, Any] = {"group": launch.group, "launch": launch.number}

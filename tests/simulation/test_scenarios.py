@@ -7,6 +7,7 @@ import pytest
 from ftjobs.control.liveness import Liveness
 from ftjobs.control.status import describe
 from ftjobs.history.records import read_history
+from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import Inject
 from ftjobs.report.build import build_report
@@ -236,6 +237,16 @@ def test_jobs_are_replaced_where_a_successor_cannot_run_beside_them(start, site)
     world.wait(700)
     world.wait_training()
     assert not world.recorded(ev.RollbackStarted)
+
+
+def test_a_written_off_job_that_turns_up_in_the_queue_does_not_use_up_the_job_limit(start):
+    world, faults = start(job_limit=4)
+    faults.upset_scheduler("drained", 60)
+    lose_job(world, faults, 1)
+    world.wait_until(lambda: world.recorded(ev.SubmitFailed, launch=2), "its write-off")
+    late = world.scheduler.add(apps.job_name(world.run.run_id, 1, 1), exclude=world.scheduler.hosts)
+    world.wait_training()
+    assert late.cause == "cancelled" and restarted(world) == [1]
 
 
 def test_groups_are_spread_over_large_nodes(start):
