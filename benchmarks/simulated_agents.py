@@ -19,7 +19,7 @@ FAILURE_GAP_SECS = 5
 class SimulatedAgent:
     def __init__(self, run: RunDir, group: int, count: int) -> None:
         hello = Hello(group=group, launch=0, node=0, host=f"host-{group}")
-        self._link = RunnerLink(run, hello, run.header().recovery.node_timeout_secs / 4)
+        self._link = RunnerLink(run, hello, run.header().recovery.node_timeout_secs)
         self._group, self._count = group, count
         self._attempt = -1
         self._fresh = True

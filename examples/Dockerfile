@@ -15,9 +15,9 @@ COPY ftjobs /opt/ftjobs-source/ftjobs
 COPY components /opt/ftjobs-source/components
 COPY examples /opt/ftjobs-source/examples
 RUN pip install --no-cache-dir --constraint /opt/ftjobs-source/constraints.txt \
-        '/opt/ftjobs-source[kubernetes,metrics]' \
+        '/opt/ftjobs-source[kubernetes,metrics,notify]' \
     && rm -r /opt/ftjobs-source
 
-# A relative `script` in the job file is looked for here.
+# Without `snapshot: true`, a relative `script` in the job file is looked for here.
 WORKDIR /workspace
 # COPY train.py .

@@ -1,6 +1,6 @@
 # ftjobs run --config examples/kubernetes.yaml
 #
-# With no `script`, the bundled trainer runs. Name yours by its path in the image.
+# With no `script`, the bundled trainer runs. Yours is shipped with the rest of this directory.
 name: example
 scheduler: kubernetes
 replica_count: 2
@@ -8,6 +8,7 @@ nodes: 1
 nproc_per_node: 1
 args: [--steps=2000]
 verify: true
+snapshot: true
 resources: {gpu: 1, cpu: 2, memory_mb: 8000}
 
 kubernetes:

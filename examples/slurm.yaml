@@ -8,6 +8,10 @@ nodes: 1
 nproc_per_node: 8
 resources: {gpu: 8, cpu: 32}
 verify: true
+snapshot: true
+# checkpoint_dir: /scratch/me/example
+# setup: [module load cuda]
+# notify: {urls: ["mailtos://user:password@example.com"]}
 slurm:
   sbatch:
     time: 12:00:00

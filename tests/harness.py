@@ -90,6 +90,10 @@ class Site:
         """The test trainer's path, as the workers see it."""
         return TRAINER
 
+    def shared(self, name):
+        """A path that the nodes can write to: as they see it, and as the test does."""
+        return self.directory / name, self.directory / name
+
     def refresh(self, run, logs=False):
         """Makes the run's directory here current."""
 

@@ -56,7 +56,7 @@ async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None =
     )
     answering = probes.Answerer(run.run_id, key)
     hello.address = join_host_port(place.host, await answering.start(config))
-    link = RunnerLink(run, hello, pulse_secs=config.recovery.node_timeout_secs / 4)
+    link = RunnerLink(run, hello, config.recovery.node_timeout_secs)
     await Agent(place, link).run()
     link.leave_backlog()
     return 0

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, Protocol
 
 from ftjobs.agent import faults, probes
@@ -38,7 +39,9 @@ class Agent:
     def __init__(self, place: Placement, link: Link) -> None:
         self._place = place
         self._link = link
-        self._forks = ForkClient(place.fork_server_settings(), place.node_env(), place.cwd)
+        self._forks = ForkClient(
+            place.fork_server_settings(), place.node_env(), Path(place.code().cwd)
+        )
         self._facts = wire.Facts()
         self._attempt: Attempt | None = None
         self._attempt_task: asyncio.Task[None] | None = None
@@ -84,23 +87,25 @@ class Agent:
                 attempt.interrupt(order)
 
     def _converge(self, assignment: wire.Assignment) -> None:
-        number = assignment.attempt
+        number, place = assignment.attempt, self._place
+        if assignment.recovery:
+            place.config = place.config.with_changes({"recovery": assignment.recovery})
         if self._attempt and self._attempt.number != number:
             # The runner has written this attempt off, so it must not train another step.
             self._attempt.stop(wire.Stop.at_once())
         if number is not None and number > self._latest_attempt:
             self._latest_attempt = number
             if assignment.stop or self._leaving:
-                group, node = self._place.group, self._place.node
+                group, node = place.group, place.node
                 self._link.report(events.WorkersExited(group=group, attempt=number, node=node))
             else:
                 self._begin(number, assignment)
         if self._attempt and self._attempt.number == number:
             self._attempt.assign(assignment)
         guest = assignment.guest
-        if guest is not None and guest > self._latest_guest and self._place.node == 0:
+        if guest is not None and guest > self._latest_guest and place.node == 0:
             self._latest_guest = guest
-            self._start(_host_lighthouse(self._place, guest))
+            self._start(_host_lighthouse(place, guest))
         if assignment.leave and not self._leaving:
             log.info("the runner has no more use for this job")
             self._leave()

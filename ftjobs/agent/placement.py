@@ -2,20 +2,20 @@
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ftjobs.agent import redaction
 from ftjobs.history.run_dir import RunDir
-from ftjobs.jobs import gpus
-from ftjobs.jobs.workload import Command, worker_command, workspace_of
+from ftjobs.jobs import gpus, redaction
+from ftjobs.jobs.workload import Command, fill, on_nodes, worker_command, workspace_of
 from ftjobs.model import worker_messages as messages
 from ftjobs.model.config import RunConfig
-from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.events import LIGHTHOUSE, group_label
 from ftjobs.model.nccl import SURVIVAL_SETTINGS
 from ftjobs.network import addresses
+from ftjobs.worker.code import Code
 
 # The optimizer's first step imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED = ["torch", "torchft", "torch._dynamo", "torch.distributed.fsdp"]
@@ -32,13 +32,16 @@ class Placement:
     standalone: bool = False
     store_port: int | None = None
 
+    def __post_init__(self) -> None:
+        self.config = on_nodes(self.config, self.run.snapshot(0))
+
     @cached_property
     def host(self) -> str:
         return addresses.advertised_host(self.config)
 
     @cached_property
     def visible_gpus(self) -> list[str]:
-        return gpus.visible_gpus(self.config)
+        return gpus.visible_gpus(self.config.model_copy(update={"env": self._user_env()}))
 
     @cached_property
     def workers(self) -> int:
@@ -57,21 +60,25 @@ class Placement:
         return self.config.recovery.warm_start and not self.config.no_python
 
     @property
-    def cwd(self) -> Path:
-        return Path("/") if self.group == LIGHTHOUSE else workspace_of(self.config)
+    def checkpoints(self) -> Path:
+        return self.run.checkpoints_for(self.config)
+
+    @property
+    def title(self) -> str:
+        return f"ftjobs {self.run.run_id} {group_label(self.group)}"
 
     def command(self, replica_count: int) -> Command:
         return worker_command(
-            self.config, self.group, replica_count, self.world_size, self.run.checkpoints
+            self.config, self.group, replica_count, self.world_size, self.checkpoints
         )
 
-    @cached_property
-    def first_path(self) -> str:
-        """What Python would put first on sys.path."""
-        command = None if self.group == LIGHTHOUSE else self.command(self.config.replica_count)
-        if command and command.kind == "script":
-            return str((self.cwd / command.target).resolve().parent)
-        return str(self.cwd)
+    def code(self, snapshot: int = 0) -> Code:
+        if self.group == LIGHTHOUSE:
+            return Code("/", "/", "/")
+        workspace = str(workspace_of(self.config))
+        copy = str(self.run.snapshot(snapshot)) if self.config.snapshot else None
+        cwd = copy if copy and self.config.platform.remote else workspace
+        return Code(workspace, cwd, str(self._first_path), copy)
 
     def fork_server_settings(self) -> dict[str, Any]:
         if self.group == LIGHTHOUSE:
@@ -82,7 +89,8 @@ class Placement:
             preload = ["torch"] if self.node == 0 else []  # for the store
         return {
             "preload": preload,
-            "first_path": self.first_path,
+            "code": asdict(self.code()),
+            "title": self.title,
             "log_limit_bytes": None if self.standalone else self.config.log_limit_mb << 20,
         }
 
@@ -103,7 +111,9 @@ class Placement:
         """The variables that must be set before torch is imported. The user's own values win."""
         if self.group == LIGHTHOUSE:
             return {**os.environ, **self.config.env}
-        env = {**self._defaults(), **os.environ, **self.config.env}
+        env = {**self._defaults(), **os.environ, **self._user_env()}
+        if self.config.checkpoint_dir:
+            env["FTJOBS_CHECKPOINT_DIR"] = str(self.checkpoints)
         if self.config.platform.one_machine and self.visible_gpus:
             own = gpus.gpus_for(self.config, self.visible_gpus, self.group, self.node)
             env["CUDA_VISIBLE_DEVICES"] = ",".join(own)
@@ -140,10 +150,25 @@ class Placement:
         ports, chosen = self.config.network.ports, {**os.environ, **self.config.env}
         if rank == 0 and ports and "TORCHFT_MANAGER_PORT" not in chosen:
             env["TORCHFT_MANAGER_PORT"] = _free_port(ports)
+        counted = {name for name, value in self.config.env.items() if "{replica_count}" in value}
+        env = {n: v for n, v in self._user_env(replica_count).items() if n in counted} | env
         return {name: str(value) for name, value in env.items()}
 
     def redact(self, text: str) -> str:
-        return redaction.redact(text, self.config.env, os.environ)
+        return redaction.redact(text, self._user_env(), os.environ)
+
+    @cached_property
+    def _first_path(self) -> Path:
+        workspace, command = workspace_of(self.config), self.command(self.config.replica_count)
+        if command.kind != "script":
+            return workspace
+        # Python follows a link to the script. Inside the workspace we keep the workspace's name.
+        real, root = (workspace / command.target).resolve().parent, workspace.resolve()
+        return workspace / real.relative_to(root) if real.is_relative_to(root) else real
+
+    def _user_env(self, replica_count: int | None = None) -> dict[str, str]:
+        count = replica_count or self.config.replica_count
+        return {name: fill(value, self.group, count) for name, value in self.config.env.items()}
 
     def _defaults(self) -> dict[str, str]:
         config = self.config

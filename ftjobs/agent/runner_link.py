@@ -21,16 +21,17 @@ from ftjobs.network import rpc
 log = logging.getLogger(__name__)
 
 _REDIAL_SECS = 0.3
+_PULSES_PER_TIMEOUT = 4
 _SUCCESSOR_CHECK_SECS = 10
 _ORDER: TypeAdapter[wire.Order] = TypeAdapter(wire.Order)
 
 
 class RunnerLink:
-    def __init__(self, run: RunDir, hello: wire.Hello, pulse_secs: float) -> None:
+    def __init__(self, run: RunDir, hello: wire.Hello, node_timeout_secs: float) -> None:
         self._run = run
         self._token = run.token()
         self._hello = hello.model_copy(deep=True)
-        self._pulse_secs = pulse_secs
+        self._node_timeout_secs = node_timeout_secs
         self._outbox = Outbox()
         self._news = asyncio.Event()
         self._drained = asyncio.Event()
@@ -141,8 +142,12 @@ class RunnerLink:
             if not self._outbox:
                 self._drained.set()
             return
-        if isinstance(order, wire.Assignment) and order.attempt is not None:
-            hello.attempt = max(order.attempt, hello.attempt or 0)
+        if isinstance(order, wire.Assignment):
+            if order.attempt is not None:
+                hello.attempt = max(order.attempt, hello.attempt or 0)
+            if secs := order.recovery.get("node_timeout_secs"):
+                self._node_timeout_secs = secs
+                self._news.set()
         elif isinstance(order, wire.Facts):
             lighthouse = {ev.LIGHTHOUSE: order.generation} if order.generation else {}
             for group, attempt in (order.dead | lighthouse).items():
@@ -171,6 +176,7 @@ class RunnerLink:
                     body = update.model_dump_json(exclude_none=True).encode()
                 await call.write(body)
                 hello = None
-                timer = asyncio.get_running_loop().call_later(self._pulse_secs, self._news.set)
+                pulse_secs = self._node_timeout_secs / _PULSES_PER_TIMEOUT
+                timer = asyncio.get_running_loop().call_later(pulse_secs, self._news.set)
                 await self._news.wait()
                 timer.cancel()

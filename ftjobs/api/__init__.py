@@ -2,7 +2,7 @@
 
 from ftjobs.api._attending import Ending
 from ftjobs.api._planning import Plan, doctor, start
-from ftjobs.api._run import Run, runs, simulate
+from ftjobs.api._run import Run, remove, runs, simulate
 from ftjobs.model.errors import FtjobsError
 
-__all__ = ["Ending", "FtjobsError", "Plan", "Run", "doctor", "runs", "simulate", "start"]
+__all__ = ["Ending", "FtjobsError", "Plan", "Run", "doctor", "remove", "runs", "simulate", "start"]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ftjobs.control import fold
-from ftjobs.control.narration import Narrator, stamped
+from ftjobs.control.narration import CalmNarrator, stamped
 from ftjobs.control.state import RunState
 from ftjobs.control.status import describe
 from ftjobs.history.rank_logs import LogReader
@@ -22,6 +22,7 @@ from ftjobs.history.run_dir import RunDir, has_ended
 from ftjobs.model.client_messages import RunStatus, StopRun
 from ftjobs.model.errors import UnreachableError
 from ftjobs.model.events import Outcome
+from ftjobs.model.noise import NoiseFilter
 from ftjobs.model.terminal import printable
 from ftjobs.platforms.access import Access
 
@@ -53,10 +54,14 @@ def attend(
             state, interrupted = _host(access, story)
         else:
             state, interrupted = _follow(access, status, story)
-    if state.ending is None or not state.ended:
+    if ending := ending_of(state, interrupted):
+        access.clean_up()
+    return ending
+
+
+def ending_of(state: RunState, interrupted: bool = False) -> Ending | None:
+    if (end := state.ending) is None or not state.ended:
         return None
-    access.clean_up()
-    end = state.ending
     return Ending(end.outcome, end.message, end.log_tail, interrupted, state.plan.verify)
 
 
@@ -95,8 +100,8 @@ class _Story:
         self._closing.set()
         self._thread.join()
 
-    def narrator(self, state: RunState) -> Narrator:
-        return Narrator(state, self.lines.append, progress=self._show is None)
+    def narrator(self, state: RunState) -> CalmNarrator:
+        return CalmNarrator(state, self.lines.append, progress=self._show is None)
 
     def update(self, status: Callable[[], RunStatus]) -> None:
         if self._show and self._status is None:
@@ -108,12 +113,12 @@ class _Story:
             self.lines.append(stamped(time.time(), printable(line)))
 
     def _speak(self) -> None:
-        final = False
+        final, noise = False, NoiseFilter()
         with contextlib.suppress(OSError):
             while not final:
                 final = self._closing.wait(_REFRESH_SECS)
                 log = self.log.read(final, _MAX_LOG_BYTES_PER_REFRESH)
-                news = [f"[group 0] {printable(line.text)}" for line in log]
+                news = [f"[group 0] {text}" for text in noise.keep(printable(e.text) for e in log)]
                 while self.lines:
                     news.append(self.lines.popleft())
                 if news:

@@ -1,5 +1,6 @@
 """The components' AppDefs. They go to TorchX's own schedulers, before any run directory exists."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ def train_app(
         raise UsageError(f"on {name.title()}, start the run with `ftjobs run --scheduler {name}`")
     preflight.check_program(config)
     run_id = new_run_id(config.name or workload.default_name(config))
+    print(f"ftjobs: the run's id is {run_id}", file=sys.stderr)  # scripts read TorchX's stdout
     arguments = ["ftjobs.runner", f"--create={run_id}"]
     return _carrying(config, apps.python_app(run_id, config, apps.RUNNER_ROLE, arguments))
 

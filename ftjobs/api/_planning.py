@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ftjobs.api import _continuing
 from ftjobs.api._run import Run
 from ftjobs.jobs import workload
 from ftjobs.model.config import RunConfig
@@ -18,15 +19,34 @@ Job = str | os.PathLike[str] | RunConfig | None
 class Plan:
     """A checked job that has not been started, from a job file, job-file keys, or both."""
 
-    __slots__ = ("_planned", "runs_bundled_trainer", "scheduler", "why_scheduler")
+    __slots__ = ("_planned", "note", "runs_bundled_trainer", "scheduler", "why_scheduler")
 
-    def __init__(self, job_file: Job = None, /, **keys: Any) -> None:
+    def __init__(
+        self,
+        job_file: Job = None,
+        /,
+        *,
+        continues: Run | None = None,
+        new_code: bool = False,
+        **keys: Any,
+    ) -> None:
+        """With `continues`, the job goes on top of that run's settings, code and checkpoints."""
         from ftjobs.runner.plan import PlannedRun
 
-        self._planned = PlannedRun(_config(job_file, keys))
-        self.scheduler = self._planned.config.scheduler
-        self.why_scheduler = self._planned.why_scheduler  # empty unless `auto` chose it
-        self.runs_bundled_trainer = workload.is_bundled(self._planned.config)
+        config = _config(job_file, keys, continues.settings() if continues else None)
+        if continues:
+            run, state = continues._dir, continues._replayed()
+            _continuing.require_checkpoints(run, config)
+            code = None if new_code else _continuing.code_of(run, state, config)
+            planned = PlannedRun(config, continues=run.run_id, code=code)
+            self.note = _continuing.note_on_code(code, config) if code else ""
+        else:
+            planned = PlannedRun(config)
+            self.note = _continuing.note_on_earlier_run(planned.config.name, planned.checkpoints)
+        self._planned = planned
+        self.scheduler = planned.config.scheduler
+        self.why_scheduler = planned.why_scheduler  # empty unless `auto` chose it
+        self.runs_bundled_trainer = workload.is_bundled(planned.config)
 
     def preview(self, detach: bool = True) -> str:
         """What would be submitted."""
@@ -47,7 +67,10 @@ class Plan:
 
 
 def start(job_file: Job = None, /, **keys: Any) -> Run:
-    """Starts a detached run from a job file, from job-file keys, or from both."""
+    """Starts a detached run from a job file, from job-file keys, or from both.
+
+    With `continues=run`, it goes on from an ended run.
+    """
     return Plan(job_file, **keys).start()
 
 
@@ -58,10 +81,10 @@ def doctor(job_file: Job = None, /, *, wait_secs: float = 300, **keys: Any) -> I
     return examine(_config(job_file, keys), wait_secs)
 
 
-def _config(job: Job, keys: dict[str, Any]) -> RunConfig:
+def _config(job: Job, keys: dict[str, Any], defaults: dict[str, Any] | None = None) -> RunConfig:
     from ftjobs.model.config_loading import load_config
 
     if isinstance(job, RunConfig):
         return job
     flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keys.items()}
-    return load_config(Path(job) if job else None, flags=flags)
+    return load_config(Path(job) if job else None, flags=flags, defaults=defaults)

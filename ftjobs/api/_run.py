@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ftjobs import __version__, platforms
-from ftjobs.api._attending import Ending, Say, Show, attend, request_stop
+from ftjobs.api import _changing, _continuing, _logs
+from ftjobs.api._attending import Ending, Say, Show, attend, ending_of, request_stop
 from ftjobs.control import fold
 from ftjobs.control.state import RunState
 from ftjobs.control.status import describe, releases_differ
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from ftjobs.report.model import Report
     from ftjobs.simulate.prediction import Prediction
 
-_FOLLOW_SECS = 0.5
 _POLL_SECS = 0.1
 _STOP_RETRY_SECS = 5
 
@@ -49,6 +49,19 @@ def runs(**places: str) -> list[Run]:
     for name, place in places.items():
         platforms.named(name).adopt_runs(place)
     return [Run(run) for run in all_runs()]
+
+
+def remove(*ended: Run, checkpoints: bool = False) -> list[Path]:
+    """Deletes the runs, or none if one is live. Returns the checkpoint directories that stay."""
+    by_id = {run.id: run for run in ended}
+    for run in by_id.values():
+        _changing.check_removal(run._access, run.status(), checkpoints, [*by_id])
+    used = dict.fromkeys(platforms.checkpoints_of(run._dir) for run in by_id.values())
+    for run in by_id.values():
+        own = platforms.of_run(run._dir).directory_on_nodes(run._dir).checkpoints
+        if not run._access.remove(checkpoints):
+            used.pop(own, None)
+    return list(used)
 
 
 def simulate(run: Run | None = None, *, mtbf_secs: float, **options: Any) -> Prediction:
@@ -107,7 +120,15 @@ class Run:
                 return status
         except (UnreachableError, UsageError):  # someone else's token cannot be read
             pass
-        return describe(self._replayed(), runner_alive=False, now=time.time())
+        state = self._replayed()
+        status = describe(state, runner_alive=False, now=time.time())
+        if (
+            state.generation == 0
+            and not state.ended
+            and (words := self._access.runners_last_words())
+        ):
+            status.warnings.append(f"the runner's job said: {words}")
+        return status
 
     def wait(
         self, until: Callable[[RunStatus], bool] | None = None, timeout_secs: float | None = None
@@ -124,6 +145,14 @@ class Run:
             if timeout_secs is not None and waited > timeout_secs:
                 raise TimeoutError(f"{self.id} is still {status.state} after {timeout_secs:g} s")
             time.sleep(min(1, _POLL_SECS + waited / 100))
+
+    def ending(self) -> Ending | None:
+        """None until the run has ended."""
+        return ending_of(self._replayed())
+
+    def settings(self) -> dict[str, Any]:
+        """An ended run's job-file keys, as a run that continues it gets them."""
+        return _continuing.settings_of(self._dir, self._replayed())
 
     def why_no_runner(self) -> str:
         """In the scheduler's words, while the runner's job waits. Otherwise empty."""
@@ -149,6 +178,18 @@ class Run:
     def scale(self, replica_count: int) -> None:
         self._require_live()
         self._access.call(ScaleRun(replica_count=replica_count))
+
+    def restart(
+        self, groups: Sequence[int] = (), *, new_code: bool = False, say: Say | None = None
+    ) -> None:
+        """One group at a time, or all by default. It raises at the first that fails."""
+        self._require_live()
+        _changing.restart(self._access, self.status, groups, new_code, say or (lambda line: None))
+
+    def set(self, *settings: str, **sections: Any) -> None:
+        """As in `set("recovery.max_restarts=9")` or `set(recovery={"max_restarts": 9})`."""
+        self._require_live()
+        _changing.change(self._access, settings, sections)
 
     def stop(self) -> RunStatus:
         """Returns once every job is gone. It works with a dead runner too."""
@@ -212,21 +253,17 @@ class Run:
         attempt: int | None = None,
         rank: int | None = None,
         follow: bool = False,
+        *,
+        tail: int | None = None,
+        timestamps: bool = False,
     ) -> Iterator[LogLine]:
         """Each line with its group, attempt and rank. With `follow`, until the run ends."""
-        reader = LogReader(self._dir, group, attempt, rank)
-        count, found = self.status().replica_count, False
-        while True:
-            final = not follow or self.status().ended
-            self._access.refresh(logs=reader.pattern)
-            for line in reader.read(final):
-                found = True
-                yield line
-            if not found and group is not None and group >= count:
-                raise UsageError(f"there is no group {group}; the run has groups 0 to {count - 1}")
-            if final:
-                return
-            time.sleep(_FOLLOW_SECS)
+        chosen = (group, attempt, rank)
+        return _logs.workers_lines(self._access, self.status, chosen, follow, tail, timestamps)
+
+    def runner_lines(self, follow: bool = False, *, tail: int | None = None) -> Iterator[str]:
+        """What the runner saw and did, with the date and time."""
+        return _logs.runners_lines(self._access, follow, tail)
 
     def report(
         self, html: str | os.PathLike[str] | None = None, *, against: Run | None = None

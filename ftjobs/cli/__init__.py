@@ -13,14 +13,19 @@ from ftjobs.cli import (
     logs,
     punish,
     report,
+    restart,
     resume,
+    rm,
     run,
     scale,
     simulate,
     status,
     stop,
+    wait,
 )
+from ftjobs.cli.continue_ import continue_run
 from ftjobs.cli.list import list_runs
+from ftjobs.cli.set import set_keys
 from ftjobs.model.errors import EXIT_INTERRUPTED, FtjobsError
 
 
@@ -32,6 +37,7 @@ def ftjobs() -> None:
 
 for _command in (
     *(run.run, demo.demo, resume.resume, list_runs, status.status, logs.logs, scale.scale),
+    *(continue_run, restart.restart, set_keys, wait.wait, rm.rm),
     *(stop.stop, punish.punish, report.report, simulate.simulate, doctor.doctor),
 ):
     ftjobs.add_command(_command)

@@ -1,4 +1,4 @@
-"""What `run`, `demo` and `resume` print as they start a run and stay with it."""
+"""What `run`, `continue`, `demo` and `resume` print as they start a run and stay with it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED, EXIT_INTERRUPTED
 from ftjobs.model.terminal import printable
 
 if TYPE_CHECKING:
-    from ftjobs.api import Plan, Run
+    from ftjobs.api import Ending, Plan, Run
     from ftjobs.model.client_messages import RunStatus
 
 _MAX_ROWS = 12
@@ -20,6 +20,17 @@ _MAX_ROWS = 12
 def explain_scheduler(plan: Plan) -> None:
     if plan.why_scheduler:
         click.echo(f"scheduler: {plan.scheduler}, because {plan.why_scheduler}", err=True)
+
+
+def carry_out(plan: Plan, detach: bool, dry_run: bool) -> int:
+    explain_scheduler(plan)
+    if plan.note:
+        click.echo(f"note: {plan.note}", err=True)
+    if dry_run:
+        click.echo(plan.preview(detach))
+        return 0
+    started = start(plan, detach)
+    return 0 if detach else attend(started)
 
 
 def start(plan: Plan, detach: bool) -> Run:
@@ -51,6 +62,11 @@ def attend(run: Run, with_verdict: bool = True) -> int:
             live.stop()
     if ending is None:
         return EXIT_INTERRUPTED  # by SIGHUP, so there is nobody to tell
+    return tell_ending(run, ending, with_verdict)
+
+
+def tell_ending(run: Run, ending: Ending, with_verdict: bool = True) -> int:
+    """Returns the exit code."""
     if ending.outcome == "failed":
         click.echo(printable(f"{ending.log_tail}\nError: {ending.message}".lstrip()), err=True)
         return EXIT_FAILED

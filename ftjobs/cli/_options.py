@@ -62,11 +62,12 @@ class ScriptCommand(click.Command):
         return remaining
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", "[SCRIPT | -m MODULE]", "[-- ARGS]"]
+        takes_a_run = any(param.name == "run" for param in self.params)
+        return ["[OPTIONS]", "[RUN]" if takes_a_run else "[SCRIPT | -m MODULE]", "[-- ARGS]"]
 
 
+script_argument = click.argument("script", required=False, type=click.Path())
 config_options = stack(
-    click.argument("script", required=False, type=click.Path()),
     click.option("-m", "--module", help="Run a module, as `python -m` would."),
     click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="A job file."),
     click.option(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ftjobs.cli import _attending
-from ftjobs.cli._options import ScriptCommand, config_from, job_options
+from ftjobs.cli._options import ScriptCommand, config_from, job_options, script_argument
 from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED, FtjobsError
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ _SEMI_SYNC_STEPS = 70
 
 
 @click.command(cls=ScriptCommand)
+@script_argument
 @job_options
 def demo(detach: bool, dry_run: bool, **options: Any) -> int:
     """Train, inject failures, verify, and report.
@@ -44,7 +45,7 @@ def demo(detach: bool, dry_run: bool, **options: Any) -> int:
     if dry_run:
         click.echo(plan.preview(detach))
         return 0
-    click.echo(f"{len(_FAULTS)} faults will be injected. Expect tracebacks, from survivors too.")
+    click.echo(f"{len(_FAULTS)} faults will be injected.")
     run = _attending.start(plan, detach)
     code = _punish_detached(run) if detach else _punish_attached(run)
     report = run.report()

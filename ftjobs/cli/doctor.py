@@ -5,11 +5,18 @@ from typing import Any
 
 import click
 
-from ftjobs.cli._options import POSITIVE, ScriptCommand, config_from, config_options
+from ftjobs.cli._options import (
+    POSITIVE,
+    ScriptCommand,
+    config_from,
+    config_options,
+    script_argument,
+)
 from ftjobs.model.errors import EXIT_FAILED
 
 
 @click.command(cls=ScriptCommand)
+@script_argument
 @config_options
 @click.option(
     "--wait-secs", type=POSITIVE, default=300, show_default=True, help="For the probe job."

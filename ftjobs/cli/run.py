@@ -5,10 +5,11 @@ from typing import Any
 import click
 
 from ftjobs.cli import _attending
-from ftjobs.cli._options import ScriptCommand, config_from, job_options
+from ftjobs.cli._options import ScriptCommand, config_from, job_options, script_argument
 
 
 @click.command(cls=ScriptCommand)
+@script_argument
 @job_options
 def run(detach: bool, dry_run: bool, **options: Any) -> int:
     """Start a lighthouse and the replica groups, and keep them alive.
@@ -17,10 +18,4 @@ def run(detach: bool, dry_run: bool, **options: Any) -> int:
     """
     from ftjobs.api import Plan
 
-    plan = Plan(config_from(options))
-    _attending.explain_scheduler(plan)
-    if dry_run:
-        click.echo(plan.preview(detach))
-        return 0
-    started = _attending.start(plan, detach)
-    return 0 if detach else _attending.attend(started)
+    return _attending.carry_out(Plan(config_from(options)), detach, dry_run)

@@ -12,6 +12,9 @@ def stop(run: str | None) -> None:
     from ftjobs.api import Run
 
     handle = Run(run)
+    if (status := handle.status()).step and not status.ended:
+        advice = f"`ftjobs continue {handle.id}` goes on from the script's last checkpoint"
+        click.echo(f"stopping at step {status.step}, whose state goes with it; {advice}", err=True)
     status = handle.stop()
     for warning in status.warnings:
         click.echo(f"warning: {warning}", err=True)

@@ -15,12 +15,13 @@ def assignment_for(state: RunState, group_number: int, launch_number: int) -> As
     if launch is None:
         return Assignment(leave=True)
     assignment = Assignment(replica_count=state.replica_count, leave=launch.retired is not None)
+    assignment.recovery = dict(state.changed_recovery)
     for guest in state.groups[LIGHTHOUSE].launches if LIGHTHOUSE in state.groups else ():
         if guest.inside == (group_number, launch_number) and not guest.hosts:
             assignment.guest = guest.number
     attempt = state.groups[group_number].live_attempt
     if attempt and attempt.launch is launch:
-        assignment.attempt = attempt.number
+        assignment.attempt, assignment.snapshot = attempt.number, attempt.snapshot
         assignment.store_address = attempt.address
         if attempt.stopping:
             assignment.stop = stop_order(attempt.stopping.cause, state.plan.recovery)

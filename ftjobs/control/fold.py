@@ -2,7 +2,16 @@
 
 from collections.abc import Iterable
 
-from ftjobs.control.state import Attempt, FailedRounds, Gap, Group, Launch, Reason, RunState
+from ftjobs.control.state import (
+    Attempt,
+    FailedRounds,
+    Gap,
+    Group,
+    Launch,
+    Reason,
+    Restart,
+    RunState,
+)
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
 
@@ -70,10 +79,20 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
                 launch.unconfirmed = launch.job_id is None
         case ev.Scaled():
             for number in range(state.replica_count, event.replica_count):
-                group = state.groups.setdefault(number, Group(number))
-                group.abandoned = group.setback = group.rejection = None
-                group.setbacks = group.strikes = group.failure_number = 0
+                _forgive(state.groups.setdefault(number, Group(number)))
             state.replica_count = event.replica_count
+        case ev.SettingsChanged():
+            state.changed_recovery |= event.recovery
+            recovery = state.plan.recovery.model_copy(update=event.recovery)
+            state.plan = state.plan.model_copy(update={"recovery": recovery})
+        case ev.RestartRequested():
+            number = state.restart.number + 1 if state.restart else 1
+            state.restart = Restart(number, list(event.groups), event.snapshot, event.at)
+        case ev.TurnBegan() if state.restart:
+            _forgive(group := state.groups[event.group])
+            state.restart.first_attempt, state.restart.since = group.attempt_count, event.at
+        case ev.TurnEnded() if state.restart:
+            _end_turn(state, state.restart, event)
         case ev.GroupAbandoned():
             state.groups[event.group].abandoned = event.reason
         case ev.LeftEarly():
@@ -85,6 +104,8 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             failed.rounds = failed.rounds + 1 if event.unexplained else 0
         case ev.GroupsGathered():
             state.gathered = True
+            if event.step:
+                _go_on_from(state, event.step)
         case ev.RollbackStarted():
             state.rolling_back = True
             state.rollbacks += 1
@@ -92,10 +113,7 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             state.first_offer_at = event.at if offered else None
         case ev.RollbackEnded():
             state.rolling_back = False
-            state.step = event.step
-            for group in state.groups.values():
-                if (attempt := group.attempt) and attempt.offer is not None:
-                    attempt.holds = 0 < event.step <= attempt.offer
+            _go_on_from(state, event.step)
         case ev.RunEnding():
             state.killing = state.grace_over
             state.grace_over = state.ending is not None or event.outcome != "succeeded"
@@ -186,6 +204,7 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
         if launch is None:
             return False
         group.attempt = Attempt(event.attempt, launch, event.at, state.high_water, state.rollbacks)
+        group.attempt.snapshot = event.snapshot or 0
         group.attempt_count = max(group.attempt_count, event.attempt + 1)
         group.setback, launch.charged = None, False
         return True
@@ -197,6 +216,10 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             attempt.address = event.address
         case ev.HooksInstalled():
             attempt.min_groups = event.min_replica_size
+        case ev.CodeSeen():
+            state.code |= event.files
+            if event.changed:
+                state.code_change = (event, attempt.started_at)
         case ev.CheckpointLoaded():
             attempt.checkpoint = event.name
         case ev.StepOffered():
@@ -232,6 +255,7 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             return _note_error(state, attempt, event)
         case ev.StateHeld():
             attempt.committed = attempt.holds = True
+            attempt.first_step = attempt.first_step or event.step
             attempt.healing, attempt.offer = False, None
             attempt.heals, attempt.error = 0, ""
             _note_back(attempt, event.step)
@@ -267,6 +291,35 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             if attempt.stopping and attempt.stopping.cause != "completed":
                 _note_dead(state, group, attempt, event.at)
     return True
+
+
+def _forgive(group: Group) -> None:
+    group.abandoned = group.setback = group.rejection = None
+    group.setbacks = group.strikes = group.failure_number = 0
+
+
+def _go_on_from(state: RunState, step: int) -> None:
+    state.step = step
+    for group in state.groups.values():
+        if (attempt := group.attempt) and attempt.offer is not None:
+            attempt.holds = 0 < step <= attempt.offer
+
+
+def _end_turn(state: RunState, restart: Restart, event: ev.TurnEnded) -> None:
+    group = state.groups[event.group]
+    tried_new_code = restart.snapshot is not None and restart.first_attempt is not None
+    restart.error, restart.first_attempt, restart.since = event.error, None, event.at
+    if event.error:
+        if tried_new_code:  # its old code has done nothing wrong
+            _forgive(group)
+        return
+    del restart.groups_left[0]
+    if tried_new_code and state.is_wanted(group):
+        group.snapshot = restart.snapshot
+    if restart.snapshot and all(each.snapshot == restart.snapshot for each in state.trainers()):
+        state.snapshot = restart.snapshot
+        for each in state.groups.values():
+            each.snapshot = None
 
 
 def _note_back(attempt: Attempt, step: int) -> None:

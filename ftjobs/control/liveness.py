@@ -46,8 +46,11 @@ class Findings:
 class Liveness:
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._timeout = state.plan.recovery.node_timeout_secs
         self.contacts: dict[AgentKey, Contact] = {}
+
+    @property
+    def _timeout(self) -> float:
+        return self._state.plan.recovery.node_timeout_secs
 
     def note_probes(self, report: Probed) -> None:
         for key, reached in report.reached:
@@ -58,18 +61,18 @@ class Liveness:
                 contact.missed_at = max(contact.missed_at, report.asked_at)
 
     def fresh_vitals(self, now: float) -> Iterator[tuple[int, Vitals]]:
+        heard_after = now - self._timeout
         for (group, _, _), contact in self.contacts.items():
-            if contact.vitals and now - contact.heard_at < self._timeout:
+            if contact.vitals and contact.heard_at > heard_after:
                 yield group, contact.vitals
 
     def check(self, now: float, polled_from: float) -> Findings:
         """`polled_from` is when the runner began its latest poll that the scheduler answered."""
-        findings = Findings()
+        findings, quiet_since = Findings(), now - self._timeout / 2
         quiet = [
             key
             for key, contact in self.contacts.items()
-            if (contact.hung_up or now - contact.heard_at > self._timeout / 2)
-            and self._matters(key)
+            if (contact.hung_up or contact.heard_at < quiet_since) and self._matters(key)
         ]
         if not quiet:
             return findings

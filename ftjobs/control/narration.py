@@ -7,10 +7,19 @@ from datetime import datetime
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
+from ftjobs.model.faults import FAULTS
+from ftjobs.model.noise import explained, last_error
 from ftjobs.model.terminal import printable
 
 _PROGRESS_SECS = 10
-_ABOUT_A_GROUP = (ev.LaunchEvent, ev.AttemptEvent, ev.GroupAbandoned, ev.LeftEarly)
+_ABOUT_A_GROUP = (
+    ev.LaunchEvent,
+    ev.AttemptEvent,
+    ev.GroupAbandoned,
+    ev.LeftEarly,
+    ev.TurnBegan,
+    ev.TurnEnded,
+)
 
 
 def stamped(at: float, line: str) -> str:
@@ -26,15 +35,52 @@ class Narrator:
         self._progress_at = 0.0 if progress else math.inf
 
     def __call__(self, event: ev.Event) -> None:
-        line = _line_for(event)
+        line = self._line_for(event)
         if isinstance(event, ev.StepCommitted) and event.at - self._progress_at > _PROGRESS_SECS:
             self._progress_at = event.at
             line = f"step {event.step}, {event.contributors} of {self._state.replica_count} groups"
         if line:
             self._say(stamped(event.at, line))
 
+    def _line_for(self, event: ev.Event) -> str | None:
+        return line_for(event)
 
-def _line_for(event: ev.Event) -> str | None:
+
+class CalmNarrator(Narrator):
+    """For a console: one line for each incident. `ftjobs logs --runner` has the rest."""
+
+    def __init__(self, state: RunState, say: Callable[[str], None], progress: bool) -> None:
+        super().__init__(state, say, progress)
+        # By group, the latest fault that is meant to bring it down.
+        self._blows: dict[int | None, ev.FaultInjected] = {}
+
+    def _line_for(self, event: ev.Event) -> str | None:
+        match event:
+            case ev.FaultInjected() if FAULTS[event.kind].ends_attempt:
+                self._blows[event.group] = event
+            case ev.FaultSurvived() | ev.FaultMissed():
+                self._blows = {g: b for g, b in self._blows.items() if b.fault != event.fault}
+            case ev.AttemptStarted():
+                self._blows.pop(event.group, None)
+                return None
+            case ev.WorkerFailed() | ev.HangDetected() | ev.LeftBehind() | ev.LaunchRetired():
+                blow = self._blows.get(event.group)
+                if blow and not _is_scripts_own(event, blow):
+                    return None
+            case ev.LaunchSubmitted() | ev.StateHeld() | ev.ServiceReady():
+                if self._state.high_water > 0:
+                    return None
+        return line_for(event)
+
+
+def _is_scripts_own(event: ev.Event, blow: ev.FaultInjected) -> bool:
+    """A script that catches a fault can go on to fail in a way of its own."""
+    if not (FAULTS[blow.kind].may_pass and isinstance(event, ev.WorkerFailed)):
+        return False
+    return bool(last_error(event.log_tail, or_last_words=False))
+
+
+def line_for(event: ev.Event) -> str | None:
     line = _narrate(event)
     if line and isinstance(event, _ABOUT_A_GROUP):
         line = f"{ev.group_label(event.group)}: {line}"
@@ -66,7 +112,7 @@ def _narrate(event: ev.Event) -> str | None:
         case ev.AttemptStopping(cause="cannot-commit" | "bad-gradients"):
             return event.detail
         case ev.WorkerFailed():
-            return event.detail + _last_error(event.log_tail)
+            return explained(event.detail, event.log_tail)
         case ev.LeftBehind():
             return f"left behind: {event.detail}"
         case ev.HangDetected() | ev.GradientSpiked() | ev.Straggling() | ev.LeftEarly():
@@ -86,7 +132,18 @@ def _narrate(event: ev.Event) -> str | None:
         case ev.RollbackEnded():
             return f"going on from step {event.step}"
         case ev.Scaled():
-            return f"scaling to {event.replica_count} group(s)"
+            why = f" again, because {event.reason}" if event.reason else ""
+            return f"scaling to {event.replica_count} group(s){why}"
+        case ev.SettingsChanged():
+            return f"set {event.detail}"
+        case ev.TurnBegan():
+            return "restarting it, by request"
+        case ev.TurnEnded(error=str(error)):
+            return f"its restart failed, so no other group is touched: {error.splitlines()[0]}"
+        case ev.CodeSeen() if event.changed:
+            return f"warning: {event.detail}, and it runs the new code; `snapshot` prevents that"
+        case ev.GroupsGathered(step=int(step)):
+            return f"going on from step {step}"
         case ev.FaultInjected():
             where = "" if event.group in (None, ev.LIGHTHOUSE) else f" in group {event.group}"
             return f"fault injected: {event.kind}{where}"
@@ -97,11 +154,3 @@ def _narrate(event: ev.Event) -> str | None:
         case ev.RunEnding() if event.outcome != "succeeded":
             return "stopping"
     return None
-
-
-def _last_error(log_tail: str) -> str:
-    """The last traceback in a log, if the log ends with one."""
-    lines = log_tail.splitlines()
-    heads = ("Traceback (most recent call last):", "Fatal Python error")
-    starts = [i for i, line in enumerate(lines) if any(head in line for head in heads)]
-    return "".join(f"\n    {line}" for line in lines[starts[-1] :]) if starts else ""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from ftjobs.model.causes import Cause
 from ftjobs.model.events import (
     FIRST_RELEASE,
     LIGHTHOUSE,
     BadGradients,
+    CodeSeen,
     GroupRanges,
     LeftBehind,
     RunCreated,
@@ -80,6 +82,7 @@ class Attempt:
     started_at: float
     high_water_at_start: int
     rollbacks_at_start: int
+    snapshot: int = 0
     address: str | None = None
     # The step at which it asks for a quorum, while that is its first or is behind the run.
     offer: int | None = None
@@ -96,6 +99,7 @@ class Attempt:
     # Why its rounds fail, while it has no state.
     error: str = ""
     committed: bool = False
+    first_step: int = 0
     holds: bool = False
     # The last step that it took part in, once the others have committed one without it.
     last_step: int = 0
@@ -145,6 +149,8 @@ class Group:
     starved: bool = False
     abandoned: str | None = None
     log_tail: str = ""
+    # The snapshot that it last trained with after a restart. None means the run's.
+    snapshot: int | None = None
 
     @property
     def launch(self) -> Launch | None:
@@ -175,6 +181,24 @@ class Group:
 
     def find_launch(self, number: int) -> Launch | None:
         return next((launch for launch in self.launches if launch.number == number), None)
+
+
+@dataclass
+class Restart:
+    """One `ftjobs restart`. It is the turn of the first group that is left."""
+
+    number: int
+    groups_left: list[int]
+    snapshot: int | None
+    # When the turn came, or began.
+    since: float
+    # Once the turn has begun, the number of the group's first new attempt.
+    first_attempt: int | None = None
+    error: str | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return not self.groups_left or self.error is not None
 
 
 @dataclass
@@ -228,6 +252,14 @@ class RunState:
     bad_hosts: dict[str, float] = field(default_factory=dict)
     diverged: set[tuple[int, str]] = field(default_factory=set)
     fault_count: int = 0
+    restart: Restart | None = None
+    # The latest snapshot that every group has trained with.
+    snapshot: int = 0
+    # The latest digest of each of the user's files, and the last time that one had changed.
+    code: dict[str, str] = field(default_factory=dict)
+    code_change: tuple[CodeSeen, float] | None = None
+    # What `ftjobs set` has changed. `plan.recovery` has it too.
+    changed_recovery: dict[str, Any] = field(default_factory=dict)
     last_log_tail: str = ""
     last_event_at: float = 0.0
     # Groups whose script has exited with 0, and the run's step and the time when it did. While
@@ -257,6 +289,20 @@ class RunState:
 
     def holders(self) -> list[Group]:
         return [group for group in self.groups.values() if group.holds_state]
+
+    def can_spare(self, group: Group) -> bool:
+        """Whether the others hold the state, and as many of them as can be are training."""
+        others = [each for each in self.trainers() if each is not group]
+        holding = sum(each.holds_state for each in others)
+        return holding > 0 and holding >= min(self.plan.min_replicas, len(others))
+
+    def snapshot_of(self, group: Group) -> int:
+        """The one for its next attempt. Only the group whose turn it is gets unproven code."""
+        restart = self.restart
+        has_turn = restart and not restart.is_over and restart.groups_left[0] == group.number
+        if restart and has_turn and restart.first_attempt is not None and restart.snapshot:
+            return restart.snapshot
+        return self.snapshot if group.snapshot is None else group.snapshot
 
     def launches(self) -> Iterator[Launch]:
         for group in self.groups.values():

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ftjobs.control import waiting
+from ftjobs.control import code_changes, waiting
 from ftjobs.control.policy import failed_rounds
 from ftjobs.control.state import Group, RunState
 from ftjobs.model.agent_messages import Vitals
-from ftjobs.model.client_messages import GroupStatus, RunStatus
+from ftjobs.model.client_messages import GroupStatus, RestartStatus, RunStatus
 from ftjobs.model.events import LIGHTHOUSE, group_label
 from ftjobs.model.platforms import shares_one_machine
 
@@ -51,6 +51,8 @@ def describe(
         secs_since_commit=round(now - state.step_at, 1) if awaits_commits else None,
         waiting_for=waiting.whom_for(state, vitals) if waits else "",
         stale_secs=None if runner_alive or state.ended else round(now - state.last_event_at, 1),
+        ended_at=state.last_event_at if state.ended else None,
+        restart=state.restart and RestartStatus(**vars(state.restart)),
     )
 
 
@@ -59,6 +61,9 @@ def _message(state: RunState) -> str:
         return state.ending.message
     if state.finished:
         return f"group {min(state.finished)} has finished, and the others get time to"
+    if state.restart and not state.restart.is_over and not state.failed_rounds.errors:
+        turn, *later = state.restart.groups_left
+        return f"restarting group {turn}" + (f", with {len(later)} more to go" if later else "")
     return failed_rounds.summary(state)
 
 
@@ -75,6 +80,7 @@ def _warnings(state: RunState) -> Iterator[str]:
         if (attempt := group.attempt) and (slow := attempt.straggling):
             host = attempt.launch.host_of(slow.rank)
             yield f"group {group.number} on {host} is a straggler: {slow.detail}"
+    yield from code_changes.warnings(state)
     if releases := sorted({str(launch.release) for launch in launches} - {state.release}):
         yield releases_differ(state.release, "some agents have", " and ".join(releases))
 

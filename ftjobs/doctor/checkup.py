@@ -1,5 +1,6 @@
 """All the checks, in the order in which a run would meet the problems."""
 
+import socket
 from collections.abc import Iterator
 
 from ftjobs import platforms
@@ -10,17 +11,24 @@ from ftjobs.jobs import preflight
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError, UnreachableError
 from ftjobs.model.findings import Finding
+from ftjobs.network.notifications import deliver_test
 
 
 def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
     yield from check_timeouts(config)
+    if config.snapshot:
+        yield _check_snapshot(config)
     if config.platform.remote:
         yield from platforms.named(config.scheduler).checks(config, wait_secs)
         return
     try:
         config, _ = platforms.settle(config)
         preflight.check_config(config)
-        yield from check_software(config)
+        if not config.setup:  # which may work only on the nodes, so the probe job looks there
+            yield from check_software(config)
+        if config.notify.has_receivers:
+            problem = deliver_test(config.notify, socket.gethostname(), config.workspace_dir)
+            yield Finding("this machine can send a test notification", problem)
         if config.lighthouse.address:
             preflight.check_lighthouse(config)
             yield Finding(f"your lighthouse answers at {config.lighthouse.address}")
@@ -33,3 +41,11 @@ def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
         yield Finding(
             "the job can be submitted", f"{error}\ncorrect that in the flags or the job file"
         )
+
+
+def _check_snapshot(config: RunConfig) -> Finding:
+    subject = "the workspace fits in a snapshot"
+    try:
+        return Finding(f"{subject}: {len(preflight.pack_code(config)) / 1e6:.1f} MB packed")
+    except FtjobsError as error:
+        return Finding(subject, str(error))

@@ -18,7 +18,6 @@ from ftjobs.network import addresses
 from ftjobs.platforms.backend import Backend
 
 _SHARED = "the compute nodes share the run directory"
-_JOB_LOG_TAIL = 500
 
 
 def check_nodes(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
@@ -39,6 +38,7 @@ def check_nodes(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
         yield problem
     else:
         yield Finding(f"{_SHARED}: {', '.join(report.host for report in reports)}")
+        yield from reports[0].findings
         yield from _judge(reports, config, address)
 
 
@@ -56,9 +56,10 @@ def _largest_accepted(run: RunDir, config: RunConfig, address: str) -> tuple[Bac
 
     def probe_job(nodes: int) -> tuple[Backend, specs.AppDef]:
         sized = config.model_copy(update={"nodes": nodes})
-        app = apps.agent_app(run.run_id.lstrip("."), sized, 0, [])
         arguments = [apps.as_text(str(run.path)), specs.macros.replica_id, address]
-        app.roles[0].args = ["-m", "ftjobs.doctor.probe_node", *arguments]
+        app = apps.group_app(
+            run.run_id.lstrip("."), sized, ["ftjobs.doctor.probe_node", *arguments]
+        )
         backend = platforms.named(config.scheduler).backend(run, sized)
         backend.check(app)
         return backend, app
@@ -81,7 +82,9 @@ def _run_probe(
             if sum(report.finished for report in reports) == backend.config.nodes:
                 return reports, None
             if not jobs or jobs[0].ended:
-                return [], _explain_failure(run, app.name, jobs[0].reason if jobs else "gone")
+                return [], _explain_failure(
+                    backend.last_words(app.name, job_id), jobs[0].reason if jobs else "gone"
+                )
             if time.monotonic() > deadline:
                 advice = f"it is {jobs[0].reason or 'running'}; allow it more time with --wait-secs"
                 return [], Finding(f"the probe job finishes in {wait_secs:g} s", advice)
@@ -90,11 +93,10 @@ def _run_probe(
         backend.cancel_all([job_id])
 
 
-def _explain_failure(run: RunDir, job_name: str, reason: str) -> Finding:
-    log = run.job_log(job_name)
-    if output := log.exists() and log.read_text(errors="replace").strip():
+def _explain_failure(last_words: str, reason: str) -> Finding:
+    if last_words:
         advice = (
-            f"{output[-_JOB_LOG_TAIL:]}\nthe nodes need this interpreter, with ftjobs; see `python`"
+            f"{last_words}\nthe nodes need this interpreter, with ftjobs; see `python` and `setup`"
         )
         return Finding("the probe job runs", advice)
     advice = (

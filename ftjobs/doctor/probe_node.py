@@ -4,14 +4,19 @@ import contextlib
 import socket
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from ftjobs.doctor.software import check_software
 from ftjobs.history.run_dir import RunDir, write_atomically
 from ftjobs.jobs import gpus
+from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
+from ftjobs.model.findings import Finding
 from ftjobs.network import addresses
+from ftjobs.network.notifications import deliver_test
 
 _CONNECT_SECS = 5
 _PEER_WAIT_SECS = 60
@@ -26,6 +31,7 @@ class NodeReport(BaseModel):
     address_problem: str | None = None
     reaches_runner: bool = False
     unreachable_peers: list[str] = []
+    findings: list[Finding] = []
     finished: bool = False
 
 
@@ -43,6 +49,7 @@ def probe(run: RunDir, node: int, runner_address: str) -> None:
             gpus=len(gpus.visible_gpus(config)),
             reaches_runner=_reaches(*addresses.split_host_port(runner_address)),
         )
+        report.findings = list(_checks_of_one_node(config)) if node == 0 else []
         try:
             address = addresses.advertised_host(config)
             if config.network.interface and not config.no_python:
@@ -57,6 +64,17 @@ def probe(run: RunDir, node: int, runner_address: str) -> None:
             report.unreachable_peers = [
                 peer.advertised for peer in peers if not _reaches(peer.advertised, peer.port)
             ]
+
+
+def _checks_of_one_node(config: RunConfig) -> Iterator[Finding]:
+    if config.setup:
+        yield from check_software(config.model_copy(update={"python": None}))
+    # A detached runner sends from a compute node, and those often have no way out.
+    if config.notify.has_receivers and not (
+        config.platform.one_machine or config.runs_in_container
+    ):
+        problem = deliver_test(config.notify, socket.gethostname(), config.workspace_dir)
+        yield Finding("a compute node can send a test notification, as --detach needs", problem)
 
 
 def _listen_everywhere() -> socket.socket:

@@ -1,14 +1,17 @@
 """Where a run's files are, and how a run is found by name."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -20,6 +23,7 @@ from ftjobs.model.events import RunCreated, group_label
 
 # Short enough that a job's name, with its group and launch, fits in a DNS label.
 _MAX_SLUG = 24
+_NOTIFY_CHANGES = "notify.json"
 
 
 class RunnerRecord(BaseModel):
@@ -72,18 +76,28 @@ class RunDir:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    def snapshot(self, number: int) -> Path:
+        return self.path / "code" / str(number)
+
+    def snapshot_archive(self, number: int) -> Path:
+        return self.path / "code" / f"{number}.tar.gz"
+
+    def checkpoints_for(self, settings: RunConfig | RunCreated) -> Path:
+        return Path(settings.checkpoint_dir or self.checkpoints)
+
     def job_log(self, job_name: str) -> Path:
         return self.logs / "jobs" / f"{job_name}.log"
 
     def attempt_logs(self, group: int, attempt: int) -> Path:
         return self.logs / group_label(group).replace(" ", "-") / f"attempt-{attempt}"
 
-    def create(self, config: RunConfig) -> None:
+    def create(self, config: RunConfig, continues: str | None = None) -> None:
+        header = header_for(self.run_id, config).model_copy(update={"continues": continues})
         try:
             (self.logs / "jobs").mkdir(parents=True, exist_ok=True)
             write_atomically(self.path / "token", secrets.token_hex(32).encode())
             write_atomically(self.path / "config.json", config.model_dump_json(indent=2).encode())
-            write_atomically(self.history, encode(header_for(self.run_id, config)), mode=0o644)
+            write_atomically(self.history, encode(header), mode=0o644)
         except OSError as error:
             raise UsageError(
                 f"cannot create {self.path}: {error.strerror}; set FTJOBS_HOME to a writable place"
@@ -104,14 +118,37 @@ class RunDir:
         return read_history(self.history)[0]
 
     def config(self) -> RunConfig:
+        """It has the changes to `notify`. Those to `recovery` are in the history."""
         try:
-            return RunConfig.model_validate_json(self._read_private("config.json"))
+            config = RunConfig.model_validate_json(self._read_private("config.json"))
+            return config.with_changes({"notify": self._notify_changes()})
         except ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"])) or "config.json"
             raise UsageError(
                 f"{self.run_id} was started by ftjobs {self.header().release}, and this is ftjobs "
                 f"{__version__}, which cannot use its setting {key}"
             ) from None
+
+    def change_notify(self, values: dict[str, Any]) -> None:
+        changes = json.dumps(self._notify_changes() | values)
+        with self.writing():
+            write_atomically(self.path / _NOTIFY_CHANGES, changes.encode())
+
+    def remove(self, checkpoints: bool) -> bool:
+        """Follows no link. Returns whether checkpoints are left."""
+        keeps = not checkpoints and has_files(self.checkpoints)
+        with self.writing():
+            # The history goes last, so that a removal which is cut short can be repeated.
+            for entry in sorted(self.path.iterdir(), key=lambda entry: entry == self.history):
+                if entry == self.checkpoints and keeps:
+                    continue
+                if entry.is_dir() and not entry.is_symlink():
+                    shutil.rmtree(entry)
+                else:
+                    entry.unlink()
+            if not keeps:
+                (self.path.unlink if self.path.is_symlink() else self.path.rmdir)()
+        return keeps
 
     def token(self) -> str:
         return self._read_private("token")
@@ -135,6 +172,10 @@ class RunDir:
         path = self.generation_dir(generation) / "runner.json"
         write_atomically(path, record.model_dump_json().encode(), mode=0o644)
 
+    def _notify_changes(self) -> dict[str, Any]:
+        is_changed = (self.path / _NOTIFY_CHANGES).exists()
+        return dict(json.loads(self._read_private(_NOTIFY_CHANGES))) if is_changed else {}
+
     def _read_private(self, name: str) -> str:
         try:
             return (self.path / name).read_text(encoding="utf-8")
@@ -157,7 +198,12 @@ def header_for(run_id: str, config: RunConfig) -> RunCreated:
         verify=config.verify,
         verify_ignore=config.verify_ignore or None,
         recovery=config.recovery,
+        checkpoint_dir=config.checkpoint_dir,
     )
+
+
+def has_files(directory: Path) -> bool:
+    return os.path.isdir(directory) and any(files for _, _, files in os.walk(directory))
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
@@ -185,25 +231,27 @@ def has_ended(run: RunDir) -> bool:
 
 
 def find_run(reference: str | None) -> RunDir:
-    """By id, name or directory. A live run wins over ended ones; a tie is an error."""
+    """By id, name or directory. A live run wins, then one that no other continues."""
     if reference and os.sep in reference and Path(reference, "history.jsonl").is_file():
         return RunDir(Path(reference).resolve())
     runs = all_runs()
     if reference is not None:
         by_id = [run for run in runs if run.run_id == reference]
-        runs = by_id or [run for run in runs if _name_of(run) == reference]
+        runs = by_id or [run for run, header in headers(runs) if header.name == reference]
     if not runs:
         which = "" if reference is None else f" {reference!r}"
         raise UsageError(f"there is no run{which} in {home()}")
     candidates = [run for run in runs if not has_ended(run)] or runs
+    if len(candidates) > 1:
+        continued = {header.continues for _, header in headers(runs)}
+        candidates = [run for run in candidates if run.run_id not in continued]
     if len(candidates) > 1:
         ids = ", ".join(run.run_id for run in reversed(candidates[-10:]))
         raise AmbiguousRunError(f"several runs fit; name one of them: {ids}")
     return candidates[0]
 
 
-def _name_of(run: RunDir) -> str | None:
-    try:
-        return run.header().name
-    except UsageError:
-        return None  # one damaged run must not hide the others
+def headers(runs: list[RunDir]) -> Iterator[tuple[RunDir, RunCreated]]:
+    for run in runs:
+        with contextlib.suppress(UsageError):  # one damaged run must not hide the others
+            yield run, run.header()

@@ -6,10 +6,12 @@ import shutil
 import sys
 from pathlib import Path
 
+from ftjobs.history import snapshots
 from ftjobs.jobs import gpus
-from ftjobs.jobs.workload import sample_command, workspace_of
+from ftjobs.jobs.workload import sample_command, script_in_workspace, workspace_of
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.network import notifications
 from ftjobs.network.lighthouse import lighthouse_answers
 
 
@@ -18,6 +20,23 @@ def check_config(config: RunConfig) -> None:
     # A container has its own files, which cannot be seen from here.
     if not config.runs_in_container:
         check_program(config)
+    notifications.check_urls(config.notify.urls, sent_from_here=not config.platform.remote)
+
+
+def pack_code(config: RunConfig) -> bytes:
+    workspace, script = workspace_of(config), script_in_workspace(config)
+    if script and not script.is_file():
+        raise UsageError(f"script: there is no file {config.script} in {workspace}")
+    is_a_file_here = (
+        config.script and os.path.isabs(config.script) and os.path.isfile(config.script)
+    )
+    if is_a_file_here and not script:
+        raise UsageError(
+            f"snapshot: {config.script} is outside {workspace}, so it would not be frozen; "
+            "set workspace_dir to a directory that has it"
+        )
+    checkpoints = [Path(config.checkpoint_dir)] if config.checkpoint_dir else []
+    return snapshots.pack(workspace, script, checkpoints)
 
 
 def check_lighthouse(config: RunConfig) -> None:
@@ -48,13 +67,15 @@ def check_program(config: RunConfig) -> None:
     workspace = workspace_of(config)
     if not workspace.is_dir():
         raise UsageError(f"workspace_dir: {workspace} is not a directory")
-    if config.python and not shutil.which(config.python):
-        raise UsageError(f"python: {config.python} is not a program")
     command = sample_command(config, Path("checkpoints"))
-    if command.kind == "program" and not shutil.which(command.target, path=config.env.get("PATH")):
-        raise UsageError(f"script: {command.target} is not an executable program")
     if command.kind == "script" and not os.path.isfile(workspace / command.target):
         raise UsageError(f"script: there is no file {command.target} in {workspace}")
+    if config.setup:
+        return  # it can change where programs and modules are found
+    if config.python and not shutil.which(config.python):
+        raise UsageError(f"python: {config.python} is not a program")
+    if command.kind == "program" and not shutil.which(command.target, path=config.env.get("PATH")):
+        raise UsageError(f"script: {command.target} is not an executable program")
     if config.module and not config.python and not _module_exists(config.module, config):
         raise UsageError(f"module: there is no module {config.module} in {workspace} or installed")
 

@@ -26,13 +26,31 @@ def workspace_of(config: RunConfig) -> Path:
     return Path(config.workspace_dir or ".").absolute()
 
 
+def on_nodes(config: RunConfig, snapshot: Path) -> RunConfig:
+    """A remote platform's nodes lack the workspace, so the first snapshot stands in for it."""
+    if not (config.snapshot and config.platform.remote):
+        return config
+    script = config.script
+    if inside := script_in_workspace(config):
+        script = str(snapshot / inside.relative_to(workspace_of(config)))
+    return config.model_copy(update={"workspace_dir": str(snapshot), "script": script})
+
+
+def script_in_workspace(config: RunConfig) -> Path | None:
+    if not config.script or (config.no_python and os.sep not in config.script):
+        return None
+    script = workspace_of(config) / config.script
+    return script if script.is_relative_to(workspace_of(config)) else None
+
+
+def fill(text: str, group: int, replica_count: int) -> str:
+    return text.replace("{replica_id}", str(group)).replace("{replica_count}", str(replica_count))
+
+
 def worker_command(
     config: RunConfig, group: int, replica_count: int, world_size: int, checkpoint_dir: Path
 ) -> Command:
-    args = [
-        arg.replace("{replica_id}", str(group)).replace("{replica_count}", str(replica_count))
-        for arg in config.args
-    ]
+    args = [fill(arg, group, replica_count) for arg in config.args]
     if config.module:
         return Command("module", config.module, args)
     if config.script:

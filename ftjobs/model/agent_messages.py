@@ -83,6 +83,7 @@ Report = Annotated[
     | events.AgentLeaving
     | events.ServiceReady
     | events.HooksInstalled
+    | events.CodeSeen
     | events.StepOffered
     | events.QuorumJoined
     | events.HealStarted
@@ -189,6 +190,9 @@ class Assignment(BaseModel):
     leave: bool = False
     # A launch of the lighthouse whose agent is to be started beside this one.
     guest: int | None = None
+    snapshot: int = 0
+    # What `ftjobs set` has changed.
+    recovery: dict[str, Any] = {}
 
 
 class Facts(BaseModel):

@@ -22,6 +22,7 @@ Cause = Literal[
     "requeued",
     "unrecorded",
     "rollback",
+    "restarted",
     "scaled-down",
     "abandoned",
     "completed",
@@ -81,6 +82,8 @@ CAUSES: dict[Cause, CauseTraits] = {
     # It ended under an earlier runner, whose last records never reached the disk.
     "unrecorded": CauseTraits("plan", fatal=True),
     "rollback": CauseTraits("plan", deliberate=True),
+    # By `ftjobs restart`.
+    "restarted": CauseTraits("plan", fatal=True, deliberate=True),
     "scaled-down": CauseTraits("plan", final=True),
     "abandoned": CauseTraits("plan", final=True, quiet=True),
     "completed": CauseTraits("plan", final=True, quiet=True),

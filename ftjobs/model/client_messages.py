@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from ftjobs.model.config import Seconds
+from ftjobs.model.config import Changes, Seconds
 from ftjobs.model.events import FIRST_RELEASE, FaultKind
 
 
@@ -29,6 +29,14 @@ class GroupStatus(BaseModel):
     job_id: str | None
     hosts: list[str]
     detail: str
+
+
+class RestartStatus(BaseModel):
+    """The latest `ftjobs restart`. It is over when no group is left, or there is an error."""
+
+    number: int
+    groups_left: list[int]
+    error: str | None
 
 
 class RunStatus(BaseModel):
@@ -56,6 +64,8 @@ class RunStatus(BaseModel):
     waiting_for: str = ""
     # With no runner, this is all from the history, whose last record is that old.
     stale_secs: float | None = None
+    restart: RestartStatus | None = None
+    ended_at: float | None = None
 
     @property
     def ended(self) -> bool:
@@ -75,6 +85,21 @@ class ScaleRun(BaseModel):
     replica_count: int
 
 
+class RestartGroups(BaseModel):
+    """No groups means all of them."""
+
+    type: Literal["restart"] = "restart"
+    groups: list[int] = []
+    snapshot: int | None = None
+    # So that no code is shipped for a request that will be refused.
+    only_check: bool = False
+
+
+class ChangeSettings(BaseModel):
+    type: Literal["set"] = "set"
+    changes: Changes
+
+
 class Inject(BaseModel):
     """Hit `groups` now or, with `during`, the next healing group or its source among them."""
 
@@ -90,7 +115,10 @@ class Inject(BaseModel):
     allow_last_holder: bool = False
 
 
-Request = Annotated[GetStatus | StopRun | ScaleRun | Inject, Field(discriminator="type")]
+Request = Annotated[
+    GetStatus | StopRun | ScaleRun | RestartGroups | ChangeSettings | Inject,
+    Field(discriminator="type"),
+]
 
 
 class Hit(BaseModel):

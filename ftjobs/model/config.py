@@ -30,6 +30,7 @@ else:
     SchedulerName = Literal[("auto", *PLATFORMS)]
 ProcessGroup = Literal["gloo", "nccl", "baby-gloo", "baby-nccl"]
 SemiSyncMethod = Literal["diloco", "local_sgd"]
+NotifyEvent = Literal["ended", "given-up", "rollback", "verdict", "stall"]
 
 
 def _new_key(default: object = None) -> Any:
@@ -102,6 +103,8 @@ Curves = Annotated[
     ],
     Field(max_length=16),
 ]
+# New values, by section and key.
+Changes = dict[str, dict[str, Any]]
 PortRange = Annotated[
     Text, _must_match(r"\d{1,5}-\d{1,5}", "like 20000-20100"), AfterValidator(_check_ports)
 ]
@@ -216,6 +219,26 @@ class Recovery(Section):
     """More modules to import once, before workers are forked."""
 
 
+class Notify(Section):
+    command: Text | None = None
+    """A shell command. It gets each notification as JSON on its standard input."""
+    urls: Annotated[list[Line], Field(max_length=16, repr=False)] = []
+    """Apprise's URLs for mail, Slack, webhooks and more, 16 at most. They are kept secret."""
+    events: list[NotifyEvent] | None = None
+    """Any of `ended`, `given-up`, `rollback`, `verdict` and `stall`. Unset: all."""
+
+    @property
+    def has_receivers(self) -> bool:
+        return bool(self.command or self.urls)
+
+    def wants(self, event: str) -> bool:
+        return self.has_receivers and (self.events is None or event in self.events)
+
+
+# Running workers and relays were built on these, so `ftjobs set` cannot change them.
+FIXED_RECOVERY_KEYS = ("assist", "finish_step", "guard_gradients", "warm_start", "preload")
+
+
 class RunConfig(Section):
     version: int = Field(1, ge=1, le=1)
     """The job file's format."""
@@ -230,9 +253,15 @@ class RunConfig(Section):
     args: list[Text] = []
     """The script's arguments. `{replica_id}` and `{replica_count}` are filled in."""
     env: dict[EnvName, Text] = {}
-    """Variables for the workers."""
+    """Variables for the workers. `{replica_id}` and `{replica_count}` are filled in."""
     workspace_dir: Line | None = None
     """The workers' working directory. Unset: the job file's directory, or the current one."""
+    snapshot: bool = _new_key(False)
+    """Copy the workspace's code at the start, and run every attempt from that copy."""
+    checkpoint_dir: Line | None = _new_key()
+    """The workers' `$FTJOBS_CHECKPOINT_DIR`. Unset: inside the run's directory."""
+    setup: list[Text] = _new_key([])
+    """Lines of bash, such as `module load cuda`. What they export reaches the workers."""
     python: Line | None = None
     """The interpreter on the nodes. Unset: the current one, or `python` on Kubernetes."""
     replica_count: int = Field(2, ge=1, le=MAX_GROUPS)
@@ -271,6 +300,7 @@ class RunConfig(Section):
     network: Network = Network.model_construct()
     lighthouse: Lighthouse = Lighthouse.model_construct()
     recovery: Recovery = Recovery.model_construct()
+    notify: Notify = _new_key(Notify.model_construct())
 
     @model_validator(mode="after")
     def _check_combinations(self) -> RunConfig:
@@ -302,6 +332,13 @@ class RunConfig(Section):
     @property
     def runs_in_container(self) -> bool:
         return self.platform.remote or any("container" in option for option in self.slurm.srun)
+
+    def with_changes(self, changes: Changes) -> RunConfig:
+        """The values must have been checked."""
+        update = {
+            name: getattr(self, name).model_copy(update=each) for name, each in changes.items()
+        }
+        return self.model_copy(update=update)
 
     def with_a_gpu_per_worker(self) -> RunConfig:
         count = self.nproc_per_node if isinstance(self.nproc_per_node, int) else 1

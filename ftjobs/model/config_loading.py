@@ -10,12 +10,13 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ftjobs.model.config import RunConfig
+from ftjobs.model.config import FIXED_RECOVERY_KEYS, Changes, RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.model.yaml_text import MAX_DEPTH, KeyPath, is_typed, parse_yaml
 
 MAX_FILE_BYTES = 256 << 10
 _MAX_ERRORS_SHOWN = 10
+_CONTINUE = "stop it, and give the key to `ftjobs continue`"
 
 
 @dataclass
@@ -34,13 +35,37 @@ def load_config(
     """`settings` are `KEY=VALUE` texts. `flags` nests like a job file; None means not given."""
     cwd = Path.cwd()
     layers = [_Layer("", dict(defaults or {}), cwd)]
-    if address := os.environ.get("TORCHFT_LIGHTHOUSE"):
+    if (address := os.environ.get("TORCHFT_LIGHTHOUSE")) and "lighthouse" not in layers[0].values:
         layers.append(_Layer("TORCHFT_LIGHTHOUSE", {"lighthouse": {"address": address}}, cwd))
     if file is not None:
         layers.append(_Layer(str(file), _read_job_file(file), file.absolute().parent))
     layers += [_Layer("--set", _parse_setting(setting), cwd) for setting in settings]
     layers.append(_Layer("", _without_none(flags or {}), cwd))
+    return _with_absolute_paths(_validated(layers), layers, file.absolute().parent if file else cwd)
 
+
+def load_changes(settings: Sequence[str], sections: Mapping[str, Any]) -> Changes:
+    """What `ftjobs set` was given, as `KEY=VALUE` texts or nested like a job file, once checked."""
+    given = [*map(_parse_setting, settings), dict(sections)]
+    changed = _validated([_Layer("", each, Path()) for each in given])
+    values: dict[str, Any] = {}
+    for each in given:
+        values = merge(values, each)
+    changes: Changes = {}
+    for name, keys in values.items():
+        if name not in ("recovery", "notify"):
+            advice = "see `ftjobs scale`" if name == "replica_count" else _CONTINUE
+            raise UsageError(f"{name}: it cannot change while the run lives; {advice}")
+        for key in keys or type(getattr(changed, name)).model_fields:
+            if name == "recovery" and key in FIXED_RECOVERY_KEYS:
+                raise UsageError(f"{name}.{key}: it cannot change while the run lives; {_CONTINUE}")
+            changes.setdefault(name, {})[key] = getattr(getattr(changed, name), key)
+    if not changes:
+        raise UsageError("name a key to change, such as recovery.hang_timeout_secs=900")
+    return changes
+
+
+def _validated(layers: list[_Layer]) -> RunConfig:
     values: dict[str, Any] = {}
     for layer in layers:
         if layer.values.get("script") or layer.values.get("module"):
@@ -48,13 +73,10 @@ def load_config(
             values.pop("module", None)
         values = merge(values, layer.values)
     try:
-        config = RunConfig.model_validate(_without_empty_sections(values))
+        return RunConfig.model_validate(_without_empty_sections(values))
     except ValidationError as error:
         problems = [_explain(problem, layers) for problem in error.errors()[:_MAX_ERRORS_SHOWN]]
         raise UsageError("\n".join(problems)) from None
-    if config.platform.remote:
-        return config  # its paths are inside the image
-    return _with_absolute_paths(config, layers, file.absolute().parent if file else cwd)
 
 
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,12 +136,20 @@ def _without_empty_sections(
 def _with_absolute_paths(config: RunConfig, layers: list[_Layer], default_dir: Path) -> RunConfig:
     """A path is relative to where it was written. A script is first sought in the workspace."""
 
-    def written_in(key: str) -> Path:
-        layer = _origin((key,), layers)
+    def written_in(*key: str) -> Path:
+        layer = _origin(key, layers)
         return layer.base_dir if layer else default_dir
 
-    workspace = written_in("workspace_dir") / os.path.expanduser(config.workspace_dir or ".")
-    update = {"workspace_dir": os.path.abspath(workspace)}
+    def absolute(path: str, *key: str) -> str:
+        return os.path.abspath(written_in(*key) / os.path.expanduser(path))
+
+    # A remote platform's paths are in its image, apart from the code that a snapshot ships.
+    if config.platform.remote and not os.path.isabs(config.checkpoint_dir or "/"):
+        raise UsageError("checkpoint_dir: give an absolute path, on the claim or another volume")
+    if config.platform.remote and not config.snapshot:
+        return config
+    workspace = Path(absolute(config.workspace_dir or ".", "workspace_dir"))
+    update: dict[str, Any] = {"workspace_dir": str(workspace)}
     if config.script:
         script = os.path.expanduser(config.script)
         places = [written_in("script"), workspace]
@@ -127,10 +157,19 @@ def _with_absolute_paths(config: RunConfig, layers: list[_Layer], default_dir: P
             places.reverse()
         if found := [place / script for place in places if os.path.exists(place / script)]:
             update["script"] = os.path.abspath(found[0])
+    if config.platform.remote:
+        return config.model_copy(update=update)
     if config.python and os.sep in config.python:
-        python = written_in("python") / os.path.expanduser(config.python)
-        update["python"] = os.path.abspath(python)
-    return config.model_copy(update=update)
+        update["python"] = absolute(config.python, "python")
+    if config.checkpoint_dir:
+        update["checkpoint_dir"] = absolute(config.checkpoint_dir, "checkpoint_dir")
+    slurm = config.slurm.model_dump()
+    for section, options in slurm.items():
+        # With `chdir`, Slurm takes the other two from there.
+        keys = {"chdir", "--chdir"} & set(options) or {"output", "--output", "error", "--error"}
+        for key in keys & set(options) if section != "srun" else ():
+            options[key] = absolute(options[key], "slurm", section, key)
+    return config.model_copy(update=update | {"slurm": config.slurm.model_copy(update=slurm)})
 
 
 def _origin(path: KeyPath, layers: list[_Layer]) -> _Layer | None:

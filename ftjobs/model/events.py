@@ -8,7 +8,8 @@ previous release cannot read it.
 order of arrival and only nearly in order of `at`.
 """
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -89,6 +90,9 @@ class RunCreated(BaseEvent):
     verify: bool = False
     verify_ignore: list[str] | None = None
     recovery: Recovery = Recovery.model_construct()
+    # The run whose checkpoints this one goes on from.
+    continues: str | None = None
+    checkpoint_dir: str | None = None
 
 
 class RunnerStarted(BaseEvent):
@@ -100,6 +104,44 @@ class RunnerStarted(BaseEvent):
 class Scaled(BaseEvent):
     type: Literal["scaled"] = "scaled"
     replica_count: int
+    # Why the runner took back a request to shrink.
+    reason: str | None = None
+
+
+class SettingsChanged(BaseEvent):
+    """By `ftjobs set`. The values under `notify` are secrets, so only its keys are named."""
+
+    type: Literal["settings_changed"] = "settings_changed"
+    recovery: dict[str, Any] = {}
+    notify: list[str] = []
+
+    @property
+    def detail(self) -> str:
+        values = [f"recovery.{key}={json.dumps(value)}" for key, value in self.recovery.items()]
+        return ", ".join([*values, *(f"notify.{key}" for key in self.notify)])
+
+
+class RestartRequested(BaseEvent):
+    """By `ftjobs restart`. The groups go one at a time, onto `snapshot` if there is one."""
+
+    type: Literal["restart_requested"] = "restart_requested"
+    groups: list[int]
+    snapshot: int | None = None
+
+
+class TurnBegan(BaseEvent):
+    """The next group of a restart gets a new attempt, and its restart budget back."""
+
+    type: Literal["turn_began"] = "turn_began"
+    group: int
+
+
+class TurnEnded(BaseEvent):
+    """With an `error`, the restart is over, and the group goes back to the code that it had."""
+
+    type: Literal["turn_ended"] = "turn_ended"
+    group: int
+    error: str | None = None
 
 
 class RunEnding(BaseEvent):
@@ -230,8 +272,27 @@ class GroupAbandoned(BaseEvent):
 
 
 class AttemptStarted(AttemptEvent):
+    """With `snapshot: true`, it runs the snapshot of that number. None stands for the first."""
+
     type: Literal["attempt_started"] = "attempt_started"
     launch: int
+    snapshot: int | None = None
+
+
+class CodeSeen(AttemptEvent):
+    """Digests of the user's files that the attempt runs, where they are news to the run.
+
+    `changed` names those that an earlier attempt saw with another digest.
+    """
+
+    type: Literal["code_seen"] = "code_seen"
+    files: dict[str, str]
+    changed: list[str] = []
+
+    @property
+    def detail(self) -> str:
+        more = f" and {len(self.changed) - 3} more" if self.changed[3:] else ""
+        return f"{', '.join(self.changed[:3])}{more} changed under the run"
 
 
 class ServiceReady(AttemptEvent):
@@ -447,9 +508,13 @@ class LeftEarly(BaseEvent):
 
 
 class GroupsGathered(BaseEvent):
-    """The groups that started together have all asked for a quorum, and the first may form."""
+    """The groups that started together have all asked for a quorum, and the first may form.
+
+    In a run that continues another, `step` is the checkpoint's.
+    """
 
     type: Literal["groups_gathered"] = "groups_gathered"
+    step: int | None = None
 
 
 class StepCommitted(BaseEvent):
@@ -561,6 +626,10 @@ Event = Annotated[
     RunCreated
     | RunnerStarted
     | Scaled
+    | SettingsChanged
+    | RestartRequested
+    | TurnBegan
+    | TurnEnded
     | RunEnding
     | RunEnded
     | Notice
@@ -576,6 +645,7 @@ Event = Annotated[
     | LaunchRetired
     | GroupAbandoned
     | AttemptStarted
+    | CodeSeen
     | ServiceReady
     | HooksInstalled
     | CheckpointLoaded

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from datetime import datetime
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -12,6 +13,10 @@ def printable(text: str, keep: str = "\n\t") -> str:
         char if char.isprintable() or char in keep else ascii(char)[1:-1]
         for char in _COLOUR.sub("", text)
     )
+
+
+def date_and_time(at: float) -> str:
+    return f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}"
 
 
 def say(line: str) -> None:

@@ -38,6 +38,13 @@ class Hooked:
 
 
 @dataclass
+class UsesCode:
+    """A digest for each of the user's own files that the worker has loaded."""
+
+    files: dict[str, str]
+
+
+@dataclass
 class Pulse:
     idle_secs: float
     # It is in a torchft call that waits for other ranks.
@@ -156,6 +163,7 @@ class DumpFlightRecorder:
 FromWorker = (
     Listening
     | Hooked
+    | UsesCode
     | Pulse
     | RoundEnded
     | RoundsFail

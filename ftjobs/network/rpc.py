@@ -44,6 +44,10 @@ def call_runner(address: str, token: str, request: Request, timeout_secs: float 
                 metadata=[(TOKEN_KEY, token)],
             )
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise UsageError(
+                    "the run's runner is of an older ftjobs, which cannot do that"
+                ) from None
             raise UnreachableError(
                 f"the runner at {address} does not answer ({error.code().name})"
             ) from None

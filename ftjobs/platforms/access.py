@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ftjobs.history.run_dir import RunDir
+from ftjobs.history.run_dir import RunDir, has_files
 from ftjobs.model.client_messages import Reply, Request
 from ftjobs.model.errors import FtjobsError, UnreachableError
 from ftjobs.network.rpc import call_runner
@@ -52,6 +52,25 @@ class Access:
                 if not job.ended:
                     return f"the runner's job {job.job_id} is {job.reason or 'starting'}"
         return ""
+
+    def runners_last_words(self) -> str:
+        with contextlib.suppress(FtjobsError):
+            return self.backend.runners_last_words()
+        return ""
+
+    def may_have_checkpoints(self) -> bool:
+        """False only if its checkpoint directory is known to be empty."""
+        return has_files(self.run.checkpoints_for(self.run.header()))
+
+    def install_snapshot(self, number: int) -> None:
+        """Unpacks an archive of this directory where the nodes can read it."""
+        from ftjobs.history import snapshots
+
+        snapshots.unpack(self.run, number)
+
+    def remove(self, checkpoints: bool) -> bool:
+        """Deletes an ended run's files. Returns whether its own checkpoints are left."""
+        return self.run.remove(checkpoints)
 
     def stop_without_runner(self, run_runner_here: Callable[[Backend], None]) -> None:
         run_runner_here(self.backend)

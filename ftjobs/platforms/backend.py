@@ -1,8 +1,12 @@
 """What a back end adds to TorchX's Scheduler: one query for many jobs, and why a job ended."""
 
 import abc
+import contextlib
+import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torchx import specs
@@ -10,9 +14,13 @@ from torchx.runner import Runner
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler
 
 from ftjobs.history.run_dir import RunDir
-from ftjobs.jobs import apps
+from ftjobs.jobs import apps, redaction
 from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
+
+_LOG_TAIL_BYTES = 2000
+_LAST_LINES = 3
+_NOT_ITS_OWN = re.compile(r"\s*$|srun: error: \S+ task|.* agent \d+: (connected|starting)")
 
 
 @dataclass(frozen=True)
@@ -82,11 +90,34 @@ class Backend(Scheduler[Any]):
         """The name and id of the job that this process is in, if it needs a successor."""
         return None
 
+    def logs_of(self, name: str, job_id: str | None) -> list[Path]:
+        return [self.run.job_log(name)]
+
+    def dead_node(self, job: Job) -> str | None:
+        """A host on which a job that still runs has already failed."""
+        return None
+
+    def log_tail(self, name: str, job_id: str | None) -> list[str]:
+        lines = []
+        for log in self.logs_of(name, job_id):
+            with contextlib.suppress(OSError), log.open("rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+                lines += file.read().decode(errors="replace").splitlines()
+        return lines
+
+    def last_words(self, name: str, job_id: str | None = None) -> str:
+        """The end of a job's output, without routine lines that would crowd out the cause."""
+        own = [line for line in self.log_tail(name, job_id) if not _NOT_ITS_OWN.match(line)]
+        return redaction.redact("; ".join(own[-_LAST_LINES:]), self.config.env, os.environ)
+
     def launch(self, app: specs.AppDef) -> str:
         return specs.parse_app_handle(self._torchx().run(app, self.backend)).app_id
 
     def launch_runner(self, after_job: str | None = None) -> None:
         self.launch(apps.runner_app(self.run, self.config, after_job))
+
+    def runners_last_words(self) -> str:
+        return self.last_words(apps.runner_job_name(self.run.run_id))
 
     def runner_jobs(self) -> list[Job]:
         return self.find([apps.runner_job_name(self.run.run_id)])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from ftjobs.model.client_messages import Hit, Reply, Request, RunStatus
 from ftjobs.model.errors import UnreachableError
 from ftjobs.punisher.schedule import Strike
-from ftjobs.punisher.targets import Aim, aim_strike
+from ftjobs.punisher.targets import Aim, aim_strike, check_aim
 
 _RETRY_SECS = 0.2
 _IDLE_CHECK_SECS = 2
@@ -40,13 +40,15 @@ class Punisher:
     ) -> list[Hit]:
         """Returns when the strikes, the time or the run is over. It outlasts a runner."""
         self._deadline = time.monotonic() + (duration_secs or math.inf)
-        if from_step > self._status().step:
+        first = self._status()
+        if from_step > first.step:
             self._say(f"waiting: the schedule begins at step {from_step}")
             while (status := self._live_status()) and status.step < from_step:
                 time.sleep(_RETRY_SECS)
         hits: list[Hit] = []
         last_at = time.monotonic()
         for strike in itertools.islice(strikes, num_failures):
+            check_aim(aim, strike, first)
             if not self._sleep_until(last_at + strike.after_secs):
                 break
             last_at, struck = self._strike(strike, aim)

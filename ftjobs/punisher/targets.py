@@ -41,6 +41,8 @@ def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
     if FAULTS[strike.kind].hits == "control":
         return request if status.step > 0 else "training has not begun"
     allowed = _allowed_groups(strike.groups or aim.groups, aim.protect, status)
+    if not allowed:
+        return "no group that can be hit is in the run"
     rng.shuffle(allowed)  # all of them, so that the choice does not depend on who is up
     if strike.groups or aim.during:
         request.groups = allowed
@@ -54,8 +56,6 @@ def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
     else:
         # Hitting groups that are still coming back would use up their no-progress budget.
         ready = [number for number in allowed if by_number[number].state == "training"]
-    if aim.burst and aim.burst > len(allowed):
-        raise UsageError(f"--burst {aim.burst}: only {len(allowed)} group(s) can be hit")
     if len(ready) < (aim.burst or 1):
         return (
             "too few of the groups that can be hit are training"
@@ -66,12 +66,21 @@ def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
     return request
 
 
-def _allowed_groups(named: Sequence[int], protect: Sequence[int], status: RunStatus) -> list[int]:
-    for number in (*named, *protect):
+def check_aim(aim: Aim, strike: Strike, status: RunStatus) -> None:
+    """Refuses a mistake at the start. If the run shrinks later, a strike waits instead."""
+    if FAULTS[strike.kind].hits == "control":
+        return
+    for number in (*(strike.groups or aim.groups), *aim.protect):
         if not 0 <= number < status.replica_count:
             last = status.replica_count - 1
             raise UsageError(f"there is no group {number}; the run has groups 0 to {last}")
-    allowed = sorted(set(named or range(status.replica_count)) - set(protect))
+    allowed = _allowed_groups(strike.groups or aim.groups, aim.protect, status)
     if not allowed:
         raise UsageError("every group that could be hit is protected")
-    return allowed
+    if aim.burst and aim.burst > len(allowed) and not (strike.groups or aim.during):
+        raise UsageError(f"--burst {aim.burst}: only {len(allowed)} group(s) can be hit")
+
+
+def _allowed_groups(named: Sequence[int], protect: Sequence[int], status: RunStatus) -> list[int]:
+    present = set(range(status.replica_count))
+    return sorted(present.intersection(named or present) - set(protect))

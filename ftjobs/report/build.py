@@ -19,6 +19,8 @@ from ftjobs.report.outages import Outage, find_outages
 from ftjobs.report.progress import Progress
 from ftjobs.report.verdict import judge
 
+_MAX_CODE_CHANGES = 5
+
 
 def build_report(header: ev.RunCreated, events: Iterable[ev.Event]) -> Report:
     run = _Run(header)
@@ -40,6 +42,7 @@ class _Run:
         self._requested = [(header.at, header.replica_count)]
         self._versions: defaultdict[str, set[str]] = defaultdict(set)
         self._hooks: set[str] = set()
+        self._changes: list[str] = []
         self._last_at = header.at
 
     def read(self, events: Iterable[ev.Event]) -> None:
@@ -67,6 +70,12 @@ class _Run:
             self._ledger.roll_back(self._commits.roll_back(event.step))
             self._curves.roll_back(event.step)
             self._comparisons.roll_back()
+        elif event.type == "code_seen":
+            if event.changed:
+                step = self._commits.latest_step
+                self._changes.append(
+                    f"{event.detail}; group {event.group} ran it after step {step}"
+                )
         elif event.type == "hooks_installed":
             self._hooks.update(event.hooks)
             for package, version in event.versions.items():
@@ -125,7 +134,8 @@ class _Run:
                 f"every group ran on {host}, so losing that node would have lost the state"
                 for host in sorted(ledger.shared_hosts)
                 if not shares_one_machine(header.scheduler)
-            ],
+            ]
+            + self._changes[-_MAX_CODE_CHANGES:],
             timeline=Timeline(
                 spans=[
                     Span(group, activity, start - origin, end - origin)

@@ -41,7 +41,7 @@ def describe(
         cause=first.cause,
         detail=first.detail,
         fault=first.fault,
-        planned=first.cause == "time-limit",
+        planned=first.cause in ("time-limit", "restarted"),
         recovered=recovered,
         unfinished=outage.result == "unfinished",
         stall_secs=None if stall is None else round(stall, 3),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from ftjobs.control import adoption, assignments
+from ftjobs.control import adoption, assignments, code_changes
 from ftjobs.control.fingerprint_comparer import Comparer
 from ftjobs.control.journal import Journal
 from ftjobs.control.liveness import Contact, Liveness
@@ -233,6 +233,8 @@ class AgentHub:
                 listener(report)
         elif isinstance(report, wire.Fingerprint):
             self._record_all(self._comparer.add(self._state, report))
+        elif isinstance(report, ev.CodeSeen):
+            self._record_all(code_changes.news_in(self._state, report))
         elif isinstance(report, wire.Probed):
             self.liveness.note_probes(report)
         elif isinstance(report, wire.Interrupt):
@@ -247,7 +249,7 @@ class AgentHub:
                 self._forget_if_gone(event.group, event.launch)
         if isinstance(event, ev.LaunchRequested) and event.inside:
             self._changed_groups.add(event.inside[0])
-        if isinstance(event, ev.RunEnding):
+        if isinstance(event, ev.RunEnding | ev.SettingsChanged):
             self._changed_groups.update(self._sessions)
         if isinstance(event, _CHANGES_FACTS) or (
             isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE

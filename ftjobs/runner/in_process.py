@@ -59,7 +59,11 @@ async def run_runner(
             say(f"metrics at {serve_metrics(runner, backend.config)}")
         except OSError as error:
             runner.journal.record(Notice(message=f"metrics_port: {error.strerror}"))
-    await runner.serve()
+    try:
+        await runner.serve()
+    finally:
+        for problem in await runner.send_last_notifications():
+            (say or print)(f"warning: {problem}")
     return runner.state, interrupted
 
 

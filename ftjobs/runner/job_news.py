@@ -1,17 +1,14 @@
 """Turns what a poll says of a launch's job into events."""
 
-import contextlib
-from pathlib import Path
-
 from torchx.specs import AppState
 
+from ftjobs.control.policy.failures import retire
 from ftjobs.control.state import Launch
 from ftjobs.model import events as ev
-from ftjobs.model.causes import CAUSES
+from ftjobs.model.causes import CAUSES, Cause
 from ftjobs.platforms.backend import Job
 
 _EXPIRY_TOLERANCE_SECS = 15
-_JOB_LOG_TAIL_BYTES = 600
 
 
 def change_of(launch: Launch, job: Job, now: float) -> ev.JobSeen | None:
@@ -38,7 +35,7 @@ def change_of(launch: Launch, job: Job, now: float) -> ev.JobSeen | None:
 def end_of(
     launch: Launch,
     job: Job | None,
-    log: Path,
+    last_words: str,
     *,
     submitted_by_us: bool,
     cancelled_by_us: bool,
@@ -61,8 +58,13 @@ def end_of(
         # An earlier runner's job may have had an agent of which no record is left.
         end.suspect_host = job.host if submitted_by_us else None
         end.cause = "false-start" if training_goes_on else "job-failed"
-    if not launch.hosts:  # only its log can say why it never started
-        with contextlib.suppress(OSError):
-            last_words = log.read_bytes()[-_JOB_LOG_TAIL_BYTES:].decode(errors="replace")
-            end.detail = "; ".join([end.detail, *last_words.splitlines()[-3:]])
+    end.detail = "; ".join(filter(None, [end.detail, last_words]))
     return end
+
+
+def failed_start(
+    launch: Launch, host: str, last_words: str, training_goes_on: bool
+) -> ev.LaunchRetired:
+    """For a job that has failed on one node, and whose other nodes would wait for it."""
+    cause: Cause = "false-start" if training_goes_on else "job-failed"
+    return retire(launch, cause, f"its job failed on {host}; {last_words}".rstrip("; "), host)

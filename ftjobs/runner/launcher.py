@@ -246,7 +246,7 @@ class Launcher:
             end = job_news.end_of(
                 launch,
                 job,
-                self._backend.run.job_log(self._name(launch)),
+                self._last_words(launch),
                 submitted_by_us=key in self._submitted,
                 cancelled_by_us=self._cancelled_at.pop(key, None) is not None,
                 training_goes_on=bool(self._state.holders()),
@@ -259,6 +259,19 @@ class Launcher:
             self._listed.add(key)
         if not launch.retired and (change := job_news.change_of(launch, job, now)):
             self._journal.record(change)
+        waits_for_a_node = launch.hosts and self._lacks_agents(launch) and not launch.retired
+        if waits_for_a_node and (host := self._backend.dead_node(job)):
+            words, others_train = self._last_words(launch), bool(self._state.holders())
+            self._journal.record(job_news.failed_start(launch, host, words, others_train))
+
+    def _lacks_agents(self, launch: Launch) -> bool:
+        return len(launch.hosts) < self._state.nodes_of(launch.group)
+
+    def _last_words(self, launch: Launch) -> str:
+        """Only its log can say why an agent never started."""
+        if launch.retired or not self._lacks_agents(launch):
+            return ""
+        return self._backend.last_words(self._name(launch), launch.job_id)
 
     def _note_job(self, launch: Launch, job: Job) -> None:
         group, number = _key(launch)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ftjobs import __version__
-from ftjobs.control import fold, laggards
+from ftjobs.control import fold, laggards, requests
 from ftjobs.control.hangs import Hang, HangWatchdog
 from ftjobs.control.journal import Journal
 from ftjobs.control.outliers import Outliers
@@ -17,14 +17,23 @@ from ftjobs.history.records import HistoryReader, HistoryWriter
 from ftjobs.history.run_dir import RunDir
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import DumpStacks, Update
-from ftjobs.model.client_messages import Inject, Reply, Request, RunStatus, ScaleRun, StopRun
-from ftjobs.model.config import MAX_GROUPS
-from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.model.client_messages import (
+    ChangeSettings,
+    GetStatus,
+    Inject,
+    Reply,
+    Request,
+    RestartGroups,
+    RunStatus,
+    StopRun,
+)
+from ftjobs.model.errors import UnreachableError
 from ftjobs.platforms.backend import Backend
 from ftjobs.runner.agent_hub import AgentHub
 from ftjobs.runner.injector import Injector
 from ftjobs.runner.launcher import Launcher
 from ftjobs.runner.lease import Lease, SupersededError
+from ftjobs.runner.notifier import Notifier
 from ftjobs.runner.server import ControlPort
 
 _TICK_SECS = 0.2
@@ -59,6 +68,7 @@ class Runner:
         self._hub = AgentHub(self.journal)
         self._launcher = Launcher(self.journal, backend, self._persist, is_first=generation == 1)
         self._injector = Injector(self.journal, self._hub, self._launcher, supervised)
+        self._notifier = Notifier(self.journal, run, run.config())
         self._hangs, self._outliers = HangWatchdog(), Outliers()
         self._wake = asyncio.Event()
         self._leaving = False
@@ -110,6 +120,11 @@ class Runner:
                 self._history.flush()
             self._history.close()
             self.lease.release()
+
+    async def send_last_notifications(self) -> list[str]:
+        """Call it after `serve`. Returns what could not be delivered."""
+        goes_on = (self._leaving or self._superseded) and not self.state.ended
+        return await self._notifier.close(None if goes_on else self.state.ending)
 
     def _take_backlogs(self, run: RunDir) -> None:
         files = list(run.backlogs.glob("*.json"))
@@ -174,6 +189,7 @@ class Runner:
                 f"{self._launcher.last_error}; jobs may be left, so run "
                 f"`ftjobs stop {self.state.plan.run_id}` once the scheduler is back"
             )
+        self._notifier.tick(self.status)
         for callback in self.on_tick:
             callback()
 
@@ -212,14 +228,11 @@ class Runner:
             return await self._injector.inject(request)
         if isinstance(request, StopRun):
             self.stop("stopped by request")
-        elif isinstance(request, ScaleRun):
-            self._scale(request.replica_count)
+        elif not isinstance(request, GetStatus):
+            granted = requests.grant(self.state, request)
+            if isinstance(request, ChangeSettings) and "notify" in request.changes:
+                self._backend.run.change_notify(request.changes["notify"])
+                self._notifier.notify = self._backend.run.config().notify
+            if not (isinstance(request, RestartGroups) and request.only_check):
+                self.journal.record(granted)
         return Reply(status=self.status())
-
-    def _scale(self, count: int) -> None:
-        least = self.state.plan.min_replicas
-        if self.state.ending or self.state.finished:
-            raise UsageError("the run is ending, so it cannot be scaled")
-        if not least <= count <= MAX_GROUPS:
-            raise UsageError(f"replica_count must be from min_replicas ({least}) to {MAX_GROUPS}")
-        self.journal.record(ev.Scaled(replica_count=count))

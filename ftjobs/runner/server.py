@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from ftjobs.model.agent_messages import Update
 from ftjobs.model.client_messages import Reply, Request
 from ftjobs.model.config import RunConfig
-from ftjobs.model.errors import UsageError
+from ftjobs.model.errors import FtjobsError
 from ftjobs.network import addresses, rpc
 from ftjobs.runner.agent_hub import AgentHub, Session
 
@@ -60,7 +60,7 @@ class ControlPort:
             reply = await self._handle(_REQUEST.validate_json(body))
         except ValidationError:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a request")
-        except UsageError as error:
+        except FtjobsError as error:
             reply = Reply(error=str(error))
         return reply.model_dump_json().encode()
 

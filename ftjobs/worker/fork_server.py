@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ftjobs.worker import processes, script, services, warm_start
+from ftjobs.worker.code import Code
 from ftjobs.worker.log_pump import LogPump
 
 Message = dict[str, Any]
@@ -35,15 +36,16 @@ def main() -> None:
     for number in _LEFT_TO_THE_AGENT:
         signal.signal(number, signal.SIG_IGN)
     processes.adopt_orphans()
-    sys.path.insert(0, settings["first_path"])
-    warnings = warm_start.preload(settings["preload"])
-    task = _Server(agent, settings["log_limit_bytes"]).serve(warnings)
+    processes.set_title(f"{settings['title']} fork server")
+    preloaded = warm_start.Preloaded(settings["preload"], Code(**settings["code"]))
+    task = _Server(agent, settings["log_limit_bytes"]).serve(preloaded.warnings)
     if task["run"] != "worker":
+        processes.set_title(f"{settings['title']} {task['run']}")
         services.run(task)
     for number in _LEFT_TO_THE_AGENT:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    script.start(task)
+    script.start(task, preloaded)
 
 
 class _Server:

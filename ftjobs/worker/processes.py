@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import signal
 import sys
 from collections.abc import Collection
@@ -19,6 +20,15 @@ def interpreter_command(module: str, function: str) -> list[str]:
     """A command that calls the function. `-m` would let the workspace shadow our imports."""
     code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.{function}()"
     return [sys.executable, "-u", "-c", code]
+
+
+def set_title(title: str) -> None:
+    """For `ps`. It is cut to the length of the original command."""
+    os.environ["SPT_NOENV"] = "1"  # or /proc/PID/environ would be overwritten to make room
+    import setproctitle
+
+    setproctitle.setproctitle(title)
+    del os.environ["SPT_NOENV"]
 
 
 def adopt_orphans() -> None:

@@ -7,6 +7,7 @@ import os
 import runpy
 import signal
 import sys
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -16,19 +17,29 @@ from ftjobs import __version__
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker import processes, warm_start
 from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.code import Code, files_behind
 from ftjobs.worker.hooks import install
 
 _TASK_VARIABLE = "FTJOBS_WORKER_TASK"
 
 
-def start(task: dict[str, Any]) -> NoReturn:
+def start(task: dict[str, Any], preloaded: warm_start.Preloaded) -> NoReturn:
     os.environ.update(task.pop("env"))
+    code = Code(**task["code"])
+    os.chdir(code.cwd)
+    if code.snapshot and (searched := os.environ.get("PYTHONPATH")):
+        entries = searched.split(os.pathsep)
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(code.frozen, entries))
+    link = AgentLink(task["socket"], task["rank"])
+    if task["kind"] != "module":
+        is_on_path = task["kind"] == "program" and os.sep not in task["target"]
+        task["target"] = task["target"] if is_on_path else code.frozen(task["target"])
+        _report_code(task, link, [os.path.abspath(task["target"])])
     if task["kind"] == "program":
         _exec([task["target"], *task["args"]])
-    if not (task["warm"] and warm_start.can_fork_workers()):
+    if not (task["warm"] and preloaded.fits(code)):
         os.environ[_TASK_VARIABLE] = json.dumps(task)
-        _exec(processes.interpreter_command(__name__, "start_cold"))
-    link = AgentLink(task["socket"], task["rank"])
+        _exec([*processes.interpreter_command(__name__, "start_cold"), task["title"]])
     warm_start.refresh_after_fork(link.warn)
     _run(task, link)
 
@@ -37,7 +48,6 @@ def start_cold() -> NoReturn:
     task = json.loads(os.environ.pop(_TASK_VARIABLE))
     if task.get("release") != __version__:
         _replace_the_job()
-    sys.path.insert(0, task["first_path"])
     _run(task, AgentLink(task["socket"], task["rank"]))
 
 
@@ -66,7 +76,14 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
     # faulthandler needs no GIL, so it shows a crash or a deadlock that Python cannot.
     faulthandler.enable()
     faulthandler.register(processes.DUMP_STACKS)
-    install.install_when_imported(link, messages.HookSettings(**task["hooks"]))
+    processes.set_title(task["title"])
+    code = Code(**task["code"])
+    sys.path[:] = code.search_path(sys.path)
+    install.install_when_imported(
+        link,
+        messages.HookSettings(**task["hooks"]),
+        on_manager=lambda: _report_code(task, link, code.loaded_files()),
+    )
     sys.argv = [task["target"], *task["args"]]
     sys.excepthook = _show_only_the_scripts_frames
     # The existing module, because multiprocessing has already aliased it as __mp_main__.
@@ -83,9 +100,15 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
             exec(loader.source_to_code(loader.get_data(path), path), main)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
+            _report_code(task, link, [*files_behind(error), *code.loaded_files()])
             link.send(messages.Failing())
         raise
     sys.exit(0)
+
+
+def _report_code(task: dict[str, Any], link: AgentLink, paths: Iterable[str]) -> None:
+    if task["rank"] == 0 and (files := Code(**task["code"]).digests(paths)):
+        link.send(messages.UsesCode(files))
 
 
 def _show_only_the_scripts_frames(

@@ -7,6 +7,8 @@ import re
 import sys
 from collections.abc import Callable
 
+from ftjobs.worker.code import Code
+
 # Read once, when torch or torchft is imported.
 _IMPORT_TIME_VARIABLES = re.compile(
     r"(OMP|MKL|OPENBLAS)_NUM_THREADS|TORCH_LOGS.*|TORCH_CPP_LOG_LEVEL|TORCH_DISTRIBUTED_DEBUG"
@@ -16,8 +18,26 @@ _IMPORT_TIME_VARIABLES = re.compile(
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
-def preload(modules: list[str]) -> list[str]:
-    """Returns warnings. A module that fails here fails again in the worker, with its traceback."""
+class Preloaded:
+    """Imports modules. One that fails here fails again in the worker, with its traceback."""
+
+    def __init__(self, modules: list[str], code: Code) -> None:
+        unfrozen = list(sys.path)
+        sys.path[:] = searched = code.search_path(unfrozen)
+        self.warnings = _preload(modules)
+        sys.path[:] = [*unfrozen, *(entry for entry in sys.path if entry not in searched)]
+        self._code = code
+        self._own = code.digests(code.loaded_files(), with_snapshot=True)
+
+    def fits(self, code: Code) -> bool:
+        """Whether a fork of this process would run the code that a fresh one would."""
+        if not self._own:
+            return can_fork_workers()
+        now = code.digests(code.loaded_files(), with_snapshot=True)
+        return can_fork_workers() and (code, now) == (self._code, self._own)
+
+
+def _preload(modules: list[str]) -> list[str]:
     warnings = []
     # Otherwise an import that asks whether CUDA is available would start the driver, and no
     # forked child could use it.

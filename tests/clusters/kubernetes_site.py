@@ -203,6 +203,10 @@ class KubernetesSite(Site):
     def trainer(self):
         return _SCRIPTS_IN_PODS / TRAINER.name
 
+    def shared(self, name):
+        self.cluster.require_throw_away()
+        return Path("/mnt/ftjobs", name), self.cluster.claim / name
+
     def refresh(self, run, logs=False):
         if not logs and time.monotonic() - self._refreshed_at < _ONE_LOOK_SECS:
             return

@@ -162,7 +162,6 @@ while manager.current_step() < args.steps:
     weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
     print(f"commit {step} {hashlib.sha256(weights).hexdigest()[:12]} {committed_at:.4f}")
     if args.checkpoint_every and step % args.checkpoint_every == 0:
-        checkpoint.parent.mkdir(exist_ok=True)
         draft = checkpoint.with_suffix(f".{group}")
         torch.save({"state": state_dict(), "manager": manager.state_dict()}, draft)
         draft.replace(checkpoint)

@@ -13,6 +13,7 @@ from ftjobs import api, components
 from ftjobs.cli import ftjobs
 from ftjobs.model.client_messages import Hit, RunStatus
 from ftjobs.model.config import RunConfig
+from ftjobs.model.notifications import Notification
 from ftjobs.report.model import Report
 from ftjobs.simulate.prediction import Prediction
 
@@ -88,6 +89,7 @@ def offered():
         *of_model(Report, "report "),
         *of_model(Prediction, "simulate "),
         *of_model(Hit, "hit "),
+        *of_model(Notification, "notification "),
         *of_python(api, "api", api.__all__),
         *of_python(components, "components", functions),
         *(f"module {name}" for name in ENTRY_POINTS if importlib.util.find_spec(name)),

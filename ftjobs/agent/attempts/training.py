@@ -42,7 +42,7 @@ class TrainingAttempt(Attempt):
     ) -> None:
         assert assignment.attempt is not None
         super().__init__(place, forks, report, assignment.attempt)
-        self._replica_count = assignment.replica_count
+        self._replica_count, self._snapshot = assignment.replica_count, assignment.snapshot
         self._store_address: asyncio.Future[str] = asyncio.Future()
         self._curves = CurveReader(
             LogReader(place.run, place.group, self.number, rank=0),
@@ -87,8 +87,9 @@ class TrainingAttempt(Attempt):
 
     async def start(self) -> None:
         config = self.place.config
-        with contextlib.suppress(OSError):  # a full disk must not stop a restart
-            await asyncio.to_thread(self.logs.mkdir, parents=True, exist_ok=True)
+        for directory in (self.logs, self.place.checkpoints):
+            with contextlib.suppress(OSError):  # a full disk must not stop a restart
+                await asyncio.to_thread(directory.mkdir, parents=True, exist_ok=True)
         relay_url = None
         if self.relay:
             relay_url = await self.relay.start()
@@ -98,6 +99,8 @@ class TrainingAttempt(Attempt):
         else:
             store_address = await self._store_address
         timer_env = await self._start_timers()
+        command = self.place.command(self._replica_count)
+        code = self.place.code(self._snapshot)
         for rank in self.place.ranks:
             env = self.place.rank_env(
                 rank, self.number, self._replica_count, store_address, relay_url
@@ -105,11 +108,12 @@ class TrainingAttempt(Attempt):
             task = {
                 "run": "worker",
                 "release": __version__,
-                **asdict(self.place.command(self._replica_count)),
+                **asdict(command),
                 "rank": rank,
                 "env": env | timer_env,
                 "socket": self.links.address,
-                "first_path": self.place.first_path,
+                "code": asdict(code),
+                "title": f"{self.place.title} rank {rank}: {os.path.basename(command.target)}",
                 "warm": self.place.starts_warm,
                 "hooks": asdict(self.place.hook_settings()),
             }
@@ -167,6 +171,8 @@ class TrainingAttempt(Attempt):
             case messages.LoadedCheckpoint() if rank == 0:
                 name = self.place.redact(message.name)
                 self.report(events.CheckpointLoaded(**self.whose, name=name))
+            case messages.UsesCode():
+                self.report(events.CodeSeen(**self.whose, files=message.files))
             case messages.Fetched():
                 self.report(events.StateFetched(**self.whose, rank=rank, **vars(message)))
             case messages.Fingerprinted():

@@ -8,6 +8,7 @@ from ftjobs.control.policy import (
     failures,
     guest_lighthouse,
     launching,
+    restarts,
     rollback,
     time_limits,
 )
@@ -24,7 +25,9 @@ _CHECKLIST = (
     ending.wind_down,
 )
 _WHILE_TRAINING = (
+    restarts.take_turns,
     budget.abandon_spent_groups,
+    launching.keep_the_state,
     budget.fail_hopeless_run,
     bad_gradients.find_the_cause,
     failed_rounds.stop_groups_that_cannot_join,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
+from ftjobs.model.config import Recovery
 
 _MAX_BACKOFF_SECS = 60
 # The run cannot go on without a lighthouse, so a strict budget for the groups does not bind it.
@@ -31,7 +32,7 @@ def abandon_spent_groups(state: RunState, now: float) -> Iterator[ev.Event]:
                 message = f"the scheduler refused {ev.group_label(group.number)}: {group.rejection}"
                 yield ev.RunEnding(outcome="failed", message=message)
                 return
-            if spent := _spent_budget(state, group):
+            if spent := spent_budget(state.plan.recovery, group):
                 last = group.setback.detail or group.setback.cause
                 yield ev.GroupAbandoned(group=group.number, reason=f"{last}, and {spent}")
 
@@ -52,8 +53,7 @@ def fail_hopeless_run(state: RunState, now: float) -> Iterator[ev.Event]:
     yield ev.RunEnding(outcome="failed", message=message, log_tail=culprit.log_tail)
 
 
-def _spent_budget(state: RunState, group: Group) -> str | None:
-    recovery = state.plan.recovery
+def spent_budget(recovery: Recovery, group: Group) -> str | None:
     if recovery.max_restarts is not None and group.failure_number > recovery.max_restarts:
         return f"max_restarts ({recovery.max_restarts}) is used up"
     allowed = recovery.max_restarts_without_progress

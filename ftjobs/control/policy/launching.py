@@ -21,9 +21,21 @@ def request(state: RunState, group: Group, now: float) -> ev.LaunchRequested:
     )
 
 
+def keep_the_state(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Takes a shrinking back if the groups that were to stay are given up before they heal."""
+    if len(state.groups) - (ev.LIGHTHOUSE in state.groups) == state.replica_count:
+        return
+    leaving = [group.number for group in state.holders() if group.number >= state.replica_count]
+    if leaving and len(state.trainers()) < state.plan.min_replicas:
+        reason = "too few of the groups that were to stay can take over the state"
+        yield ev.Scaled(replica_count=max(leaving) + 1, reason=reason)
+
+
 def retire_unwanted_groups(state: RunState, now: float) -> Iterator[ev.Event]:
     unwanted = [g for g in state.groups.values() if not state.is_wanted(g) and g.launch]
-    state_is_safe = bool(unwanted) and any(group.holds_state for group in state.trainers())
+    if not unwanted:
+        return
+    state_is_safe = sum(group.holds_state for group in state.trainers()) >= state.plan.min_replicas
     for group in unwanted:
         if group.launch and (state_is_safe or not group.holds_state):
             yield retire(group.launch, "abandoned" if group.abandoned else "scaled-down")
@@ -74,8 +86,12 @@ def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch is None or (hold_groups and group.number != ev.LIGHTHOUSE):
             continue
         if state.is_ready(launch) and state.is_wanted(group) and may_restart(state, group, now):
-            number = group.attempt_count
-            yield ev.AttemptStarted(group=group.number, launch=launch.number, attempt=number)
+            yield ev.AttemptStarted(
+                group=group.number,
+                launch=launch.number,
+                attempt=group.attempt_count,
+                snapshot=state.snapshot_of(group) or None,
+            )
 
 
 def _latest_step_is_unknown(state: RunState, now: float) -> bool:
@@ -99,5 +115,17 @@ def gather_groups(state: RunState, now: float) -> Iterator[ev.Event]:
         and not (group.attempt and group.attempt.has_asked)
         for group in state.trainers()
     )
-    if not awaited or now - state.first_offer_at > state.plan.join_timeout_secs:
+    if awaited and now - state.first_offer_at <= state.plan.join_timeout_secs:
+        return
+    attempts = (group.attempt for group in state.trainers())
+    offers = [a.offer for a in attempts if a and a.running and a.offer is not None]
+    if not state.plan.continues:
         yield ev.GroupsGathered()
+    elif any(offers):
+        yield ev.GroupsGathered(step=max(offers))
+    elif offers and not awaited:
+        message = (
+            f"it was to continue {state.plan.continues}, but the script came back at step 0; it "
+            "must load a checkpoint with `manager.state_dict()` in it"
+        )
+        yield ev.RunEnding(outcome="failed", message=message)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ftjobs.control.policy.budget import may_restart
 from ftjobs.control.policy.failures import retire
 from ftjobs.control.policy.launching import request
-from ftjobs.control.state import Group, Launch, RunState
+from ftjobs.control.state import Launch, RunState
 from ftjobs.model import events as ev
 
 _DETAIL = "its time limit is near"
@@ -23,7 +23,7 @@ def hand_over(state: RunState, now: float) -> Iterator[ev.Event]:
             yield retire(current, "requeued", "a later launch has taken its place")
             return
         at_stake = group.holds_state and group.has_attempt_in(current)
-        if not at_stake or (_can_spare(state, group) and not _one_is_moving(state)):
+        if not at_stake or (state.can_spare(group) and not _one_is_moving(state)):
             yield retire(current, "time-limit", _DETAIL)
             return
 
@@ -34,7 +34,7 @@ def replace_jobs(state: RunState, now: float) -> Iterator[ev.Event]:
     for launch, turn_at in _turns(state):
         group = state.groups[launch.group]
         if group.number != ev.LIGHTHOUSE and (
-            now >= _deadline(state, launch) or (now >= turn_at and _can_spare(state, group))
+            now >= _deadline(state, launch) or (now >= turn_at and state.can_spare(group))
         ):
             yield retire(launch, "time-limit", _DETAIL)
             return
@@ -63,12 +63,6 @@ def _turns(state: RunState) -> list[tuple[Launch, float]]:
         turn_at = min(_deadline(state, launch), turn_at - spacing)
         turns.append((launch, turn_at))
     return turns[::-1]
-
-
-def _can_spare(state: RunState, group: Group) -> bool:
-    others = [each for each in state.trainers() if each is not group]
-    holding = sum(each.holds_state for each in others)
-    return holding > 0 and holding >= min(state.plan.min_replicas, len(others))
 
 
 def _one_has_no_job(state: RunState) -> bool:

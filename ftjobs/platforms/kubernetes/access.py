@@ -31,6 +31,7 @@ from ftjobs.platforms.kubernetes.reader import reader_channel
 # Markers in the mirror. With them, an ended run needs the cluster no more.
 _HAS_ALL_LOGS = ".has-all-logs"
 _CLEANED_UP = ".cleaned-up"
+_NO_CHECKPOINTS = ".no-checkpoints"
 # With no runner little can change, so a command that polls does not start a reader every time.
 _REREAD_SECS = 30
 
@@ -93,6 +94,25 @@ class KubernetesAccess(Access):
             return self._last_break
         return "the runner's pod is starting"
 
+    def may_have_checkpoints(self) -> bool:
+        """As of the run's end, so that asking needs no pod."""
+        return self._has_had_runner() and not (self.run.path / _NO_CHECKPOINTS).exists()
+
+    def install_snapshot(self, number: int) -> None:
+        with self._talking:
+            archive = self.run.snapshot_archive(number).read_bytes()
+            self._runner_channel().send_snapshot(number, archive)
+
+    def remove(self, checkpoints: bool) -> bool:
+        self.clean_up()
+        kept = False
+        if self._has_had_runner() or self.run.snapshot_archive(0).exists():
+            with reader_channel(self._backend) as channel:
+                chore = Question(remove="all" if checkpoints else "all but checkpoints")
+                kept = bool(channel.order(chore).has_checkpoints)
+        self.run.remove(checkpoints=True)
+        return kept
+
     def stop_without_runner(self, run_runner_here: Callable[[Backend], None]) -> None:
         """No runner can run on this machine, so this deletes the objects and ends the history."""
         teardown.delete_run(self._cluster, self.run.run_id)
@@ -150,6 +170,8 @@ class KubernetesAccess(Access):
             for change in answer.changes:
                 mirroring.apply(self.run.path, change)
             more = answer.more
+            if answer.has_checkpoints is False:
+                (self.run.path / _NO_CHECKPOINTS).touch()
         # The history is read first, so logs that came after its end are whole.
         if ALL_LOGS in patterns and has_ended(self.run):
             (self.run.path / _HAS_ALL_LOGS).touch()
@@ -185,6 +207,9 @@ def start_in_cluster(run: RunDir) -> None:
     backend = KubernetesBackend(run, run.config())
     _mark_as_mirror(run, backend.config)
     try:
+        if backend.config.snapshot:
+            with reader_channel(backend) as channel:
+                channel.send_snapshot(0, run.snapshot_archive(0).read_bytes())
         backend.launch_runner()
     except (FtjobsError, KeyboardInterrupt):
         # If even this fails, the mirror stays, and `stop` can try again.

@@ -1,13 +1,19 @@
 """Runs in a pod, under `exec`, and answers a client's requests, one line of JSON each."""
 
+import base64
 import select
+import socket
 import sys
+from typing import Literal
 
 from pydantic import BaseModel
 
-from ftjobs.history.run_dir import RunDir
+from ftjobs.history import snapshots
+from ftjobs.history.run_dir import RunDir, has_ended, has_files
 from ftjobs.model.client_messages import Reply, Request
-from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.model.config import Notify
+from ftjobs.model.errors import FtjobsError, UnreachableError, UsageError
+from ftjobs.network.notifications import deliver_test
 from ftjobs.network.rpc import call_runner
 from ftjobs.platforms.kubernetes import layout, mirroring
 
@@ -15,8 +21,15 @@ from ftjobs.platforms.kubernetes import layout, mirroring
 _IDLE_SECS = 300
 
 
+class SnapshotPart(BaseModel):
+    number: int
+    offset: int
+    base64: str
+    is_last: bool
+
+
 class Question(BaseModel):
-    """A request for the runner, or else for the files that match `patterns`."""
+    """A request for the runner, a chore, or else a request for the files that match `patterns`."""
 
     request: Request | None = None
     timeout_secs: float = 0
@@ -24,6 +37,10 @@ class Question(BaseModel):
     have: dict[str, mirroring.Mark] = {}
     # Records that end the history of a run with no runner, and the size that they follow.
     last_records: tuple[int, str] | None = None
+    # The chores
+    snapshot: SnapshotPart | None = None
+    remove: Literal["all", "all but checkpoints"] | None = None
+    test: Notify | None = None
 
 
 class Answer(BaseModel):
@@ -31,15 +48,43 @@ class Answer(BaseModel):
     unreachable: str | None = None
     changes: list[mirroring.Change] = []
     more: bool = False
+    has_checkpoints: bool | None = None
+    # An image of release 0.1 ignores a chore, and so does not set this.
+    done: bool = False
+    error: str | None = None
 
 
 def answer(run: RunDir, question: Question) -> Answer:
     if question.request:
         return _from_runner(run, question.request, question.timeout_secs)
+    if question.snapshot or question.remove or question.test:
+        try:
+            return _do_chore(run, question)
+        except FtjobsError as error:
+            return Answer(error=str(error))
     if question.last_records and run.history.exists():
         _end_history(run, *question.last_records)
     changes, more = mirroring.changes(run.path, question.patterns, question.have)
-    return Answer(changes=changes, more=more)
+    ended = run.history.exists() and has_ended(run)
+    found = has_files(run.checkpoints_for(run.header())) if ended else None
+    return Answer(changes=changes, more=more, has_checkpoints=found)
+
+
+def _do_chore(run: RunDir, question: Question) -> Answer:
+    if question.test:
+        return Answer(done=True, error=deliver_test(question.test, socket.gethostname(), None))
+    if part := question.snapshot:
+        archive = run.snapshot_archive(part.number)
+        with run.writing():
+            archive.parent.mkdir(parents=True, exist_ok=True)
+            with archive.open("ab" if part.offset else "wb") as file:
+                file.write(base64.b64decode(part.base64))
+        if part.is_last:
+            snapshots.unpack(run, part.number)
+            archive.unlink()
+        return Answer(done=True)
+    kept = run.path.exists() and run.remove(checkpoints=question.remove == "all")
+    return Answer(done=True, has_checkpoints=kept)
 
 
 def _from_runner(run: RunDir, request: Request, timeout_secs: float) -> Answer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import math
 import threading
@@ -16,6 +17,8 @@ from ftjobs.platforms.kubernetes.cluster import Cluster, RefusedError
 
 _OPEN_SECS = 10
 _ANSWER_SECS = 20
+_CHORE_SECS = 500
+_PART_BYTES = 1 << 20
 _NOT_ALLOWED = (401, 403)
 
 
@@ -67,6 +70,22 @@ class Channel:
             if isinstance(error, Exception):  # websocket-client's errors have no common base
                 raise self._broken(error) from None
             raise
+
+    def order(self, chore: bridge.Question) -> bridge.Answer:
+        answer = self.ask(chore.model_copy(update={"timeout_secs": _CHORE_SECS}))
+        if answer.error or not answer.done:
+            raise FtjobsError(answer.error or "the image has an older ftjobs, which cannot do that")
+        return answer
+
+    def send_snapshot(self, number: int, archive: bytes) -> None:
+        for offset in range(0, len(archive), _PART_BYTES):
+            part = bridge.SnapshotPart(
+                number=number,
+                offset=offset,
+                base64=base64.b64encode(archive[offset : offset + _PART_BYTES]).decode(),
+                is_last=offset + _PART_BYTES >= len(archive),
+            )
+            self.order(bridge.Question(snapshot=part))
 
     def close(self) -> None:
         with contextlib.suppress(Exception):

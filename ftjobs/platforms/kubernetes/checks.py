@@ -14,7 +14,9 @@ from ftjobs.model.errors import FtjobsError
 from ftjobs.model.findings import Finding
 from ftjobs.platforms.kubernetes import layout, manifests, probe_pod, states, teardown
 from ftjobs.platforms.kubernetes.backend import KubernetesBackend
+from ftjobs.platforms.kubernetes.bridge import Question
 from ftjobs.platforms.kubernetes.cluster import Cluster, Object, api_group, plural
+from ftjobs.platforms.kubernetes.reader import reader_channel
 
 # A user can grant the runner only the rights that they have, so these include the runner's.
 CLIENT_VERBS = {
@@ -69,12 +71,23 @@ def check_cluster(settle: Callable[[], RunConfig], wait_secs: float) -> Iterator
     for key, subject in _PROBES.items():
         if problems := [report[key] for report in reports if key in report]:
             yield Finding(subject, next(filter(None, problems), None))
+    if config.notify.has_receivers:
+        yield Finding("a pod can send a test notification", _send_test(backend))
 
 
 def client_rules() -> list[tuple[str, str, list[str]]]:
     """The API group, the resource, and the verbs."""
     rules = [(api_group(kind), plural(kind), verbs) for kind, verbs in CLIENT_VERBS.items()]
     return rules + [("", f"pods/{part}", verbs) for part, verbs in POD_SUBRESOURCE_VERBS.items()]
+
+
+def _send_test(backend: KubernetesBackend) -> str | None:
+    try:
+        with reader_channel(backend) as channel:
+            channel.order(Question(test=backend.config.notify))
+    except FtjobsError as error:
+        return f"{error}\nthe image needs Apprise for URLs, and pods need a way out"
+    return None
 
 
 def _require_rights(cluster: Cluster) -> None:
@@ -137,6 +150,8 @@ def _probe_job(run_id: str, config: RunConfig, wait_secs: float) -> Object:
     """Placed like a group's pods, with one GPU each at most."""
     gpus = min(1, config.resources.gpu or 0)
     arguments = [probe_pod.__name__, run_id, specs.macros.replica_id, str(gpus)]
+    if config.snapshot:  # `setup` may need the code, which only a run ships
+        config = config.model_copy(update={"setup": []})
     app = apps.python_app(run_id, config, apps.GROUP_ROLE, arguments)
     app.roles[0].num_replicas = 2
     app.roles[0].resource.gpu = gpus

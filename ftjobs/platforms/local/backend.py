@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Collection
@@ -87,6 +88,10 @@ class LocalBackend(LocalScheduler, Backend):
                 _send(job, signal.SIGTERM)
                 _send(job, signal.SIGCONT)
 
+    def dead_node(self, job: Job) -> str | None:
+        children = self._jobs[job.name].children
+        return socket.gethostname() if any(child.poll() for child in children) else None
+
     def preview(self, app: specs.AppDef) -> str:
         request = self._torchx().dryrun(app, self.backend).request
         replicas = [replica for role in request.role_params.values() for replica in role]
@@ -126,6 +131,9 @@ class LocalBackend(LocalScheduler, Backend):
         known = set(self._jobs)
         for process in psutil.process_iter(["cmdline"]):
             argv = process.info["cmdline"] or []
+            if directory not in argv[3:]:
+                continue
+            argv = argv[argv.index(directory, 3) - 3 :]  # `setup` or a wrapper may come first
             numbers = re.fullmatch(r"--group=(-?\d+) --launch=(\d+)", " ".join(argv[4:6]))
             if argv[1:4] == ["-m", "ftjobs.agent", directory] and numbers:
                 name = apps.job_name(run_id, int(numbers[1]), int(numbers[2]))
@@ -148,8 +156,12 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def _send(job: _LocalJob, number: signal.Signals) -> None:
     for process in job.processes:
-        with contextlib.suppress(psutil.NoSuchProcess):  # also raised if the pid was reused
-            process.send_signal(number)
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            # Its own group has what `setup` or a wrapper has started. A reused pid is not running.
+            if process.is_running() and os.getpgid(process.pid) == process.pid:
+                os.killpg(process.pid, number)
+            else:
+                process.send_signal(number)
 
 
 BACKEND = LocalBackend

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import glob
 import os
 import re
 import subprocess
 from collections.abc import Collection
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse
 
+from ftjobs.jobs import apps
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.platforms.backend import Forecast, Job, NamedJobsBackend
@@ -22,6 +26,7 @@ from ftjobs.platforms.slurm.sbatch import (
     asks_for_gpus,
     batch_request,
     cluster_flags,
+    output_patterns,
     user_options,
 )
 
@@ -37,6 +42,7 @@ _FOR_NOW = re.compile(
     r"inactive or drain|not available \(down|nodes are busy|MaxSubmit|GrpSubmit", re.IGNORECASE
 )
 _FORECAST = re.compile(r"to start at (\d{4}-\d\d-\d\dT[\d:]{8}) .*on nodes (\S+)")
+_TASK_FAILED = re.compile(r"srun: error: ([\w.-]+): task \d+: ")
 # Inherited from a job that submits, these would describe the wrong allocation.
 _JOB_VARIABLES = re.compile(
     r"(?!SLURM_CONF|SLURM_JWT)(SLURM_|SLURMD_|SRUN_|SQUEUE_|SCANCEL_).*"
@@ -55,6 +61,11 @@ class SlurmBackend(NamedJobsBackend):
         return specs.AppDryRunInfo(batch_request(app, self.run, self.config), str)
 
     def schedule(self, dryrun_info: specs.AppDryRunInfo[BatchRequest, Any]) -> str:
+        for pattern in output_patterns(dryrun_info.request.options):
+            # Slurm makes no directory, and a job that cannot open its output dies without a word.
+            if "%" not in (directory := os.path.dirname(pattern)):
+                with contextlib.suppress(OSError):
+                    os.makedirs(directory, exist_ok=True)
         output = _sbatch(dryrun_info.request, "--parsable")
         if match := re.search(r"^(\d+)(;\S+)?$", output, re.MULTILINE):
             return match[1]
@@ -89,9 +100,34 @@ class SlurmBackend(NamedJobsBackend):
     def cancel_all(self, job_ids: Collection[str]) -> None:
         _run(["scancel", "--quiet", *cluster_flags(self.config), *job_ids])
 
+    def logs_of(self, name: str, job_id: str | None) -> list[Path]:
+        known = {"%": "%", "x": name, "j": job_id, "A": job_id}
+
+        def fill(code: re.Match[str]) -> str:
+            return ("*" if code[1] else "") + (known.get(code[2]) or "*")
+
+        found = (glob.glob(re.sub(r"%(\d*)(.)", fill, glob.escape(p))) for p in self._outputs(name))
+        return [Path(max(paths, key=os.path.getmtime)) for paths in found if paths]
+
+    def dead_node(self, job: Job) -> str | None:
+        """srun says so, but only a log that no other job shares tells which job it means."""
+        patterns = self._outputs(job.name)
+        if not all(job.name in each or re.search(r"%\d*[jAx]", each) for each in patterns):
+            return None
+        found = filter(None, map(_TASK_FAILED.match, self.log_tail(job.name, job.job_id)))
+        return next((match[1] for match in found), None)
+
     def own_job(self) -> tuple[str, str] | None:
         job_id = os.environ.get("SLURM_JOB_ID")
         return (os.environ["SLURM_JOB_NAME"], job_id) if job_id else None
+
+    def _outputs(self, name: str) -> list[str]:
+        launch = apps.launch_named(self.run.run_id, name)
+        if name == apps.runner_job_name(self.run.run_id):
+            app = apps.runner_app(self.run, self.config)
+        else:
+            app = apps.agent_app(name, self.config, launch[0] if launch else 0, [])
+        return output_patterns(batch_request(app, self.run, self.config).options)
 
     def _squeue(self, *options: str) -> str:
         everything = ["--me", "--all", "--noheader", "--states=all", f"--Format={squeue.FORMAT}"]

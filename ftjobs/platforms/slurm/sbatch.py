@@ -88,7 +88,19 @@ def batch_request(app: specs.AppDef, run: RunDir, config: RunConfig) -> BatchReq
         srun = {"cpus-per-task": options["cpus-per-task"]} | srun
     elif role.name == apps.GROUP_ROLE:  # or the one task may be bound to one of the step's CPUs
         srun = {"cpu-bind": "none"} | srun
-    return BatchRequest(_flags(fixed | defaults | options), _script(app, _flags(srun)))
+    return BatchRequest(
+        _flags(fixed | defaults | options), _script(app, _flags(srun), apps.shell(config))
+    )
+
+
+def output_patterns(options: list[str]) -> list[str]:
+    """The files that a request's output and errors go to, with Slurm's % codes still in them."""
+    given = dict(option.partition("=")[::2] for option in options)
+    return [
+        os.path.join(given["--chdir"], given[key])
+        for key in ("--output", "--error")
+        if key in given
+    ]
 
 
 def _resources(
@@ -127,15 +139,15 @@ def _flags(options: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _script(app: specs.AppDef, srun_flags: list[str]) -> str:
+def _script(app: specs.AppDef, srun_flags: list[str], shell: str) -> str:
     (role,) = app.roles
     macros = specs.macros.Values(
         img_root="", app_id=app.name, replica_id=_NODE_NUMBER, rank0_env=""
     )
     command = shlex.join([role.entrypoint, *map(macros.substitute, role.args)])
     if role.name == apps.RUNNER_ROLE:
-        return f"#!/bin/sh\nexec {command}\n"
+        return f"#!/bin/{shell}\nexec {command}\n"
     per_node = "exec " + command.replace(_NODE_NUMBER, "'\"$SLURM_NODEID\"'")
     # srun would otherwise end the other nodes' agents, which have a report to make first.
-    srun = ["srun", "--kill-on-bad-exit=0", "--wait=0", *srun_flags, "sh", "-c", per_node]
-    return f"#!/bin/sh\nexec {shlex.join(srun)}\n"
+    srun = ["srun", "--kill-on-bad-exit=0", "--wait=0", *srun_flags, shell, "-c", per_node]
+    return f"#!/bin/{shell}\nexec {shlex.join(srun)}\n"

@@ -26,8 +26,10 @@ from ftjobs.worker.hooks.stopwatch import Stopwatch
 from ftjobs.worker.hooks.transfers import Transfers
 
 
-def install_when_imported(link: AgentLink, settings: messages.HookSettings) -> None:
-    hooks = _Hooks(link, settings)
+def install_when_imported(
+    link: AgentLink, settings: messages.HookSettings, on_manager: Callable[[], None]
+) -> None:
+    hooks = _Hooks(link, settings, on_manager)
     if "torchft" in sys.modules:
         hooks.install()
     else:
@@ -36,8 +38,11 @@ def install_when_imported(link: AgentLink, settings: messages.HookSettings) -> N
 
 
 class _Hooks:
-    def __init__(self, link: AgentLink, settings: messages.HookSettings) -> None:
+    def __init__(
+        self, link: AgentLink, settings: messages.HookSettings, on_manager: Callable[[], None]
+    ) -> None:
         self._link = link
+        self._on_manager = on_manager
         self._settings = settings
         self._nccl_settings = nccl.current_settings()  # before the script can change them
         self._activity, self._stopwatch = progress.Activity(), Stopwatch()
@@ -63,6 +68,7 @@ class _Hooks:
     ) -> None:
         if self._settings.host:
             kwargs["hostname"] = self._settings.host
+        self._on_manager()
         init(manager, *args, **kwargs)
         names = []
         for name, attach in self._wanted().items():

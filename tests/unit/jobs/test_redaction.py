@@ -1,6 +1,6 @@
 import pytest
 
-from ftjobs.agent.redaction import redact
+from ftjobs.jobs.redaction import redact
 
 GIVEN = {"HF_TOKEN": "hf_abc123", "DATA": "/data/corpus", "PROJECT": "my-project", "DEBUG": "1"}
 INHERITED = {"WANDB_API_KEY": "0123456789", "HOME": "/home/trainer", "LANG": "en_US.UTF-8"}

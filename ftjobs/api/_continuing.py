@@ -1,0 +1,78 @@
+"""What a new run takes over from one that has ended."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from ftjobs import platforms
+from ftjobs.control.state import RunState
+from ftjobs.history.run_dir import RunDir, all_runs, has_ended, has_files, headers
+from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import FtjobsError, UsageError
+
+# With other values for these, the old snapshot may lack what is to be run.
+_CHOOSE_THE_CODE = ("workspace_dir", "script", "module", "snapshot")
+
+
+def settings_of(run: RunDir, state: RunState) -> dict[str, Any]:
+    """As they were at its end, with its own checkpoints named."""
+    if not state.ended:
+        advice = "`ftjobs resume` gives it a runner, and `ftjobs stop` ends it"
+        raise UsageError(f"{run.run_id} has not ended; {advice}")
+    config = run.config().with_changes({"recovery": state.changed_recovery})
+    at_the_end = {
+        "replica_count": state.replica_count,
+        "checkpoint_dir": str(platforms.checkpoints_of(run)),
+    }
+    return config.model_dump() | at_the_end
+
+
+def require_checkpoints(run: RunDir, config: RunConfig) -> None:
+    """Where this machine cannot tell, the runner still refuses to train from step 0."""
+    directory = run.checkpoints_for(config)
+    if directory == platforms.checkpoints_of(run):
+        found = platforms.of_run(run).access(run).may_have_checkpoints()
+        found |= config.runs_in_container and not (config.platform.remote or directory.exists())
+    else:
+        found = config.runs_in_container or has_files(directory)
+    if not found:
+        raise UsageError(
+            f"{run.run_id} has no checkpoint in {directory}, so it would start from step 0; if its "
+            "script keeps them elsewhere, say where with --set checkpoint_dir=DIR"
+        )
+
+
+def code_of(run: RunDir, state: RunState, config: RunConfig) -> bytes | None:
+    before = run.config()
+    if not config.snapshot or any(
+        getattr(before, k) != getattr(config, k) for k in _CHOOSE_THE_CODE
+    ):
+        return None
+    try:
+        return run.snapshot_archive(state.snapshot).read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename}: {error.strerror}; --new-code takes the workspace's code"
+        ) from None
+
+
+def note_on_code(code: bytes, config: RunConfig) -> str:
+    from ftjobs.jobs import preflight
+
+    with contextlib.suppress(FtjobsError):
+        if preflight.pack_code(config) == code:
+            return ""
+    return "it runs the earlier run's snapshot, from which the workspace differs; see --new-code"
+
+
+def note_on_earlier_run(name: str | None, checkpoints: Path) -> str:
+    """For someone who runs the same command the next day, and expects it to go on."""
+    for run, header in reversed(list(headers(all_runs()))):
+        if header.name == name and has_ended(run) and platforms.checkpoints_of(run) != checkpoints:
+            with contextlib.suppress(FtjobsError):
+                if platforms.of_run(run).access(run).may_have_checkpoints():
+                    return (
+                        f"this run starts afresh, although {run.run_id} has left checkpoints; "
+                        f"`ftjobs continue {run.run_id}` goes on from them"
+                    )
+    return ""

@@ -1,0 +1,59 @@
+"""`ftjobs restart`: one group at a time, and each trains again before the next goes."""
+
+from collections.abc import Iterator
+
+from ftjobs.control.state import Attempt, Group, Restart, RunState
+from ftjobs.model import events as ev
+from ftjobs.model.causes import CAUSES
+from ftjobs.model.noise import explained
+
+# A healing group's first commit uses little of its own code, so it proves nothing.
+_PROVING_STEPS = 2
+
+
+def take_turns(state: RunState, now: float) -> Iterator[ev.Event]:
+    restart = state.restart
+    if restart is None or restart.is_over:
+        return
+    group = state.groups[restart.groups_left[0]]
+    attempt, patience = group.attempt, state.plan.recovery.startup_timeout_secs
+    is_overdue = now - restart.since > patience
+    if group.number >= state.replica_count:
+        yield ev.TurnEnded(group=group.number)
+    elif restart.first_attempt is None:
+        if not is_at_stake(state, group) or state.can_spare(group):
+            yield ev.TurnBegan(group=group.number)
+        elif is_overdue:
+            yield _failure(restart, f"too few other groups held the state for {patience:g} s")
+    elif attempt and attempt.number < restart.first_attempt and attempt.running:
+        yield ev.AttemptStopping(group=group.number, attempt=attempt.number, cause="restarted")
+    elif attempt and attempt.number >= restart.first_attempt and _has_proved_itself(state, attempt):
+        yield ev.TurnEnded(group=group.number)
+    elif why := _why_it_failed(group, restart.first_attempt):
+        yield _failure(restart, why)
+    elif is_overdue and not (group.launch and state.is_ready(group.launch)):
+        yield _failure(restart, f"it got no job within {patience:g} s")
+
+
+def is_at_stake(state: RunState, group: Group) -> bool:
+    """Whether stopping it could lose steps. With no holder, any group may have the best offer."""
+    is_running = group.attempt is not None and group.attempt.running
+    return is_running and state.step > 0 and (group.holds_state or not state.holders())
+
+
+def _has_proved_itself(state: RunState, attempt: Attempt) -> bool:
+    trains = attempt.running and attempt.committed and attempt.holds
+    return trains and state.step >= attempt.first_step + _PROVING_STEPS
+
+
+def _why_it_failed(group: Group, first_attempt: int) -> str | None:
+    """Trouble of the cluster's own making only delays the turn."""
+    attempt = group.attempt
+    stop = attempt.stopping if attempt and attempt.number >= first_attempt else None
+    if stop and CAUSES[stop.cause].blame == "script":
+        return explained(stop.detail, group.log_tail if stop.cause == "crashed" else "")
+    return group.abandoned
+
+
+def _failure(restart: Restart, why: str) -> ev.TurnEnded:
+    return ev.TurnEnded(group=restart.groups_left[0], error=why)

@@ -1,0 +1,68 @@
+"""Tells a script's own output from what torchft prints about failures that it survives."""
+
+import re
+from collections.abc import Iterable
+
+from ftjobs.model.terminal import printable
+
+_NOISE = re.compile(
+    # A manager's records begin with its id, rank and step, whatever the logging format.
+    r"\[\S+/\d+ - step \d+\] "
+    r"|\btorchft(\.\w+|::\w+)+\b[]:]? "
+    r"|(WARNING|ERROR):torchft\."
+    r'|"GET /checkpoint/\d+'
+    r"|\[[WE]\d{3,4} [\d:.]+ (socket|TCPStore\w*|ProcessGroup\w+|reducer)\.cpp:\d+\]"
+    r"|/(torchft/\S+|torch/distributed/_serialization)\.py:\d+: \w*Warning: "
+)
+_TRACEBACK = "Traceback (most recent call last):"
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_INJECTOR = "ftjobs/worker/hooks/faults.py"
+_FATAL = "Fatal Python error"
+_LAST_LINES = 3
+
+
+class NoiseFilter:
+    """Give it one log's lines in order. A record takes the traceback that follows it along."""
+
+    def __init__(self) -> None:
+        self._in_noise = self._in_traceback = self._may_trace = False
+
+    def keep(self, lines: Iterable[str]) -> list[str]:
+        """It also drops a traceback that shows an injected fault, if `lines` has all of it."""
+        kept: list[str] = []
+        for line in lines:
+            was_in_traceback = self._in_traceback
+            if self._is_noise(line):
+                continue
+            kept.append(line)
+            if was_in_traceback and not self._in_traceback:
+                start = max((i for i, each in enumerate(kept) if each == _TRACEBACK), default=0)
+                frames = [each for each in kept[start:] if each.startswith("  File ")]
+                if frames and _INJECTOR in frames[-1]:
+                    del kept[start:]
+        return kept
+
+    def _is_noise(self, line: str) -> bool:
+        if line.startswith((" ", "frame #", "Exception raised from ", *_CHAINED)) or not line:
+            self._may_trace |= self._in_noise and line.startswith(_CHAINED)
+        elif line == _TRACEBACK:
+            self._in_noise, self._in_traceback, self._may_trace = self._may_trace, True, False
+        elif self._in_traceback:  # the exception, which is a traceback's last line
+            self._in_traceback = False
+        else:
+            self._in_noise = bool(_NOISE.search(line))
+            self._may_trace = self._in_noise and bool(re.search("(?i)exception|error", line))
+        return self._in_noise
+
+
+def last_error(log_tail: str, or_last_words: bool = True) -> list[str]:
+    """The lines of the script's last traceback."""
+    lines = NoiseFilter().keep(printable(log_tail).splitlines())
+    if starts := [i for i, line in enumerate(lines) if _TRACEBACK in line or _FATAL in line]:
+        return lines[starts[-1] :]
+    return lines[-_LAST_LINES:] if or_last_words else []
+
+
+def explained(failure: str, log_tail: str) -> str:
+    """A script that was killed had no last words, but one that chose to exit may have said why."""
+    return "\n    ".join([failure, *last_error(log_tail, "exited with code" in failure)])
