@@ -70,9 +70,8 @@ def _checks_of_one_node(config: RunConfig) -> Iterator[Finding]:
     if config.setup:
         yield from check_software(config.model_copy(update={"python": None}))
     # A detached runner sends from a compute node, and those often have no way out.
-    if config.notify.has_receivers and not (
-        config.platform.one_machine or config.runs_in_container
-    ):
+    is_like_the_runner = not (config.runs_in_container or config.python)
+    if config.notify.has_receivers and is_like_the_runner and not config.platform.one_machine:
         problem = deliver_test(config.notify, socket.gethostname(), config.workspace_dir)
         yield Finding("a compute node can send a test notification, as --detach needs", problem)
 

@@ -26,6 +26,9 @@ from tests.unit.jobs.test_torchtitan import checkout
         (["--process-group=nccl", "--env=CUDA_VISIBLE_DEVICES="], "nccl needs a GPU"),
         (["--enable-semi-sync=False", "--semi-sync-method=diloco"], "enable_semi_sync is off"),
         (["--set=network.interface=nope0"], "has no interface nope0"),
+        (["--set=notify.urls=[nope://hunter2]"], "notify.urls.0: Apprise does not understand"),
+        (["--set=checkpoint_dir=/dev/null/x"], "checkpoint_dir: cannot create /dev/null/x"),
+        ([__file__, "--set=snapshot=true"], "so it would not be frozen"),
     ],
 )
 def test_a_bad_request_exits_2_before_anything_starts(local, arguments, message):
@@ -112,6 +115,23 @@ def test_simulate_learns_from_a_run_or_from_given_phases(with_stored_run):
     assert "expected NAME=SECS" in with_stored_run.cli(*common, "--phase=nap=1", code=2).stderr
 
 
-def test_an_ended_run_cannot_be_punished_scaled_or_resumed(with_stored_run):
-    for command in (["punish", "kill_one"], ["scale", "--replica-count=2"], ["resume"]):
+def test_an_ended_run_cannot_be_punished_changed_or_resumed(with_stored_run):
+    for command in (
+        ["punish", "kill_one"],
+        ["scale", "--replica-count=2"],
+        ["resume"],
+        ["restart"],
+        ["set", "notify=null"],
+    ):
         assert "is over: it has succeeded" in with_stored_run.cli(*command, code=2).stderr
+
+
+def test_a_run_of_the_first_release_can_be_awaited_read_and_removed(with_stored_run):
+    assert "verdict: pass" in with_stored_run.cli("wait").stdout
+    assert "succeeded: " in with_stored_run.cli("logs", "--runner", "--tail=1").stdout
+    assert with_stored_run.cli("logs", "--timestamps").stdout.startswith("(time not recorded) [")
+    for arguments in ([], ["demo", "--older-than-days=1"], ["demo", "missing"]):
+        with_stored_run.cli("rm", *arguments, code=2)
+    assert not with_stored_run.cli("rm", "--older-than-days=100000").stdout
+    with_stored_run.cli("rm", "demo")
+    assert not list(with_stored_run.home.iterdir())

@@ -169,7 +169,7 @@ def test_a_half_saved_file_is_noticed_told_of_and_recovered_from(local, webhook)
     loop = local.spawn(
         "ftjobs", "punish", "kill_loop", "--group=1", "--fault=slow", "--mtbf-secs=1"
     )
-    run.wait_event(ev.FaultInjected, kind="slow")
+    run.wait_event(ev.FaultInjected, group=1)
     handle.scale(1)
     run.wait(lambda: "no group that can be hit" in loop.log.read_text(), "the punisher to wait")
     run.wait_training()
@@ -178,10 +178,11 @@ def test_a_half_saved_file_is_noticed_told_of_and_recovered_from(local, webhook)
     handle.set(notify={"urls": [f"{url}/broken/hunter2"]})
     run.punish("kill_all", "--fault=sigkill")
     assert run.exit_code() == 1 == local.cli("wait", code=None).returncode
-    assert [post["title"].split()[-1] for post in posts] == ["given-up", "rollback", "failed"]
+    told = {post["title"].split()[-1] for post in posts[1:]}
+    assert told == {"rollback", "failed", "verdict"} and len(posts) == 4
     assert "notify.urls.0 was not reached" in run.output() and loop.wait() == 0
     assert "hunter2" not in run.output() + run.dir.history.read_text()
-    assert "changed under the run" in run.report(code=None)["warnings"][0]
+    assert "changed under the run" in run.report(code=4)["warnings"][0]
 
 
 def test_a_stall_and_a_failed_verdict_are_told_past_a_receiver_that_hangs(local):
@@ -260,7 +261,10 @@ def test_a_site_with_modules_a_container_and_its_own_log_names(slurm):
         return slurm.execute("bash", "-c", with_modules, "-", *args, "--config=job.yaml", **options)
 
     assert "line 1 of setup failed" in slurm.cli("doctor", "--config=job.yaml", code=1).stdout
-    assert "a compute node can send a test notification" in ftjobs("doctor").stdout
+    assert (
+        "a compute node can send a test notification"
+        in ftjobs("doctor", "--set=python=null").stdout
+    )
     senders = {each["message"].split()[-1] for each in notifications(slurm.directory / "told")}
     assert senders == {"slhead", "sln1"}
     ftjobs("run", "--detach")

@@ -82,6 +82,8 @@ class LocalBackend(LocalScheduler, Backend):
         return [self._inspect(name, job) for name, job in self._jobs.items()]
 
     def cancel_all(self, job_ids: Collection[str]) -> None:
+        if not self._adopted:
+            self._adopt()
         for job in list(self._jobs.values()):  # the punisher cancels from another thread
             if job.job_id in job_ids and job.cancelled_at is None:
                 job.cancelled_at = time.monotonic()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ftjobs.history.run_dir import new_run_id
 from ftjobs.model.config import RunConfig
-from ftjobs.model.config_loading import MAX_FILE_BYTES, load_config
+from ftjobs.model.config_loading import MAX_FILE_BYTES, load_changes, load_config
 from ftjobs.model.errors import UsageError
 from tests.harness import ROOT
 
@@ -163,3 +163,26 @@ def test_any_setting_gives_a_storable_config_or_a_usage_error(keys, value):
 @given(st.text() | st.sampled_from(["../../etc", "/", "..", "-rf", "9" * 300, "a,b|c"]))
 def test_any_name_gives_an_id_that_is_safe_everywhere(name):
     assert re.fullmatch(r"[a-z][a-z0-9-]{0,23}-[0-9a-f]{6}", new_run_id(name))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("nodes=2", "nodes: it cannot change while the run lives"),
+        ("replica_count=3", "see `ftjobs scale`"),
+        ("recovery.assist=false", "recovery.assist: it cannot change"),
+        ("recovery.hang_timeout=5", "did you mean hang_timeout_secs"),
+        ("recovery.hang_timeout_secs=-1", "should be greater than 0"),
+        ("notify.events=[end]", "notify.events.0: should be 'ended'"),
+        ("notify.urls=json://hunter2", "notify.urls: should be a list"),
+    ],
+)
+def test_a_bad_change_to_a_live_run_is_refused_whole(setting, message):
+    with pytest.raises(UsageError, match=message) as refusal:
+        load_changes(["recovery.max_restarts=3", setting], {})
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_change_can_unset_a_key():
+    changes = load_changes(["recovery.max_restarts=null"], {"notify": {"urls": []}})
+    assert changes == {"recovery": {"max_restarts": None}, "notify": {"urls": []}}

@@ -1,0 +1,32 @@
+import pytest
+
+from ftjobs.model.noise import NoiseFilter, explained
+
+RECORD = "[group_0:4a41b634/0 - step 83] got exception waiting for work: Connection closed"
+TRACE = ["Traceback (most recent call last):", '  File "a.py", line 1', "    go()", "OSError: no"]
+CHAINED = ["", "During handling of the above exception, another exception occurred:", ""]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        [RECORD, *TRACE],
+        [f"ERROR:torchft.manager:{RECORD}", *TRACE, *CHAINED, *TRACE],
+        ["[group_0:4a41b634/0 - step 0] Unable to reset NCCL flight recorder recording"],
+        ['::ffff:127.0.0.1 - - [29/Dec/2026 11:28:50] "GET /checkpoint/19/full HTTP/1.1" 200 -'],
+        ["/x/torch/distributed/_serialization.py:63: UserWarning: not writable", "  storage = 1"],
+    ],
+)
+def test_the_scripts_own_traceback_is_kept_even_right_after_noise(noise):
+    own = [*TRACE, "step 4 loss 2.5", "  indented"]
+    assert NoiseFilter().keep(["before", *noise, *own]) == ["before", *own]
+    one_by_one = NoiseFilter()
+    assert [line for line in (*noise, *own) if one_by_one.keep([line])] == own
+
+
+def test_a_failure_is_explained_by_the_script_and_never_by_an_error_that_it_survived():
+    survived = "\n".join([RECORD, *TRACE])
+    assert explained("was killed by SIGKILL", survived) == "was killed by SIGKILL"
+    assert (
+        explained("exited with code 2", f"{survived}\nno data") == "exited with code 2\n    no data"
+    )
