@@ -54,10 +54,11 @@ async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None =
         release=__version__,
         inside=inside,
     )
-    answering = probes.Answerer(run.run_id, key)
-    hello.address = join_host_port(place.host, await answering.start(config))
     link = RunnerLink(run, hello, config.recovery.node_timeout_secs)
-    await Agent(place, link).run()
+    # A spare also answers as the node whose place it has taken.
+    answering = probes.Answerer(run.run_id, lambda: (key, hello.key))
+    hello.address = join_host_port(place.host, await answering.start(config))
+    await Agent(place, link, hello.host).run()
     link.leave_backlog()
     return 0
 
@@ -71,7 +72,7 @@ async def serve_alone(args: argparse.Namespace) -> int:
     if args.node > 0:
         store_address = join_host_port(os.environ[args.store_host_variable], args.store_port)
     link = StandaloneLink(place, store_address)
-    await Agent(place, link).run()
+    await Agent(place, link, socket.gethostname()).run()
     return int(link.failed)
 
 

@@ -1,6 +1,7 @@
 """Converges on the runner's assignment. It makes no restart decision of its own."""
 
 import asyncio
+import dataclasses
 import logging
 import signal
 import sys
@@ -14,6 +15,7 @@ from ftjobs.agent.attempts.base import Attempt
 from ftjobs.agent.attempts.fork_client import ForkClient
 from ftjobs.agent.attempts.lighthouse import LighthouseAttempt
 from ftjobs.agent.attempts.training import TrainingAttempt
+from ftjobs.agent.health import Health
 from ftjobs.agent.placement import Placement
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events
@@ -29,6 +31,7 @@ class Link(Protocol):
     connected: bool
 
     def report(self, report: wire.Report) -> None: ...
+    def become(self, key: wire.AgentKey) -> None: ...
     async def flush(self, timeout_secs: float) -> None: ...
     async def serve(
         self, obey: Callable[[wire.Order], None], vitals: Callable[[], wire.Vitals | None]
@@ -36,12 +39,10 @@ class Link(Protocol):
 
 
 class Agent:
-    def __init__(self, place: Placement, link: Link) -> None:
+    def __init__(self, place: Placement, link: Link, host: str) -> None:
         self._place = place
         self._link = link
-        self._forks = ForkClient(
-            place.fork_server_settings(), place.node_env(), Path(place.code().cwd)
-        )
+        self._health = Health(host, link.report)
         self._facts = wire.Facts()
         self._attempt: Attempt | None = None
         self._attempt_task: asyncio.Task[None] | None = None
@@ -50,6 +51,8 @@ class Agent:
         self._leaving = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._finished: asyncio.Future[None] = asyncio.Future()
+        self._start_fork_server()
+        self._serving = self._start(self._check_and_serve(with_command=True))
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -57,10 +60,27 @@ class Agent:
             loop.add_signal_handler(number, self._on_signal, signal.SIGTERM)
         for number in (signal.SIGUSR1, signal.SIGUSR2):  # from sbatch --signal
             loop.add_signal_handler(number, self._on_signal, number)
-        self._start(self._link.serve(self._obey, self._vitals))
-        self._start(self._serve_forks())
-        self._start(self._leave_when_orphaned())
         await self._finished
+
+    async def _check_and_serve(self, with_command: bool) -> None:
+        """The check comes first, so that the runner never sees a node without its outcome."""
+        await self._health.check(self._place, with_command)
+        await asyncio.gather(
+            self._link.serve(self._obey, self._vitals), self._leave_when_orphaned()
+        )
+
+    def _become(self, key: wire.AgentKey) -> None:
+        """A spare takes a node's place, and says hello again as that node."""
+        (group, launch, node), env = key, self._place.node_env()
+        log.info("taking the place of node %d of group %d", node, group)
+        self._place = dataclasses.replace(self._place, group=group, launch=launch, node=node)
+        if self._place.node_env() != env:  # torch may have read a variable that has changed
+            self._serving_forks.cancel()
+            self._start_fork_server()
+        self._serving.cancel()
+        self._link.become(key)
+        # The user's check can take minutes, and it has passed since this node last did any work.
+        self._serving = self._start(self._check_and_serve(with_command=False))
 
     def _obey(self, order: wire.Order) -> None:
         attempt = self._attempt
@@ -90,6 +110,10 @@ class Agent:
         number, place = assignment.attempt, self._place
         if assignment.recovery:
             place.config = place.config.with_changes({"recovery": assignment.recovery})
+        stays = not (assignment.leave or self._leaving)
+        if assignment.become and stays and place.group == events.SPARES:
+            self._become(assignment.become)
+            return
         if self._attempt and self._attempt.number != number:
             # The runner has written this attempt off, so it must not train another step.
             self._attempt.stop(wire.Stop.at_once())
@@ -112,10 +136,11 @@ class Agent:
 
     def _begin(self, number: int, assignment: wire.Assignment) -> None:
         attempt: Attempt
+        parts = (self._place, self._forks, self._health, self._link.report)
         if self._place.group == events.LIGHTHOUSE:
-            attempt = LighthouseAttempt(self._place, self._forks, self._link.report, number)
+            attempt = LighthouseAttempt(*parts, number)
         else:
-            attempt = TrainingAttempt(self._place, self._forks, self._link.report, assignment)
+            attempt = TrainingAttempt(*parts, assignment)
         attempt.learn(self._facts)
         previous = self._attempt_task
 
@@ -153,6 +178,7 @@ class Agent:
 
         if not self._leaving:
             self._leaving = True
+            self._health.leave()
             self._start(after_the_workers())
 
     async def _leave_when_orphaned(self) -> None:
@@ -165,9 +191,15 @@ class Agent:
         log.info("no runner and nothing to do for %g s", ORPHAN_SECS)
         self._preempt(0)
 
-    async def _serve_forks(self) -> None:
-        await self._forks.serve(lambda text: self._link.report(events.Notice(message=text)))
-        raise FtjobsError("the fork server died")
+    def _start_fork_server(self) -> None:
+        place = self._place
+        forks = ForkClient(place.fork_server_settings(), place.node_env(), Path(place.code().cwd))
+
+        async def serve() -> None:
+            await forks.serve(lambda text: self._link.report(events.Notice(message=text)))
+            raise FtjobsError("the fork server died")
+
+        self._forks, self._serving_forks = forks, self._start(serve())
 
     async def _flush(self) -> None:
         if self._link.connected:

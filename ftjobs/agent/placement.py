@@ -44,6 +44,12 @@ class Placement:
         return gpus.visible_gpus(self.config.model_copy(update={"env": self._user_env()}))
 
     @cached_property
+    def own_gpus(self) -> list[str]:
+        if self.group == LIGHTHOUSE:
+            return []
+        return gpus.gpus_for(self.config, self.visible_gpus, self.group, self.node)
+
+    @cached_property
     def workers(self) -> int:
         return gpus.workers_per_node(self.config, self.visible_gpus)
 
@@ -115,8 +121,7 @@ class Placement:
         if self.config.checkpoint_dir:
             env["FTJOBS_CHECKPOINT_DIR"] = str(self.checkpoints)
         if self.config.platform.one_machine and self.visible_gpus:
-            own = gpus.gpus_for(self.config, self.visible_gpus, self.group, self.node)
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self.own_gpus)
         return env
 
     def rank_env(

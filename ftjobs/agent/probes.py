@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import grpc
@@ -17,8 +17,8 @@ _SERVICE = "ftjobs.Agent"
 class Answerer:
     """Says whether it is the agent that a caller names, because a dead one's port can be reused."""
 
-    def __init__(self, run_id: str, key: AgentKey) -> None:
-        self._name = _name(run_id, key)
+    def __init__(self, run_id: str, keys: Callable[[], Iterable[AgentKey]]) -> None:
+        self._run_id, self._keys = run_id, keys
         self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
 
     async def start(self, config: RunConfig) -> int:
@@ -35,7 +35,7 @@ class Answerer:
         return port
 
     async def _answer(self, body: bytes, context: Any) -> bytes:
-        return b"yes" if body == self._name else b"no"
+        return b"yes" if any(body == _name(self._run_id, key) for key in self._keys()) else b"no"
 
 
 async def carry_out(probe: Probe, run_id: str, report: Callable[[Report], None]) -> None:

@@ -30,7 +30,7 @@ class RunnerLink:
     def __init__(self, run: RunDir, hello: wire.Hello, node_timeout_secs: float) -> None:
         self._run = run
         self._token = run.token()
-        self._hello = hello.model_copy(deep=True)
+        self._hello = hello
         self._node_timeout_secs = node_timeout_secs
         self._outbox = Outbox()
         self._news = asyncio.Event()
@@ -49,6 +49,11 @@ class RunnerLink:
         ):  # those are acknowledged in batches
             self._drained.clear()
 
+    def become(self, key: wire.AgentKey) -> None:
+        """For a spare, between two calls of `serve`."""
+        hello, self.connected = self._hello, False
+        hello.spare, (hello.group, hello.launch, hello.node) = hello.launch, key
+
     async def flush(self, timeout_secs: float) -> None:
         if self._outbox:
             with contextlib.suppress(asyncio.TimeoutError):
@@ -62,8 +67,8 @@ class RunnerLink:
         to_wall_clock = time.time() - time.monotonic()
         for _, report in reports:
             report.at += to_wall_clock
-        hello = self._hello
-        path = self._run.backlogs / f"{hello.group}.{hello.launch}.{hello.node}.json"
+        spare = [] if self._hello.spare is None else [self._hello.spare]
+        path = self._run.backlogs / ".".join(map(str, [*self._hello.key, *spare, "json"]))
         with contextlib.suppress(OSError):
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, wire.Update(sent=0, reports=reports).model_dump_json().encode())
@@ -145,6 +150,7 @@ class RunnerLink:
         if isinstance(order, wire.Assignment):
             if order.attempt is not None:
                 hello.attempt = max(order.attempt, hello.attempt or 0)
+                hello.stand_ins = order.stand_ins
             if secs := order.recovery.get("node_timeout_secs"):
                 self._node_timeout_secs = secs
                 self._news.set()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ftjobs.agent.placement import Placement
 from ftjobs.model import events
-from ftjobs.model.agent_messages import Assignment, Facts, Order, Report, Stop, Vitals
+from ftjobs.model.agent_messages import AgentKey, Assignment, Facts, Order, Report, Stop, Vitals
 
 
 class StandaloneLink:
@@ -38,6 +38,9 @@ class StandaloneLink:
         elif isinstance(report, events.WorkersExited):
             self.failed |= not report.completed and self._place.group != events.LIGHTHOUSE
             self._obey(Assignment(attempt=0, stop=Stop(grace_secs=0), leave=True))
+
+    def become(self, key: AgentKey) -> None:
+        raise AssertionError("there are no spares without a runner")
 
     async def flush(self, timeout_secs: float) -> None:
         """Nothing is buffered."""

@@ -6,11 +6,17 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ftjobs.model.client_messages import GroupStatus, RunStatus
+from ftjobs.model.client_messages import GroupStatus, RunStatus, SpareStatus
 from ftjobs.model.events import group_label
 from ftjobs.model.terminal import printable
 
-_COLOURS = {"training": "green", "ready": "green", "completed": "green", "abandoned": "red"}
+_COLOURS = {
+    "training": "green",
+    "ready": "green",
+    "in use": "green",
+    "completed": "green",
+    "abandoned": "red",
+}
 
 
 def plain_table(*columns: str) -> Table:
@@ -28,6 +34,9 @@ def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
     headline = f"{status.run_id} on {status.scheduler}: {state}, step {status.step}"
     if not status.ended:
         headline += f", {training} of {status.replica_count} groups training"
+        if status.spare_nodes:
+            ready = sum(spare.state == "ready" for spare in status.spares)
+            headline += f", {ready} of {status.spare_nodes} spares ready"
         if status.secs_since_commit is not None:
             headline += f", last commit {_ago(status.secs_since_commit)}"
     rows = status.groups
@@ -36,10 +45,13 @@ def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
     table = plain_table("JOB", "STATE", "RESTARTS", "ID", "HOSTS", "DETAIL")
     for group in filter(None, [status.lighthouse, *sorted(rows, key=lambda group: group.group)]):
         table.add_row(*_cells(group, stale))
+    spares = status.spares[: max_rows // 4]
+    for spare in spares:
+        table.add_row(*_spare_cells(spare, stale))
     lines = [Text(headline, "bold"), *([Text(printable(status.message))] if status.message else [])]
     lines += [Text(f"waiting for {printable(status.waiting_for)}")] if status.waiting_for else []
     lines += [Text(f"warning: {printable(warning)}", "yellow") for warning in status.warnings]
-    hidden = len(status.groups) - len(rows)
+    hidden = len(status.groups) - len(rows) + len(status.spares) - len(spares)
     return Group(
         *lines,
         table,
@@ -53,12 +65,20 @@ def _ago(secs: float | None) -> str:
 
 
 def _cells(group: GroupStatus, stale: bool) -> list[Text]:
-    colour = _COLOURS.get(group.state, "yellow")
     return [
         Text(group_label(group.group)),
-        Text(f"was {group.state}", "dim") if stale else Text(group.state, colour),
+        _state_cell(group.state, stale),
         Text(str(group.restarts)),
         Text(group.job_id or ""),
         Text(",".join(dict.fromkeys(group.hosts))),
         Text(printable(group.detail)),
     ]
+
+
+def _spare_cells(spare: SpareStatus, stale: bool) -> list[Text]:
+    rest = ["", spare.job_id or "", spare.host or "", printable(spare.detail)]
+    return [Text(f"spare {spare.spare}"), _state_cell(spare.state, stale), *map(Text, rest)]
+
+
+def _state_cell(state: str, stale: bool) -> Text:
+    return Text(f"was {state}", "dim") if stale else Text(state, _COLOURS.get(state, "yellow"))

@@ -33,6 +33,16 @@ from ftjobs.cli._options import POSITIVE, run_argument
 @click.option(
     "--restart-secs", type=POSITIVE, help="Of the whole job. Default: the run's start-up."
 )
+@click.option(
+    "--queue-secs", type=POSITIVE, help="A group's wait for a job. Each failure then takes a node."
+)
+@click.option("--spare-queue-secs", type=POSITIVE, help="One node's wait. Default: --queue-secs.")
+@click.option(
+    "--spare-nodes", type=click.IntRange(min=0), default=0, metavar="K", help="Default: 0."
+)
+@click.option(
+    "--nodes", type=click.IntRange(min=1), metavar="N", help="Per group. Default: the run's."
+)
 @click.option("--duration-secs", type=POSITIVE, help="Default: 300 times the MTBF.")
 @click.option("--seed", type=int, default=0, help="For the failures' times and targets.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -14,6 +14,10 @@ def adopt_launch(
     state: RunState, group: int, launch: int, inside: tuple[int, int] | None = None
 ) -> Iterator[ev.Event]:
     """Each event must be applied before the next is asked for, here and below."""
+    if group == ev.SPARES:  # several are in use at once, so none may be skipped
+        for number in range(state.pool.launch_count, launch + 1):
+            yield ev.LaunchRequested(group=group, launch=number, adopted=True)
+        return
     known = state.groups.get(group)
     if (known and launch < known.launch_count) or (not known and group < 0):
         return
@@ -24,11 +28,21 @@ def adopt_launch(
     yield ev.LaunchRequested(group=group, launch=launch, inside=inside, adopted=True)
 
 
-def adopt_attempt(state: RunState, hello: wire.Hello) -> Iterator[ev.Event]:
-    group = state.groups[hello.group]
-    if hello.attempt is None or (group.attempt and hello.attempt <= group.attempt.number):
+def adopt_spares(state: RunState, hello: wire.Hello) -> Iterator[ev.Event]:
+    """A spare that never got an attempt is not worth the risk, and is told to leave."""
+    if not _has_a_later_attempt(state, hello):
         return
-    if replaced := group.live_attempt:
+    for node, number in hello.stand_ins.items():
+        yield from adopt_launch(state, ev.SPARES, number)
+        spare = state.pool.find_launch(number)
+        if spare and not (spare.serves or spare.retired):
+            yield ev.SpareTaken(group=hello.group, launch=hello.launch, node=node, spare=number)
+
+
+def adopt_attempt(state: RunState, hello: wire.Hello) -> Iterator[ev.Event]:
+    if hello.attempt is None or not _has_a_later_attempt(state, hello):
+        return
+    if replaced := state.groups[hello.group].live_attempt:
         if replaced.running:
             yield ev.AttemptStopping(group=hello.group, attempt=replaced.number, cause="unrecorded")
         yield ev.AttemptEnded(group=hello.group, attempt=replaced.number)
@@ -36,7 +50,7 @@ def adopt_attempt(state: RunState, hello: wire.Hello) -> Iterator[ev.Event]:
 
 
 def missing_milestones(state: RunState, hello: wire.Hello) -> list[wire.Report]:
-    attempt = state.groups[hello.group].live_attempt
+    attempt = state.owner(hello.group).live_attempt
     if attempt is None or attempt.number != hello.attempt:
         return []
     known = {
@@ -57,3 +71,8 @@ def attempts_used(state: RunState, hello: wire.Hello) -> dict[int, int] | None:
         for number, attempt in hello.attempts_heard_of.items()
         if number not in state.groups or attempt >= state.groups[number].attempt_count
     } or None
+
+
+def _has_a_later_attempt(state: RunState, hello: wire.Hello) -> bool:
+    known = state.owner(hello.group).attempt
+    return hello.attempt is not None and (known is None or hello.attempt > known.number)

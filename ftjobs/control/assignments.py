@@ -9,20 +9,23 @@ from ftjobs.model.events import LIGHTHOUSE
 _RECENT_SECS = 10
 
 
-def assignment_for(state: RunState, group_number: int, launch_number: int) -> Assignment:
-    """The agents of a superseded launch get no attempt, which fences them off."""
+def assignment_for(state: RunState, group_number: int, launch_number: int, node: int) -> Assignment:
+    """A dropped node, or one of a superseded launch, gets no more attempts. That fences it off."""
     launch = state.find_launch(group_number, launch_number)
     if launch is None:
         return Assignment(leave=True)
-    assignment = Assignment(replica_count=state.replica_count, leave=launch.retired is not None)
+    assignment = Assignment(replica_count=state.replica_count)
+    assignment.leave = launch.retired is not None or node in launch.vacant
+    assignment.become = launch.serves
     assignment.recovery = dict(state.changed_recovery)
     for guest in state.groups[LIGHTHOUSE].launches if LIGHTHOUSE in state.groups else ():
         if guest.inside == (group_number, launch_number) and not guest.hosts:
             assignment.guest = guest.number
-    attempt = state.groups[group_number].live_attempt
+    attempt = state.owner(group_number).live_attempt
     if attempt and attempt.launch is launch:
         assignment.attempt, assignment.snapshot = attempt.number, attempt.snapshot
         assignment.store_address = attempt.address
+        assignment.stand_ins = {node: spare.number for node, spare in launch.stand_ins.items()}
         if attempt.stopping:
             assignment.stop = stop_order(attempt.stopping.cause, state.plan.recovery)
         if state.killing:

@@ -25,7 +25,7 @@ class Contact:
     # Its stream was closed, as opposed to having gone quiet.
     hung_up: bool = False
     vitals: Vitals | None = None
-    # Only an earlier runner has heard it, and may have told it to leave with no record of that.
+    # This runner has not heard it under this key, so its silence says nothing about its host.
     inherited: bool = False
     # When the latest probe was ordered, the latest that reached it, and the latest that did not.
     probed_at: float = 0.0
@@ -157,7 +157,7 @@ class Liveness:
 
     def _seen_at(self, key: AgentKey) -> float:
         """The latest sign of life. A group that the others commit with is alive."""
-        contact, group = self.contacts[key], self._state.groups[key[0]]
+        contact, group = self.contacts[key], self._state.owner(key[0])
         takes_part = group.has_attempt_in(self._launch(key)) and (
             group.holds_state or group.number == ev.LIGHTHOUSE
         )
@@ -169,7 +169,8 @@ class Liveness:
 
     def _matters(self, key: AgentKey) -> bool:
         launch = self._launch(key)
-        in_use = not launch.retired or self._state.groups[key[0]].has_attempt_in(launch)
+        is_wanted = not (launch.retired or launch.serves or key[2] in launch.vacant)
+        in_use = is_wanted or self._state.owner(key[0]).has_attempt_in(launch)
         return in_use and key[2] not in launch.lost
 
     def _host(self, key: AgentKey) -> str | None:

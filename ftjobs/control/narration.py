@@ -63,7 +63,15 @@ class CalmNarrator(Narrator):
             case ev.AttemptStarted():
                 self._blows.pop(event.group, None)
                 return None
-            case ev.WorkerFailed() | ev.HangDetected() | ev.LeftBehind() | ev.LaunchRetired():
+            case ev.LaunchRetired(cause="unfit") | ev.NodeDropped(cause="unfit"):
+                pass
+            case (
+                ev.WorkerFailed()
+                | ev.HangDetected()
+                | ev.LeftBehind()
+                | ev.LaunchRetired()
+                | ev.NodeDropped()
+            ):
                 blow = self._blows.get(event.group)
                 if blow and not _is_scripts_own(event, blow):
                     return None
@@ -101,6 +109,12 @@ def _narrate(event: ev.Event) -> str | None:
             return f"queued: {event.reason}"
         case ev.LaunchRetired() if event.cause != "not-submitted" and not CAUSES[event.cause].quiet:
             return f"giving up its job: {event.detail or event.cause}"
+        case ev.NodeDropped():
+            return f"giving up node {event.node}: {event.detail or event.cause}"
+        case ev.SpareTaken():
+            return f"the spare on {event.host or 'another host'} is now its node {event.node}"
+        case ev.CheckOverruled():
+            return f"warning: {event.detail}"
         case ev.AttemptStarted() if event.attempt > 0:
             return f"restart {event.attempt}"
         case ev.ServiceReady() if event.group == ev.LIGHTHOUSE:

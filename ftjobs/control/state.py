@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ftjobs.model.agent_messages import AgentKey
 from ftjobs.model.causes import Cause
 from ftjobs.model.events import (
     FIRST_RELEASE,
     LIGHTHOUSE,
+    SPARES,
     BadGradients,
+    Check,
     CodeSeen,
     GroupRanges,
     LeftBehind,
+    NodeChecked,
     RunCreated,
     RunEnding,
     Straggling,
@@ -31,6 +36,8 @@ class Reason:
 
 @dataclass
 class Launch:
+    """A job, and its nodes. A spare can stand in for any one, and is then known as that node."""
+
     group: int
     number: int
     requested_at: float
@@ -60,16 +67,49 @@ class Launch:
     # The first sign that the launch is unusable, and the host that gave it.
     trouble: Reason | None = None
     suspect_host: str | None = None
+    # The same for single nodes, where a spare could take their place.
+    node_troubles: dict[int, tuple[Reason, str | None]] = field(default_factory=dict)
+    # Health checks that failed, until the policy has judged them.
+    unfit: dict[int, NodeChecked] = field(default_factory=dict)
+    # Nodes that were dropped and wait for a spare, and those that have one.
+    vacant: dict[int, Reason] = field(default_factory=dict)
+    stand_ins: dict[int, Launch] = field(default_factory=dict)
+    # Every node is a spare by now, so its own job can go.
+    emptied: Reason | None = None
+    # For a spare, the node that it stands in for.
+    serves: AgentKey | None = None
     retired: Reason | None = None
+    # Its own job has ended.
     gone: bool = False
-    # Attempts in a row that failed here without progress.
-    failures: int = 0
+    # For each attempt in a row that failed here without progress, the node that failed first.
+    failures: list[int | None] = field(default_factory=list)
     # The current failure has been counted, so further signs of it are not.
     charged: bool = False
 
     @property
     def may_exclude_hosts(self) -> bool:
         return bool(self.exclude) or (self.looked_up and not self.starved)
+
+    @property
+    def released(self) -> Reason | None:
+        """Why its own job is no longer wanted."""
+        return self.emptied or self.retired
+
+    @property
+    def jobs(self) -> list[Launch]:
+        """The launches whose jobs its nodes are in."""
+        return [*([] if self.emptied else [self]), *self.stand_ins.values()]
+
+    @property
+    def all_jobs_gone(self) -> bool:
+        return self.gone and all(spare.gone for spare in self.stand_ins.values())
+
+    @property
+    def first_to_expire(self) -> Launch:
+        return min(self.jobs, key=lambda each: each.expires_at or math.inf)
+
+    def spare_at(self, node: int) -> int | None:
+        return self.stand_ins[node].number if node in self.stand_ins else None
 
     def host_of(self, rank: int) -> str | None:
         return self.hosts.get(rank // self.workers_per_node)
@@ -115,6 +155,7 @@ class Attempt:
     poisonings: list[BadGradients] = field(default_factory=list)
     straggling: Straggling | None = None
     trouble: Reason | None = None
+    suspect_node: int | None = None
     stopping: Reason | None = None
     exited: set[int] = field(default_factory=set)
     completed: set[int] = field(default_factory=set)
@@ -151,6 +192,8 @@ class Group:
     log_tail: str = ""
     # The snapshot that it last trained with after a restart. None means the run's.
     snapshot: int | None = None
+    # By node, when it was last swapped for being slow.
+    swapped_for_speed: dict[int, float] = field(default_factory=dict)
 
     @property
     def launch(self) -> Launch | None:
@@ -223,10 +266,22 @@ class Gap:
 
 
 @dataclass
+class CheckRecord:
+    """What tells a broken health check from a bad node."""
+
+    hosts: set[str] = field(default_factory=set)
+    passed_at: float | None = None
+    # Since then: where it has failed, and why it is not believed.
+    failed_on: set[str] = field(default_factory=set)
+    overruled: str | None = None
+
+
+@dataclass
 class RunState:
     plan: RunCreated
     replica_count: int
     groups: dict[int, Group] = field(default_factory=dict)
+    pool: Group = field(default_factory=lambda: Group(SPARES))
     generation: int = 0
     release: str = FIRST_RELEASE
     step: int = 0
@@ -250,6 +305,7 @@ class RunState:
     dead: dict[int, tuple[int, float]] = field(default_factory=dict)
     # Host to the time at which it was found bad.
     bad_hosts: dict[str, float] = field(default_factory=dict)
+    checks: dict[Check, CheckRecord] = field(default_factory=dict)
     diverged: set[tuple[int, str]] = field(default_factory=set)
     fault_count: int = 0
     restart: Restart | None = None
@@ -278,7 +334,11 @@ class RunState:
         return state
 
     def nodes_of(self, group: int) -> int:
-        return 1 if group == LIGHTHOUSE else self.plan.nodes
+        return self.plan.nodes if group >= 0 else 1
+
+    def owner(self, number: int) -> Group:
+        """The group, or the pool, that launches with this group number belong to."""
+        return self.pool if number == SPARES else self.groups[number]
 
     def is_wanted(self, group: Group) -> bool:
         return group.number < self.replica_count and group.abandoned is None
@@ -307,12 +367,34 @@ class RunState:
     def launches(self) -> Iterator[Launch]:
         for group in self.groups.values():
             yield from group.launches
+        yield from self.pool.launches
 
     def find_launch(self, group: int, number: int) -> Launch | None:
-        return self.groups[group].find_launch(number) if group in self.groups else None
+        is_known = group in self.groups or group == SPARES
+        return self.owner(group).find_launch(number) if is_known else None
 
     def is_ready(self, launch: Launch) -> bool:
-        return len(launch.connected) == self.nodes_of(launch.group)
+        is_whole = not (launch.vacant or launch.unfit)
+        return is_whole and len(launch.connected) == self.nodes_of(launch.group)
+
+    def can_lose_a_node(self, launch: Launch) -> bool:
+        """Whether it could outlive one of its nodes. Until all have started, it cannot."""
+        has_started = len(launch.hosts) == self.plan.nodes or bool(launch.stand_ins)
+        return self.plan.spare_nodes > 0 and launch.group >= 0 and has_started
+
+    def idle_spares(self) -> list[Launch]:
+        return [each for each in self.pool.launches if not (each.serves or each.retired)]
+
+    def ready_spares(self) -> list[Launch]:
+        return [each for each in self.idle_spares() if self.is_ready(each)]
+
+    def served_by(self, spare: Launch) -> Launch | None:
+        """The launch that the spare stands in for a node of, while it does."""
+        if spare.serves is None:
+            return None
+        group, number, node = spare.serves
+        launch = self.find_launch(group, number)
+        return launch if launch and launch.stand_ins.get(node) is spare else None
 
     def hears_every_attempt(self) -> bool:
         attempts = (group.live_attempt for group in self.groups.values())

@@ -5,9 +5,9 @@ from typing import Any
 
 from ftjobs.control import code_changes, waiting
 from ftjobs.control.policy import failed_rounds
-from ftjobs.control.state import Group, RunState
+from ftjobs.control.state import Group, Launch, RunState
 from ftjobs.model.agent_messages import Vitals
-from ftjobs.model.client_messages import GroupStatus, RestartStatus, RunStatus
+from ftjobs.model.client_messages import GroupStatus, RestartStatus, RunStatus, SpareStatus
 from ftjobs.model.events import LIGHTHOUSE, group_label
 from ftjobs.model.platforms import shares_one_machine
 
@@ -53,6 +53,8 @@ def describe(
         stale_secs=None if runner_alive or state.ended else round(now - state.last_event_at, 1),
         ended_at=state.last_event_at if state.ended else None,
         restart=state.restart and RestartStatus(**vars(state.restart)),
+        spare_nodes=state.plan.spare_nodes,
+        spares=[_describe_spare(state, each) for each in state.pool.launches if not each.retired],
     )
 
 
@@ -72,16 +74,21 @@ def _warnings(state: RunState) -> Iterator[str]:
     shared = len(hosts) > 1 and set.intersection(*hosts)
     if shared and not shares_one_machine(state.plan.scheduler):
         yield f"every group runs on {min(shared)}, so losing that node would lose the state"
-    launches = [launch for launch in state.launches() if launch.hosts and not launch.retired]
-    if unheard := [each for each in launches if not each.connected.issuperset(each.hosts)]:
+    launches = [e for e in state.launches() if e.hosts and not (e.retired or e.serves)]
+    if unheard := [
+        each for each in launches if each.hosts.keys() - each.connected - {*each.vacant}
+    ]:
         more = f" and {len(unheard) - 1} more" if unheard[1:] else ""
         yield f"the runner cannot hear {group_label(unheard[0].group)}{more}"
     for group in state.holders():
         if (attempt := group.attempt) and (slow := attempt.straggling):
             host = attempt.launch.host_of(slow.rank)
             yield f"group {group.number} on {host} is a straggler: {slow.detail}"
+    yield from (record.overruled for record in state.checks.values() if record.overruled)
+    if (setback := state.pool.setback) and state.pool.setbacks > 1 and not state.ready_spares():
+        yield f"spares keep failing: {setback.detail or setback.cause}"
     yield from code_changes.warnings(state)
-    if releases := sorted({str(launch.release) for launch in launches} - {state.release}):
+    if releases := sorted({each.release or state.release for each in launches} - {state.release}):
         yield releases_differ(state.release, "some agents have", " and ".join(releases))
 
 
@@ -109,8 +116,25 @@ def _describe_group(state: RunState, group: Group) -> GroupStatus:
         state=name,
         holds_state=group.holds_state,
         restarts=group.attempt.number if group.attempt else 0,
-        job_id=launch.job_id if launch else None,
+        job_id=launch.jobs[0].job_id if launch else None,
         hosts=[launch.hosts[node] for node in sorted(launch.hosts)] if launch else [],
+        detail=detail,
+    )
+
+
+def _describe_spare(state: RunState, spare: Launch) -> SpareStatus:
+    name: Any = "queued" if spare.running_since is None else "starting"
+    detail = spare.waiting_reason
+    if spare.serves:
+        name, detail = "in use", f"as node {spare.serves[2]} of group {spare.serves[0]}"
+    elif state.is_ready(spare):
+        name = "ready"
+    return SpareStatus(
+        spare=spare.number,
+        state=name,
+        job_id=spare.job_id,
+        host=spare.hosts.get(0),
+        group=spare.serves[0] if spare.serves else None,
         detail=detail,
     )
 
@@ -141,6 +165,9 @@ def _group_state(state: RunState, group: Group) -> tuple[Any, str]:
         return "queued", launch.waiting_reason or last_failure
     if not launch and group.setback and group.setback.cause == "not-submitted":
         return "queued", last_failure
+    if launch and launch.vacant:
+        why = next(iter(launch.vacant.values()))
+        return "queued", f"keeps its other nodes, and waits for a spare: {why.detail or why.cause}"
     if launch and not state.is_ready(launch):
         return "starting", launch.waiting_reason or "waiting for its agents"
     return ("restarting" if group.setback else "starting"), last_failure

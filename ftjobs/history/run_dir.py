@@ -199,6 +199,8 @@ def header_for(run_id: str, config: RunConfig) -> RunCreated:
         verify_ignore=config.verify_ignore or None,
         recovery=config.recovery,
         checkpoint_dir=config.checkpoint_dir,
+        spare_nodes=config.spare_nodes,
+        has_health_check=config.health_check is not None,
     )
 
 

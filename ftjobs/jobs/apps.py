@@ -14,7 +14,7 @@ from torchx import specs
 from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import setup, workload
 from ftjobs.model.config import RunConfig
-from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.events import LIGHTHOUSE, SPARES
 
 # Role names
 GROUP_ROLE = "group"
@@ -24,17 +24,19 @@ RUNNER_ROLE = "runner"
 AVOID_HOSTS = "ftjobs/avoid-hosts"
 START_AFTER_JOB = "ftjobs/start-after-job"
 
+_NAMES = {LIGHTHOUSE: "lighthouse", SPARES: "spare"}
 _UNSET = -1  # how TorchX spells "no request"
 
 
 def job_name(run_id: str, group: int, launch: int) -> str:
-    return f"{run_id}-{'lighthouse' if group == LIGHTHOUSE else f'g{group}'}-{launch}"
+    return f"{run_id}-{_NAMES.get(group, f'g{group}')}-{launch}"
 
 
 def launch_named(run_id: str, name: str) -> tuple[int, int] | None:
     """The group and launch, if `name` is one that `job_name` gives."""
-    match = re.fullmatch(rf"{re.escape(run_id)}-(?:lighthouse|g([0-9]+))-([0-9]+)", name)
-    return (int(match[1] or LIGHTHOUSE), int(match[2])) if match else None
+    match = re.fullmatch(rf"{re.escape(run_id)}-(lighthouse|spare|g[0-9]+)-([0-9]+)", name)
+    numbers = {word: number for number, word in _NAMES.items()}
+    return (numbers.get(match[1]) or int(match[1][1:]), int(match[2])) if match else None
 
 
 def runner_job_name(run_id: str) -> str:
@@ -60,6 +62,8 @@ def agent_app(name: str, config: RunConfig, group: int, arguments: list[str]) ->
     arguments = ["ftjobs.agent", *arguments, f"--node={specs.macros.replica_id}"]
     if group == LIGHTHOUSE:
         return python_app(name, config, LIGHTHOUSE_ROLE, arguments)
+    if group == SPARES:
+        config = config.model_copy(update={"nodes": 1})
     return group_app(name, config, arguments)
 
 

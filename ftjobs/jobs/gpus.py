@@ -1,9 +1,9 @@
 """A node's GPUs, found without torch so that no process of ours touches CUDA."""
 
 import os
-import subprocess
 from collections.abc import Mapping
 
+from ftjobs.jobs import nvml
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 
@@ -14,11 +14,7 @@ def visible_gpus(config: RunConfig) -> list[str]:
     if "CUDA_VISIBLE_DEVICES" in env:
         names = [name.strip() for name in env["CUDA_VISIBLE_DEVICES"].split(",")]
         return [name for name in names if name not in ("", "-1", "NoDevFiles")]
-    return _ask_nvidia_smi("--query-gpu=index")
-
-
-def pids_on_gpus() -> set[int]:
-    return {int(pid) for pid in _ask_nvidia_smi("--query-compute-apps=pid") if pid.isdecimal()}
+    return [str(index) for index in range(nvml.count())]
 
 
 def workers_per_node(config: RunConfig, gpus: list[str]) -> int:
@@ -57,11 +53,3 @@ def _turns(config: RunConfig, gpus: list[str], group: int, node: int) -> range:
         each = workers_per_node(config, gpus)
     first = (group * config.nodes + node) * each
     return range(first, first + each)
-
-
-def _ask_nvidia_smi(query: str) -> list[str]:
-    try:
-        command = ["nvidia-smi", query, "--format=csv,noheader"]
-        return subprocess.check_output(command, text=True, timeout=30).split()
-    except (OSError, subprocess.SubprocessError):
-        return []

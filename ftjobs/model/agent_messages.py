@@ -81,6 +81,7 @@ Report = Annotated[
     | Interrupt
     | Fingerprint
     | events.AgentLeaving
+    | events.NodeChecked
     | events.ServiceReady
     | events.HooksInstalled
     | events.CodeSeen
@@ -114,9 +115,12 @@ class Hello(BaseModel):
     address: str | None = None
     # The group and launch whose job it runs in, if it has none of its own.
     inside: tuple[int, int] | None = None
+    # A spare that has taken a node's place says hello as that node. This is its own launch.
+    spare: int | None = None
     # The rest lets a runner make up for a history that has lost its end. It is the agent's latest
     # attempt, what earlier runners acknowledged about it, and other groups' latest attempts.
     attempt: int | None = None
+    stand_ins: dict[int, int] = {}
     milestones: list[Report] = []
     attempts_heard_of: dict[int, int] = {}
 
@@ -169,15 +173,18 @@ class Stop(BaseModel):
     # The attempt has failed, so its relay closes at once and the other groups do not wait for it.
     failed: bool = False
     dump_stacks: bool = False
+    # The node may be at fault, so it is checked before its next attempt.
+    check_node: bool = False
 
     @classmethod
     def at_once(cls) -> Stop:
         return cls(signal="SIGKILL", grace_secs=0, failed=True)
 
     @classmethod
-    def after_failure(cls, recovery: Recovery) -> Stop:
+    def after_failure(cls, recovery: Recovery, check_node: bool = True) -> Stop:
         """A short grace period: the other ranks are stuck, and waiting for them is downtime."""
-        return cls(grace_secs=min(recovery.stop_grace_secs, _FAILURE_GRACE_SECS), failed=True)
+        grace_secs = min(recovery.stop_grace_secs, _FAILURE_GRACE_SECS)
+        return cls(grace_secs=grace_secs, failed=True, check_node=check_node)
 
 
 class Assignment(BaseModel):
@@ -190,6 +197,10 @@ class Assignment(BaseModel):
     leave: bool = False
     # A launch of the lighthouse whose agent is to be started beside this one.
     guest: int | None = None
+    # For a spare: the node whose place it is to take.
+    become: AgentKey | None = None
+    # The attempt's nodes that are spares, and which spare each is.
+    stand_ins: dict[int, int] = {}
     snapshot: int = 0
     # What `ftjobs set` has changed.
     recovery: dict[str, Any] = {}

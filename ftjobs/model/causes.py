@@ -13,12 +13,14 @@ Cause = Literal[
     "false-start",
     "out-of-memory",
     "node-lost",
+    "unfit",
     "cancelled",
     "terminated",
     "preempted",
     "not-submitted",
     "time-limit",
     "bad-node",
+    "straggler",
     "requeued",
     "unrecorded",
     "rollback",
@@ -69,6 +71,8 @@ CAUSES: dict[Cause, CauseTraits] = {
     "false-start": CauseTraits("cluster", fatal=True),
     "out-of-memory": CauseTraits("script", authoritative=True),
     "node-lost": CauseTraits("cluster", fatal=True, silent=True, vague=True, authoritative=True),
+    # A health check failed on one of its nodes.
+    "unfit": CauseTraits("nobody", fatal=True),
     # Someone else cancelled its job.
     "cancelled": CauseTraits("cluster"),
     # Its agent was signalled, and the scheduler has not yet said why.
@@ -78,6 +82,8 @@ CAUSES: dict[Cause, CauseTraits] = {
     "not-submitted": CauseTraits("nobody"),
     "time-limit": CauseTraits("plan", authoritative=True, deliberate=True),
     "bad-node": CauseTraits("plan"),
+    # Its slow node is swapped for a spare.
+    "straggler": CauseTraits("plan", fatal=True, deliberate=True),
     "requeued": CauseTraits("plan"),
     # It ended under an earlier runner, whose last records never reached the disk.
     "unrecorded": CauseTraits("plan", fatal=True),

@@ -31,6 +31,16 @@ class GroupStatus(BaseModel):
     detail: str
 
 
+class SpareStatus(BaseModel):
+    spare: int
+    state: Literal["queued", "starting", "ready", "in use"]
+    job_id: str | None
+    host: str | None
+    # The group that it is in use in.
+    group: int | None
+    detail: str
+
+
 class RestartStatus(BaseModel):
     """The latest `ftjobs restart`. It is over when no group is left, or there is an error."""
 
@@ -66,6 +76,8 @@ class RunStatus(BaseModel):
     stale_secs: float | None = None
     restart: RestartStatus | None = None
     ended_at: float | None = None
+    spare_nodes: int = 0
+    spares: list[SpareStatus] = []
 
     @property
     def ended(self) -> bool:

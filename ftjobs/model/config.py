@@ -145,7 +145,7 @@ class Kubernetes(Section):
     namespace: Annotated[Text, _must_match(r"[a-z0-9-]{1,63}", "a namespace's name")] | None = None
     """Unset: the context's namespace."""
     image: Line | None = None
-    """An image with ftjobs and your script. Required."""
+    """An image with ftjobs and, without `snapshot`, your script. Required."""
     pvc: Line | None = None
     """A ReadWriteMany claim, for the history, logs and checkpoints. Required."""
     image_pull_secrets: list[Line] = []
@@ -195,6 +195,10 @@ class Recovery(Section):
     """How long a rank may keep the others waiting, and how long rounds may keep failing."""
     node_timeout_secs: Seconds = 3
     """How long nobody can reach an agent before its node counts as lost."""
+    spare_wait_secs: Seconds = _new_key(1800)
+    """With `spare_nodes`, how long a group keeps its healthy nodes while no spare is ready."""
+    health_check_secs: Seconds = _new_key(120)
+    """How long `health_check` may take before the node counts as unfit."""
     stop_grace_secs: Seconds = 30
     """Time from SIGTERM to SIGKILL."""
     finish_grace_secs: Seconds = 600
@@ -270,6 +274,10 @@ class RunConfig(Section):
     """Groups needed for a step."""
     nodes: int = Field(1, ge=1, le=MAX_NODES)
     """Nodes per group."""
+    spare_nodes: Annotated[int, Field(ge=0, le=MAX_NODES)] = _new_key(0)
+    """Idle nodes for the whole run, each ready to take the place of one that fails."""
+    health_check: Annotated[Text, _must_match(r"(?s).*\S.*", "a command")] | None = _new_key()
+    """Bash that exits with 0 on a fit node. It runs at a node's start and after each failure."""
     nproc_per_node: WorkerCount = 1
     """Workers per node: a number, `auto`, `cpu` or `gpu`."""
     scheduler: SchedulerName = "auto"

@@ -22,8 +22,12 @@ FIRST_RELEASE = "0.1.0"
 
 # The lighthouse is launched and restarted like a group, so it has a group number.
 LIGHTHOUSE = -1
+# So has the pool of spare nodes. Each spare is one of its launches, and it has no attempts.
+SPARES = -2
 
 Outcome = Literal["succeeded", "failed", "stopped"]
+# The built-in check through NVML, and the user's `health_check`.
+Check = Literal["gpus", "command"]
 FaultKind = Literal[
     "cancel",
     "preempt",
@@ -57,7 +61,7 @@ class BaseEvent(BaseModel):
 
 
 class LaunchEvent(BaseEvent):
-    """About one scheduler job. A group's launches count from 0."""
+    """About one scheduler job, and any spares that joined it. A group's launches count from 0."""
 
     group: int
     launch: int
@@ -93,6 +97,8 @@ class RunCreated(BaseEvent):
     # The run whose checkpoints this one goes on from.
     continues: str | None = None
     checkpoint_dir: str | None = None
+    spare_nodes: int = 0
+    has_health_check: bool = False
 
 
 class RunnerStarted(BaseEvent):
@@ -251,6 +257,48 @@ class AgentLost(LaunchEvent):
     cause: Literal["node-lost", "agent-died"]
     # It was gone before this runner started, so its node may be sound.
     never_heard: bool | None = None
+
+
+class NodeChecked(LaunchEvent):
+    """The outcome of one health check. With no `problem`, the node passed."""
+
+    type: Literal["node_checked"] = "node_checked"
+    node: int
+    host: str
+    check: Check
+    problem: str | None = None
+
+
+class CheckOverruled(LaunchEvent):
+    """The check fails on every node, so the launch's nodes are used although they failed it."""
+
+    type: Literal["check_overruled"] = "check_overruled"
+    check: Check
+    problem: str
+
+    @property
+    def detail(self) -> str:
+        name = "health_check" if self.check == "command" else "the check of the GPUs"
+        return f"{name} fails on every node, so it is taken to be broken: {self.problem}"
+
+
+class NodeDropped(LaunchEvent):
+    """The launch gives up one node, and keeps the others until a spare takes its place."""
+
+    type: Literal["node_dropped"] = "node_dropped"
+    node: int
+    cause: Cause
+    detail: str = ""
+    avoid_host: str | None = None
+
+
+class SpareTaken(LaunchEvent):
+    """From now on the pool's launch `spare` is this launch's `node`."""
+
+    type: Literal["spare_taken"] = "spare_taken"
+    node: int
+    spare: int
+    host: str | None = None
 
 
 class LaunchRetired(LaunchEvent):
@@ -642,6 +690,10 @@ Event = Annotated[
     | AgentSilent
     | AgentLeaving
     | AgentLost
+    | NodeChecked
+    | CheckOverruled
+    | NodeDropped
+    | SpareTaken
     | LaunchRetired
     | GroupAbandoned
     | AttemptStarted
@@ -683,4 +735,4 @@ Event = Annotated[
 
 
 def group_label(group: int) -> str:
-    return "lighthouse" if group == LIGHTHOUSE else f"group {group}"
+    return {LIGHTHOUSE: "lighthouse", SPARES: "spare"}.get(group, f"group {group}")

@@ -11,12 +11,13 @@ from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.curves import Curves
 from ftjobs.report.heals import describe_heals
-from ftjobs.report.hosts import tally_hosts
+from ftjobs.report.hosts import suspect_hosts, tally_hosts
 from ftjobs.report.incidents import describe, figures_by_fault, undelivered
 from ftjobs.report.ledger import Ledger
 from ftjobs.report.model import Report, Span, Timeline
 from ftjobs.report.outages import Outage, find_outages
 from ftjobs.report.progress import Progress
+from ftjobs.report.spares import Pool
 from ftjobs.report.verdict import judge
 
 _MAX_CODE_CHANGES = 5
@@ -38,6 +39,8 @@ class _Run:
         self._ledger = Ledger()
         self._comparisons = Comparisons(self._ledger.last_heal)
         self._curves = Curves()
+        self._pool = Pool(header)
+        self._broken_checks: dict[str, str] = {}
         self._transfers: list[ev.StateFetched] = []
         self._requested = [(header.at, header.replica_count)]
         self._versions: defaultdict[str, set[str]] = defaultdict(set)
@@ -83,6 +86,10 @@ class _Run:
         else:
             if event.type == "scaled":
                 self._requested.append((event.at, event.replica_count))
+            elif event.type == "check_overruled":
+                self._broken_checks[event.check] = event.detail
+            elif isinstance(event, ev.LaunchEvent):
+                self._pool.add(event)
             self._ledger.add(event)
 
     def report(self) -> Report:
@@ -104,6 +111,7 @@ class _Run:
             name=header.name,
             scheduler=header.scheduler,
             replica_count=self._requested[-1][1],
+            nodes=header.nodes,
             outcome=ledger.ending.outcome if ledger.ending else None,
             outcome_message=ledger.ending.message if ledger.ending else "",
             outcome_log_tail=ledger.ending.log_tail if ledger.ending else "",
@@ -125,6 +133,8 @@ class _Run:
             stragglers=stragglers,
             spikes=spikes,
             hosts=tally_hosts(incidents, stragglers, spikes),
+            suspect_hosts=suspect_hosts(ledger, incidents, stragglers, origin),
+            spares=self._pool.describe(self._last_at),
             curves=self._curves.by_name(),
             faults=figures_by_fault(ledger.faults.values(), incidents),
             undelivered_faults=undelivered(ledger.faults.values(), outages, origin),
@@ -135,7 +145,7 @@ class _Run:
                 for host in sorted(ledger.shared_hosts)
                 if not shares_one_machine(header.scheduler)
             ]
-            + self._changes[-_MAX_CODE_CHANGES:],
+            + [*self._broken_checks.values(), *self._changes[-_MAX_CODE_CHANGES:]],
             timeline=Timeline(
                 spans=[
                     Span(group, activity, start - origin, end - origin)

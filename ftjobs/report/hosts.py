@@ -2,12 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from ftjobs.model.causes import CAUSES
-from ftjobs.report.model import Host, Incident, Setback, Spike, Straggler
+from ftjobs.report.incidents import as_time
+from ftjobs.report.ledger import Ledger
+from ftjobs.report.model import Evidence, Host, Incident, Setback, Spike, Straggler, SuspectHost
+from ftjobs.report.wording import duration
 
 # A spike or a straggler is reported up to this long after the fault that caused it is over.
 _REPORTING_SECS = 5
+_LONG_STRAGGLE_SECS = 60
+_REPEATED_POISONINGS = 3
+_MAX_EVIDENCE = 5
+_Anomaly = TypeVar("_Anomaly", Straggler, Spike)
 
 
 def tally_hosts(
@@ -43,9 +51,44 @@ def tally_hosts(
     return sorted(hosts, key=lambda each: (-sum(each.troubles.values()), -each.injected, each.host))
 
 
-def _not_injected(
-    found: Sequence[Straggler | Spike], incidents: list[Incident]
-) -> Iterator[Straggler | Spike]:
+def suspect_hosts(
+    ledger: Ledger, incidents: list[Incident], stragglers: list[Straggler], origin: float
+) -> list[SuspectHost]:
+    """Only what points at the hardware counts. A script can crash or hang on any host."""
+    found: defaultdict[str | None, list[tuple[float, str]]] = defaultdict(list)
+    for check in ledger.failed_checks:
+        found[check.host].append((check.at - origin, f"unfit: {check.problem}"))
+    for event in ledger.avoided:
+        if event.cause in ("node-lost", "false-start", "bad-node"):
+            found[event.avoid_host].append((event.at - origin, event.detail))
+    for slow in _not_injected(stragglers, incidents):
+        if slow.secs >= _LONG_STRAGGLE_SECS:
+            how = f"{slow.slowdown:.1f} times slower than its peers for {duration(slow.secs)}"
+            found[slow.host].append((slow.at_secs, f"rank {slow.rank} was {how}"))
+    poisonings = defaultdict(list)
+    for incident in incidents:
+        hits: list[Incident | Setback] = [incident, *incident.setbacks]
+        for hit in hits:
+            if hit.cause == "bad-gradients" and not hit.fault:
+                poisonings[hit.host].append((hit.at_secs, hit.detail))
+    for host, each in poisonings.items():
+        if len(each) >= _REPEATED_POISONINGS or host in found:
+            found[host] += each
+    return [
+        SuspectHost(
+            host=host,
+            count=len(findings),
+            evidence=[
+                Evidence(at_secs=round(secs, 3), time=as_time(origin + secs), detail=detail)
+                for secs, detail in sorted(findings)[-_MAX_EVIDENCE:]
+            ],
+        )
+        for host, findings in sorted(found.items(), key=lambda item: -len(item[1]))
+        if host is not None
+    ]
+
+
+def _not_injected(found: Sequence[_Anomaly], incidents: list[Incident]) -> Iterator[_Anomaly]:
     windows: defaultdict[object, list[tuple[float, float]]] = defaultdict(list)
     for each in incidents:
         until = each.at_secs + (each.total_secs or 0) + _REPORTING_SECS

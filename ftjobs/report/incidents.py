@@ -41,7 +41,7 @@ def describe(
         cause=first.cause,
         detail=first.detail,
         fault=first.fault,
-        planned=first.cause in ("time-limit", "restarted"),
+        planned=first.cause in ("time-limit", "restarted", "straggler"),
         recovered=recovered,
         unfinished=outage.result == "unfinished",
         stall_secs=None if stall is None else round(stall, 3),
@@ -53,10 +53,14 @@ def describe(
         host=first.host,
         rank=first.rank,
         error=first.error,
-        time=_EPOCH + timedelta(seconds=round(outage.start, 3)),
+        time=as_time(outage.start),
         step=step,
         restarted=outage.restarted,
     )
+
+
+def as_time(at: float) -> datetime:
+    return _EPOCH + timedelta(seconds=round(at, 3))
 
 
 def undelivered(

@@ -6,7 +6,7 @@ Nothing is judged here, because what explains a failure can arrive long after it
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES, Cause
@@ -32,6 +32,9 @@ class Launch:
     # By node.
     hosts: dict[int, str] = field(default_factory=dict)
     workers_per_node: int = 1
+    # By node: why it was dropped, and the spare that stands in for it.
+    dropped_for: dict[int, Cause] = field(default_factory=dict)
+    stand_ins: dict[int, int] = field(default_factory=dict)
 
     def host_of(self, rank: int | None = None, node: int | None = None) -> str | None:
         if rank is not None:
@@ -82,6 +85,8 @@ class Life:
     lags: list[Lag] = field(default_factory=list)
     # The node that failed first.
     node: int | None = None
+    # For a wait, the host that was given up.
+    host: str | None = None
     poisonings: list[ev.BadGradients] = field(default_factory=list)
     spikes: list[ev.GradientSpiked] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
@@ -102,8 +107,15 @@ class Ledger:
         self._finished_at: dict[int, float] = {}
         # Hosts that at some time ran every one of several groups.
         self.shared_hosts: set[str] = set()
+        # Health checks that failed and were believed, and hosts that were avoided for no fault of
+        # the punisher's.
+        self.failed_checks: list[ev.NodeChecked] = []
+        self.avoided: list[ev.LaunchRetired | ev.NodeDropped] = []
         self._attempts: dict[tuple[int, int], Life] = {}
         self._launches: defaultdict[tuple[int, int], Launch] = defaultdict(Launch)
+        # A swap makes a new Launch here, so that earlier attempts keep their hosts. This is the
+        # last that had a node in each job.
+        self._launch_in_job: dict[tuple[int, int], Launch] = {}
         self._running: dict[int, Life] = {}
         self._faults_between_attempts: dict[int, list[Fault]] = {}
         self._runner_faults: list[Fault] = []
@@ -116,6 +128,17 @@ class Ledger:
             case ev.AttemptEvent():
                 if life := self._attempts.get((event.group, event.attempt)):
                     self._add_to_attempt(life, event)
+            case ev.SpareTaken():
+                self._swap(event)
+            case ev.NodeChecked() if event.problem:
+                self.failed_checks.append(event)
+            case ev.CheckOverruled():
+                key = (event.group, event.launch, event.check)
+                self.failed_checks = [
+                    each
+                    for each in self.failed_checks
+                    if (each.group, each.launch, each.check) != key
+                ]
             case ev.LaunchEvent():
                 self._add_to_launch(self._launches[event.group, event.launch], event)
             case ev.FaultInjected():
@@ -231,21 +254,44 @@ class Ledger:
         if isinstance(event, ev.AgentConnected):
             launch.hosts[event.node], launch.workers_per_node = event.host, max(1, event.workers)
         if isinstance(event, ev.JobEnded):
+            launch = self._launch_in_job.get((event.group, event.launch), launch)
             launch.ended = launch.ended or event
         if isinstance(event, ev.JobEnded | ev.AgentLeaving | ev.AgentLost):
             if launch.last_life and launch.last_life.stop is None:
                 launch.last_life.observe(event.at, getattr(event, "node", None))
-        elif isinstance(event, ev.LaunchRetired) and launch.retired_for is None:
+        elif isinstance(event, ev.LaunchRetired | ev.NodeDropped) and launch.retired_for is None:
+            self._give_up(launch, event)
+
+    def _give_up(self, launch: Launch, event: ev.LaunchRetired | ev.NodeDropped) -> None:
+        faults = launch.last_life.faults if launch.last_life else []
+        if event.avoid_host and all(fault.missed or fault.survived_at for fault in faults):
+            self.avoided.append(event)
+        if isinstance(event, ev.NodeDropped):
+            launch.dropped_for[event.node] = event.cause
+        else:
             launch.retired_for = event.cause
-            # Giving up a launch in which an attempt just failed is part of that same failure.
-            is_news = (
-                launch.last_life is None
-                or CAUSES[event.cause].final
-                or event.group in self._faults_between_attempts
-            )
-            if is_news and event.group not in self._running:
-                life = self._end_wait(event.group, Stop(event.at, event.cause, event.detail))
-                life.launch, launch.last_life = launch, life
+        # Giving up a launch in which an attempt just failed is part of that same failure.
+        is_news = (
+            launch.last_life is None
+            or CAUSES[event.cause].final
+            or event.cause == "unfit"
+            or event.group in self._faults_between_attempts
+        )
+        if is_news and event.group not in self._running and event.group != ev.SPARES:
+            life = self._end_wait(event.group, Stop(event.at, event.cause, event.detail))
+            life.launch, launch.last_life, life.host = launch, life, event.avoid_host
+
+    def _swap(self, event: ev.SpareTaken) -> None:
+        key = (event.group, event.launch)
+        before = self._launches[key]
+        before.retired_for = before.retired_for or before.dropped_for.get(event.node)
+        after = self._launches[key] = replace(before, retired_for=None, ended=None, last_life=None)
+        after.hosts = {node: host for node, host in before.hosts.items() if node != event.node}
+        after.hosts |= {event.node: event.host} if event.host else {}
+        after.stand_ins = before.stand_ins | {event.node: event.spare}
+        self._launch_in_job |= {(ev.SPARES, spare): after for spare in after.stand_ins.values()}
+        has_own_node = after.hosts.keys() - after.stand_ins.keys()
+        self._launch_in_job[key] = after if has_own_node else self._launch_in_job.get(key, before)
 
     def _inject(self, event: ev.FaultInjected) -> None:
         fault = self.faults[event.fault] = Fault(event)

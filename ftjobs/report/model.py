@@ -128,6 +128,42 @@ class Host(BaseModel):
     injected: int
 
 
+class Evidence(BaseModel):
+    at_secs: float
+    time: AwareDatetime
+    detail: str
+
+
+class SuspectHost(BaseModel):
+    """A host to hand to the administrators. `evidence` has the latest few of `count` findings."""
+
+    host: str
+    count: int
+    evidence: list[Evidence]
+
+
+class Swap(BaseModel):
+    """A spare took a node's place."""
+
+    at_secs: float
+    group: int
+    node: int
+    host: str | None
+    spare_host: str | None
+    cause: Cause
+    # How long the group waited for the spare, and how long the spare's refill was then queued.
+    waited_secs: float
+    refill_secs: float
+
+
+class Spares(BaseModel):
+    wanted: int
+    idle_node_secs: float
+    # An estimate: each group that took spares would have been queued as long as their refill was.
+    saved_node_secs: float
+    swaps: list[Swap]
+
+
 class CurveGap(BaseModel):
     """Both runs' means of a curve, at the end of the steps that they share."""
 
@@ -209,6 +245,7 @@ class Report(BaseModel):
     name: str
     scheduler: str
     replica_count: int
+    nodes: int = 1
     outcome: Outcome | None
     outcome_message: str
     outcome_log_tail: str = ""
@@ -230,6 +267,8 @@ class Report(BaseModel):
     stragglers: list[Straggler] = []
     spikes: list[Spike] = []
     hosts: list[Host] = []
+    suspect_hosts: list[SuspectHost] = []
+    spares: Spares | None = None
     curves: dict[str, Curve] = {}
     against: Against | None = None
     faults: dict[FaultKind, FaultFigures]

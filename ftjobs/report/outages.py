@@ -208,7 +208,7 @@ def _locate(life: Life, stop: Stop, fault: Fault | None) -> tuple[str | None, in
     if fault and fault.injected.node is not None:
         rank, node = fault.injected.rank, fault.injected.node
     job = life.launch.ended
-    return life.launch.host_of(rank, node) or (job.suspect_host if job else None), rank
+    return life.host or life.launch.host_of(rank, node) or (job.suspect_host if job else None), rank
 
 
 def _noticed_at(life: Life, stop: Stop) -> float:

@@ -29,6 +29,7 @@ def render_text(report: Report) -> str:
         _faults(report),
         warnings,
         [verdict],
+        _suspect_hosts(report),
     ]
     return "\n\n".join(
         "\n".join(printable(line, keep="") for line in lines) for lines in sections if lines
@@ -62,6 +63,7 @@ def _summary(report: Report) -> list[str]:
         ["start-up", duration(report.startup_secs)],
         ["incidents", incidents],
         *([["heals", wording.heal_tally(report)]] if report.heals else []),
+        *([["spares", wording.spare_tally(report.spares)]] if report.spares else []),
         ["software", wording.software(report)],
     ]
     title = (
@@ -135,6 +137,16 @@ def _hosts(report: Report) -> list[str]:
         return []
     rows = [[h.host, wording.listed("group", h.groups), wording.troubles(h)] for h in hosts]
     return _table([["host", "ran", "troubles that were not injected"], *rows])
+
+
+def _suspect_hosts(report: Report) -> list[str]:
+    lines = ["Hosts to hand to the administrators:"] if report.suspect_hosts else []
+    for host in report.suspect_hosts[:_MAX_HOSTS]:
+        lines.append(f"  {host.host}, with {counted(host.count, 'finding')}")
+        lines += [f"    {wording.clock(each)}  {each.detail}" for each in host.evidence]
+    if hidden := len(report.suspect_hosts[_MAX_HOSTS:]):
+        lines.append(f"--json has the other {hidden:,}.")
+    return lines
 
 
 def _faults(report: Report) -> list[str]:

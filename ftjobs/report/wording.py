@@ -12,16 +12,19 @@ from ftjobs.model.terminal import printable
 from ftjobs.report.model import (
     Absence,
     EarlyExit,
+    Evidence,
     Heal,
     Host,
     Incident,
     Report,
     Setback,
+    Spares,
     Spike,
     Straggler,
+    Swap,
 )
 
-_Anomaly = TypeVar("_Anomaly", Absence, EarlyExit, Spike, Straggler)
+_Anomaly = TypeVar("_Anomaly", Absence, EarlyExit, Spike, Straggler, Swap)
 _MAX_LISTED = 8
 
 
@@ -50,9 +53,9 @@ def place(where: Incident | Setback | Spike | Straggler) -> str:
     return " on ".join(filter(None, [rank, where.host]))
 
 
-def clock(incident: Incident) -> str:
+def clock(when: Incident | Evidence) -> str:
     """In the reader's time zone."""
-    return f"{incident.time.astimezone():%Y-%m-%d %H:%M:%S %Z}" if incident.time else ""
+    return f"{when.time.astimezone():%Y-%m-%d %H:%M:%S %Z}" if when.time else ""
 
 
 def percent(share: float | None) -> str:
@@ -88,6 +91,14 @@ def heal_tally(report: Report) -> str:
     return f"{len(report.heals):,}; the median took {transfer(median)}"
 
 
+def spare_tally(spares: Spares) -> str:
+    text = f"{spares.wanted:,}, idle for {duration(spares.idle_node_secs)} of node time; "
+    if not spares.swaps:
+        return text + "none was needed"
+    saved = duration(spares.saved_node_secs)
+    return text + f"{counted(len(spares.swaps), 'swap')} saved about {saved} of node time"
+
+
 def goodput_note(report: Report) -> str:
     if report.goodput_confidence in (None, "high"):
         return ""
@@ -109,6 +120,7 @@ def anomalies(report: Report, limit: int) -> list[str]:
         *lines(report.stragglers, lambda each: each.cost_secs or 0, _straggler),
         *lines(report.spikes, lambda each: each.ratio, _spike),
         *lines(report.left_behind, lambda each: each.secs, _absence),
+        *lines(report.spares.swaps if report.spares else [], lambda each: each.at_secs, _swap),
     ]
 
 
@@ -166,6 +178,14 @@ def _absence(absence: Absence) -> str:
         f"Left behind: {target(absence.group)} at step {absence.step:,}, for "
         f"{duration(absence.secs)}{'' if absence.came_back else ', and it did not come back'}: "
         f"{absence.detail}"
+    )
+
+
+def _swap(swap: Swap) -> str:
+    waited = f", after a wait of {duration(swap.waited_secs)}" if swap.waited_secs else ""
+    return (
+        f"Spare: at {duration(swap.at_secs)}, {swap.spare_host or 'one'} took the place of "
+        f"{swap.host or f'node {swap.node}'} in {target(swap.group)} ({swap.cause}){waited}"
     )
 
 

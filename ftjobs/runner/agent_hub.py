@@ -80,11 +80,13 @@ class AgentHub:
         }
         journal.listeners.append(self._note_change)
 
-    def take_backlog(self, reports: Iterable[tuple[AgentKey, wire.Report]]) -> None:
-        """Takes the reports that agents saved to disk when they exited with no runner."""
-        for key, report in sorted(reports, key=lambda item: item[1].at):
+    def take_backlog(self, reports: Iterable[tuple[AgentKey, int | None, wire.Report]]) -> None:
+        """Takes the reports that agents, spares or not, saved when they exited with no runner."""
+        for key, spare, report in sorted(reports, key=lambda item: item[2].at):
             report.at = min(report.at, self._journal.now())
-            self._take(key, report)
+            launch = self._state.find_launch(*key[:2])
+            if launch is None or launch.spare_at(key[2]) == spare:
+                self._take(key, report)
 
     def attach(self, hello: wire.Hello, update: wire.Update) -> Session:
         state, key = self._state, hello.key
@@ -92,6 +94,10 @@ class AgentHub:
         self._record_all(adoption.adopt_launch(state, hello.group, hello.launch, hello.inside))
         launch = state.find_launch(hello.group, hello.launch)
         is_ours = launch and launch.inside == hello.inside
+        if is_ours:
+            self._record_all(adoption.adopt_spares(state, hello))
+        # A node that comes back after a spare has taken its place has the same key as that spare.
+        is_ours = is_ours and launch and launch.spare_at(hello.node) == hello.spare
         if not is_ours or not 0 <= hello.node < state.nodes_of(hello.group):
             session.send(wire.Assignment(leave=True))
             return session
@@ -161,7 +167,7 @@ class AgentHub:
         groups, self._changed_groups = self._changed_groups, set()
         for group in groups:
             for session in self._sessions.get(group, {}).values():
-                assignment = assignments.assignment_for(self._state, *session.key[:2])
+                assignment = assignments.assignment_for(self._state, *session.key)
                 if assignment != session.assignment:
                     session.assignment = assignment
                     # Send the latest step first, or the attempt could join a quorum that is behind
@@ -207,7 +213,7 @@ class AgentHub:
 
     def _relays(self) -> Iterator[Session]:
         for group, sessions in self._sessions.items():
-            if group != ev.LIGHTHOUSE:
+            if group >= 0:
                 yield from (session for key, session in sessions.items() if key[2] == 0)
 
     def _send_facts(self, sessions: list[Session]) -> None:
@@ -221,9 +227,10 @@ class AgentHub:
         return self._sessions.get(session.key[0], {}).get(session.key) is session
 
     def _take(self, key: AgentKey, report: wire.Report) -> None:
-        if getattr(report, "group", key[0]) != key[0] or key[0] not in self._state.groups:
+        is_known = key[0] in self._state.groups or key[0] == ev.SPARES
+        if getattr(report, "group", key[0]) != key[0] or not is_known:
             return
-        attempt = self._state.groups[key[0]].attempt
+        attempt = self._state.owner(key[0]).attempt
         # If a history has lost its end, two launches can have used one attempt number.
         if isinstance(report, ev.AttemptEvent) and attempt and attempt.launch.number != key[1]:
             return
@@ -245,8 +252,12 @@ class AgentHub:
     def _note_change(self, event: ev.Event) -> None:
         if isinstance(event, ev.LaunchEvent | ev.AttemptEvent):
             self._changed_groups.add(event.group)
-            if isinstance(event, ev.LaunchEvent):
-                self._forget_if_gone(event.group, event.launch)
+        if isinstance(event, ev.LaunchEvent):
+            self._forget_if_gone(event)
+        if isinstance(event, ev.SpareTaken):
+            self._changed_groups.add(ev.SPARES)
+            self._forget(key := (event.group, event.launch, event.node))
+            self.contacts[key] = Contact(self._journal.now(), inherited=True)
         if isinstance(event, ev.LaunchRequested) and event.inside:
             self._changed_groups.add(event.inside[0])
         if isinstance(event, ev.RunEnding | ev.SettingsChanged):
@@ -256,14 +267,19 @@ class AgentHub:
         ):
             self._facts_changed.set()
 
-    def _forget_if_gone(self, group: int, launch: int) -> None:
-        if self._state.groups[group].find_launch(launch) is None:
-            for node in range(self._state.nodes_of(group)):
-                key = (group, launch, node)
-                self.contacts.pop(key, None)
-                self._taken_through.pop(key, None)
-                if session := self._sessions.get(group, {}).pop(key, None):
-                    session.send(wire.Assignment(leave=True))
+    def _forget_if_gone(self, event: ev.LaunchEvent) -> None:
+        keys = [(event.group, event.launch, n) for n in range(self._state.nodes_of(event.group))]
+        if event.group == ev.SPARES and isinstance(event, ev.JobEnded):
+            keys = list(self.contacts)  # it may have been the last job of a group's launch
+        for key in keys:
+            if self._state.find_launch(*key[:2]) is None:
+                self._forget(key)
+
+    def _forget(self, key: AgentKey) -> None:
+        self.contacts.pop(key, None)
+        self._taken_through.pop(key, None)
+        if session := self._sessions.get(key[0], {}).pop(key, None):
+            session.send(wire.Assignment(leave=True))
 
 
 def _encode(order: BaseModel) -> bytes:

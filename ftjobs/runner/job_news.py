@@ -47,14 +47,14 @@ def end_of(
         end.cause, end.detail = "not-submitted", launch.waiting_reason or "its submit was cut short"
         return end
     end.cause, end.detail = (job.cause, job.reason) if job else ("job-failed", "its job is gone")
-    if launch.retired:
+    if launch.released:
         by_someone_else = end.cause == "cancelled" and not cancelled_by_us
         if not (CAUSES[end.cause].authoritative or by_someone_else):
-            end.cause, end.detail = launch.retired.cause, ""
+            end.cause, end.detail = launch.released.cause, ""
         return end
     if end.cause != "job-failed":
         return end
-    if job and job.host and job.host not in launch.hosts.values():
+    if job and job.host and job.host not in launch.hosts.values() and not launch.stand_ins:
         # An earlier runner's job may have had an agent of which no record is left.
         end.suspect_host = job.host if submitted_by_us else None
         end.cause = "false-start" if training_goes_on else "job-failed"

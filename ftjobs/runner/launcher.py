@@ -32,7 +32,7 @@ _RECANCEL_SECS = 30
 _SWEEP_SECS = 120
 # A cancelled job on a dead node can clean up for minutes, which is the scheduler's affair.
 _CLEANUP_SECS = 5
-_CHANGES = (ev.LaunchRequested, ev.LaunchRetired, ev.AttemptEnded, ev.AgentSilent)
+_CHANGES = (ev.LaunchRequested, ev.LaunchRetired, ev.SpareTaken, ev.AttemptEnded, ev.AgentSilent)
 
 
 @dataclass
@@ -86,9 +86,9 @@ class Launcher:
             self._polled_at = 0.0
 
     async def cancel(self, launch: Launch) -> None:
-        """Cancels a job for the punisher. The runner finds out as if a stranger had done it."""
-        assert launch.job_id is not None
-        await asyncio.to_thread(self._backend.cancel_all, [launch.job_id])
+        """Cancels its jobs for the punisher. The runner finds out as if a stranger had done it."""
+        job_ids = [each.job_id for each in launch.jobs if each.job_id]
+        await asyncio.to_thread(self._backend.cancel_all, job_ids)
 
     def _note_change(self, event: ev.Event) -> None:
         if isinstance(event, _CHANGES):
@@ -98,8 +98,8 @@ class Launcher:
     async def _try_one_thing(self) -> bool:
         now = self._journal.now()
         for launch in list(self._state.launches()):
-            if launch.retired and self._ends_with_no_job(launch):
-                (group, number), cause = _key(launch), launch.retired.cause
+            if launch.released and not launch.gone and self._ends_with_no_job(launch):
+                (group, number), cause = _key(launch), launch.released.cause
                 self._journal.record(ev.JobEnded(group=group, launch=number, cause=cause))
         for kind, call in self._due_calls(now):
             backoff = self._backoffs[kind]
@@ -122,7 +122,8 @@ class Launcher:
         if launch.inside is None:
             return self._knows_all_jobs and not (launch.job_id or launch.unconfirmed)
         host = self._state.find_launch(*launch.inside)
-        return not host or host.gone or not self._state.groups[launch.group].has_attempt_in(launch)
+        in_use = self._state.groups[launch.group].has_attempt_in(launch)
+        return not (host and in_use) or host.all_jobs_gone
 
     def _due_calls(self, now: float) -> Iterator[tuple[str, Callable[[], Awaitable[None]]]]:
         launches = [each for each in self._state.launches() if not (each.gone or each.inside)]
@@ -146,7 +147,9 @@ class Launcher:
         """Agents report failures, so polls matter only for jobs that they do not account for."""
         backend = self._backend
         if all(
-            self._state.is_ready(each) and not each.retired and _key(each) in self._listed
+            (each.serves or self._state.is_ready(each))
+            and not each.released
+            and _key(each) in self._listed
             for each in launches
         ):
             return backend.quiet_poll_secs
@@ -157,11 +160,11 @@ class Launcher:
         )
 
     def _should_cancel(self, launch: Launch, now: float) -> bool:
-        if launch.retired is None or launch.job_id is None:
+        if launch.released is None or launch.job_id is None:
             return False
-        if self._state.groups[launch.group].has_attempt_in(launch):
+        if not launch.emptied and self._state.owner(launch.group).has_attempt_in(launch):
             return False  # its agents are stopping the workers in order
-        if launch.retired.cause == "terminated" and now - launch.retired.at < _VERDICT_SECS:
+        if launch.released.cause == "terminated" and now - launch.released.at < _VERDICT_SECS:
             return False
         return now - self._cancelled_at.get(_key(launch), 0) > _RECANCEL_SECS
 
@@ -257,19 +260,20 @@ class Launcher:
             return
         if job.state == AppState.RUNNING:
             self._listed.add(key)
-        if not launch.retired and (change := job_news.change_of(launch, job, now)):
+        if not launch.released and (change := job_news.change_of(launch, job, now)):
             self._journal.record(change)
-        waits_for_a_node = launch.hosts and self._lacks_agents(launch) and not launch.retired
+        waits_for_a_node = launch.hosts and self._lacks_agents(launch) and not launch.released
         if waits_for_a_node and (host := self._backend.dead_node(job)):
             words, others_train = self._last_words(launch), bool(self._state.holders())
             self._journal.record(job_news.failed_start(launch, host, words, others_train))
 
     def _lacks_agents(self, launch: Launch) -> bool:
-        return len(launch.hosts) < self._state.nodes_of(launch.group)
+        is_short = len(launch.hosts) < self._state.nodes_of(launch.group)
+        return is_short and not (launch.serves or launch.stand_ins)
 
     def _last_words(self, launch: Launch) -> str:
         """Only its log can say why an agent never started."""
-        if launch.retired or not self._lacks_agents(launch):
+        if launch.released or not self._lacks_agents(launch):
             return ""
         return self._backend.last_words(self._name(launch), launch.job_id)
 

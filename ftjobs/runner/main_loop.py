@@ -130,9 +130,10 @@ class Runner:
         files = list(run.backlogs.glob("*.json"))
         reports = []
         for file in files:
-            group, launch, node = map(int, file.stem.split("."))
+            group, launch, node, *spare = map(int, file.stem.split("."))
             update = Update.model_validate_json(file.read_bytes())
-            reports += [((group, launch, node), report) for _, report in update.reports]
+            whose = ((group, launch, node), spare[0] if spare else None)
+            reports += [(*whose, report) for _, report in update.reports]
         self._hub.take_backlog(reports)
         for file in files:
             file.unlink()

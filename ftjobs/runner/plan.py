@@ -9,7 +9,7 @@ from ftjobs.history.run_dir import RunDir, has_ended, home, new_run_id
 from ftjobs.jobs import apps, preflight, workload
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError, RejectedError, UsageError
-from ftjobs.model.events import LIGHTHOUSE, group_label
+from ftjobs.model.events import LIGHTHOUSE, SPARES, group_label
 from ftjobs.network.addresses import advertised_host
 from ftjobs.runner.metrics import require_prometheus
 
@@ -44,7 +44,8 @@ class PlannedRun:
             advertised_host(config)  # it raises if the runner would have no address to offer
         if not config.platform.remote:  # there only the nodes need to reach the lighthouse
             preflight.check_lighthouse(config)
-        for group in [0] if config.lighthouse.address else [0, LIGHTHOUSE]:
+        kinds = {0: True, LIGHTHOUSE: not config.lighthouse.address, SPARES: config.spare_nodes}
+        for group in (group for group, is_used in kinds.items() if is_used):
             try:
                 self.backend.check(apps.launch_app(run, config, group, 0))
             except RejectedError as error:
@@ -87,6 +88,7 @@ class PlannedRun:
         jobs = [apps.runner_app(run, config)] if detached else []
         on_nodes = self.platform.directory_on_nodes(run)
         jobs += [apps.launch_app(on_nodes, config, group, 0) for group in groups]
+        jobs += [apps.launch_app(on_nodes, config, SPARES, n) for n in range(config.spare_nodes)]
         command = workload.sample_command(config, self.checkpoints)
         notes = [
             f"Scheduler: {config.scheduler}",

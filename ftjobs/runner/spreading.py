@@ -1,10 +1,11 @@
-"""Keeps groups off each other's nodes where that costs no wait. Slurm would pack them on one."""
+"""Keeps groups and spares off each other's nodes where that costs no wait. Slurm packs them."""
 
 import asyncio
 
 from ftjobs.control.state import Launch, RunState
 from ftjobs.jobs import apps
 from ftjobs.model.errors import RejectedError, UnreachableError
+from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.platforms.backend import Backend, Forecast
 
 # The state is safe once this many groups are apart, and each costs the scheduler two questions.
@@ -20,7 +21,7 @@ class Spreader:
         self._expected: dict[int, list[str]] = {}
 
     async def hosts_to_leave_alone(self, launch: Launch) -> list[str]:
-        if launch.starved or not 0 <= launch.group < _MAX_SPREAD_GROUPS:
+        if launch.starved or launch.group == LIGHTHOUSE or launch.group >= _MAX_SPREAD_GROUPS:
             return []
         taken = {
             host
@@ -28,6 +29,7 @@ class Spreader:
             if group.number != launch.group and group.launch
             for host in group.launch.hosts.values() or self._expected.get(group.number, [])
         }
+        taken.update(host for spare in self._state.idle_spares() for host in spare.hosts.values())
         if not (packed := await self._forecast(launch, [])):
             return []
         self._expected[launch.group] = packed.hosts

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from ftjobs.model.config import MAX_GROUPS
+from ftjobs.model.config import MAX_GROUPS, MAX_NODES
 from ftjobs.model.errors import UsageError
 from ftjobs.report.model import Report
 from ftjobs.simulate import world
-from ftjobs.simulate.world import FailureCost
+from ftjobs.simulate.world import Cluster, FailureCost
 
 _DEFAULT_FAILURES = 300
 _MAX_FAILURES = 5000
@@ -29,9 +29,13 @@ class Prediction(BaseModel):
     checkpoint_secs: float
     checkpoint_interval_secs: float
     restart_secs: float
+    spare_nodes: int
+    node_wait_secs: float
+    # Of all the nodes that the run asks for, the idle spares too.
+    goodput_with_spares: float
 
     def as_text(self) -> str:
-        return (
+        text = (
             f"{self.replica_count} groups, a failure every {self.mtbf_secs:g} s\n"
             f"  ftjobs                   goodput {self.goodput:6.1%}   "
             f"{self.failures} simulated failures, {self.rollbacks} rollbacks\n"
@@ -39,6 +43,13 @@ class Prediction(BaseModel):
             f"{self.checkpoint_secs:g} s to write, every {self.checkpoint_interval_secs:.4g} s; "
             f"{self.restart_secs:.4g} s to restart"
         )
+        if self.spare_nodes or self.node_wait_secs:
+            text += (
+                f"\nWith {self.spare_nodes} spare node(s), the mean wait for nodes is "
+                f"{self.node_wait_secs:.0f} s. Counting the spares, goodput is "
+                f"{self.goodput_with_spares:.1%}."
+            )
+        return text
 
 
 def predict(
@@ -54,6 +65,10 @@ def predict(
     restart_secs: float | None = None,
     duration_secs: float | None = None,
     seed: int = 0,
+    queue_secs: float | None = None,
+    spare_queue_secs: float | None = None,
+    spare_nodes: int = 0,
+    nodes: int | None = None,
 ) -> Prediction:
     replica_count = replica_count or (report.replica_count if report else None)
     step_secs = step_secs or (report.step_secs if report else None)
@@ -64,6 +79,8 @@ def predict(
         raise UsageError("the run has too few steps to time one; give --step-secs")
     if duration_secs > _MAX_FAILURES * mtbf_secs:
         raise UsageError(f"--duration-secs can be at most {_MAX_FAILURES} times --mtbf-secs")
+    nodes = nodes or (report.nodes if report else 1)
+    cluster = _cluster(queue_secs, spare_queue_secs, nodes, spare_nodes)
     given = dict(map(_parse_phase, phases))
     measured = _measured_costs(report) if report else []
     finishes = report is not None and "finish-step" in report.hooks
@@ -78,10 +95,6 @@ def predict(
     interval = checkpoint_interval_secs or world.best_checkpoint_interval(
         mtbf_secs, checkpoint_secs
     )
-    if restart_secs is None:
-        down = statistics.fmean(cost.detect + cost.teardown for cost in costs)
-        up = statistics.fmean(cost.schedule + cost.start for cost in costs)
-        restart_secs = down + max(up, (report and report.startup_secs) or 0)
     outcome = world.simulate(
         world.Scenario(
             replica_count,
@@ -93,8 +106,16 @@ def predict(
             costs,
             seed,
             finishes,
+            cluster,
         )
     )
+    if restart_secs is None:
+        down = statistics.fmean(cost.detect + cost.teardown for cost in costs)
+        up = statistics.fmean(cost.schedule + cost.start for cost in costs)
+        restart_secs = (
+            down + outcome.node_wait_secs + max(up, (report and report.startup_secs) or 0)
+        )
+    working_nodes = replica_count * nodes
     return Prediction(
         **dataclasses.asdict(outcome),
         restart_from_checkpoint_goodput=world.restart_goodput(
@@ -105,7 +126,21 @@ def predict(
         checkpoint_secs=checkpoint_secs,
         checkpoint_interval_secs=interval,
         restart_secs=restart_secs,
+        spare_nodes=spare_nodes,
+        goodput_with_spares=outcome.goodput * working_nodes / (working_nodes + spare_nodes),
     )
+
+
+def _cluster(
+    queue_secs: float | None, spare_queue_secs: float | None, nodes: int, spare_nodes: int
+) -> Cluster | None:
+    if not (1 <= nodes <= MAX_NODES and 0 <= spare_nodes <= MAX_NODES):
+        raise UsageError(f"--nodes and --spare-nodes can be at most {MAX_NODES}")
+    if queue_secs is None:
+        if spare_nodes or spare_queue_secs:
+            raise UsageError("spares save a wait in the queue; give --queue-secs too")
+        return None
+    return Cluster(queue_secs, spare_queue_secs or queue_secs, nodes, spare_nodes)
 
 
 def _measured_costs(report: Report) -> list[FailureCost]:

@@ -9,14 +9,17 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
 
 from ftjobs.control.journal import Journal
 from ftjobs.control.state import Attempt, RunState
 from ftjobs.model import events as ev
 from ftjobs.model.config import Recovery
 
-# While a backoff or a rollback is waiting on the clock.
-_TICK_SECS = 1.0
+# The policy's short timers start with an event and are over within this long.
+_SHORT_TIMERS_SECS = 70
+_TICK_SECS, _SLOW_TICK_SECS = 1.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,17 @@ class FailureCost:
 
 
 @dataclass(frozen=True)
+class Cluster:
+    """With one, each failure takes a node away. Without, it is a crash, and the job stays."""
+
+    # How long a group's job is queued, and how long a job of one node is.
+    queue_secs: float
+    spare_queue_secs: float
+    nodes: int = 1
+    spare_nodes: int = 0
+
+
+@dataclass(frozen=True)
 class Scenario:
     replica_count: int
     min_replicas: int
@@ -56,6 +70,7 @@ class Scenario:
     costs: Sequence[FailureCost]
     seed: int = 0
     finishes_steps: bool = False
+    cluster: Cluster | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,8 @@ class Outcome:
     goodput: float
     failures: int
     rollbacks: int
+    # The mean, from a failure until its group has all its nodes again.
+    node_wait_secs: float
 
 
 def simulate(scenario: Scenario) -> Outcome:
@@ -99,12 +116,15 @@ class _World:
         self._now = 1.0  # an event at 0 would count as unstamped
         self._agenda: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
+        self._cluster = scenario.cluster or Cluster(0, 0)
         plan = ev.RunCreated(
             run_id="simulation",
             name="simulation",
             scheduler="none",
             replica_count=scenario.replica_count,
             min_replicas=scenario.min_replicas,
+            nodes=self._cluster.nodes,
+            spare_nodes=self._cluster.spare_nodes,
             external_lighthouse="none",
             # The failures are the hardware's, so no group is ever given up.
             recovery=Recovery(allow_restart_from_zero=True, max_restarts_without_progress=10**9),
@@ -121,6 +141,10 @@ class _World:
         # Progress so far and the group-seconds that went into it, at each change.
         self._ledger = [(0.0, 0.0)]
         self._failures = 0
+        self._changed_at = self._now
+        # Since when each group has lacked a node, and how long each such wait took.
+        self._short_since: dict[int, float] = {}
+        self._node_waits: list[float] = []
 
     def run(self) -> Outcome:
         end = self._now + self._scenario.duration_secs
@@ -128,13 +152,16 @@ class _World:
         self._later(0, lambda: None)
         while self._now < end:
             waits = self._state.rolling_back or any(g.setback for g in self._state.groups.values())
-            self._advance(min(self._agenda[0][0], end, self._now + _TICK_SECS if waits else end))
+            is_recent = self._now - self._changed_at < _SHORT_TIMERS_SECS
+            tick_at = self._now + (_TICK_SECS if is_recent else _SLOW_TICK_SECS)
+            self._advance(min(self._agenda[0][0], end, tick_at if waits else end))
             while self._agenda[0][0] <= self._now:
                 heapq.heappop(self._agenda)[2]()
             self._journal.decide()
             self._form_quorum()
         capacity = self._scenario.replica_count * self._scenario.duration_secs
-        return Outcome(self._ledger[-1][1] / capacity, self._failures, self._state.rollbacks)
+        goodput, node_wait_secs = self._ledger[-1][1] / capacity, fmean(self._node_waits or [0])
+        return Outcome(goodput, self._failures, self._state.rollbacks, node_wait_secs)
 
     def _later(self, secs: float, action: Callable[[], object]) -> None:
         heapq.heappush(self._agenda, (self._now + secs, next(self._order), action))
@@ -175,7 +202,12 @@ class _World:
             wasted = self._progress_secs % self._scenario.step_secs
             self._ledger.append((self._progress_secs, self._ledger[-1][1] - wasted))
         self._leave(group)
-        failure = ev.WorkerFailed(group=group, attempt=attempt.number, node=0, detail="simulated")
+        failure: ev.Event = ev.WorkerFailed(group=group, attempt=attempt.number, node=0, detail="")
+        if self._scenario.cluster:
+            node, launch = self._rng.randrange(self._cluster.nodes), attempt.launch.number
+            failure = ev.AgentLost(group=group, launch=launch, node=node, cause="node-lost")
+            failure.never_heard = True  # no later job lands on it, so it need not be avoided
+            self._short_since[group] = self._now + cost.detect + cost.teardown
         self._report_later(cost.detect, failure)
 
     def _leave(self, group: int) -> None:
@@ -184,24 +216,36 @@ class _World:
 
     def _respond(self, event: ev.Event) -> None:
         cost = self._costs.get(getattr(event, "group", -1), FailureCost())
+        if not isinstance(event, ev.StepCommitted):
+            self._changed_at = self._now
         match event:
             case ev.LaunchRequested():
-                connected = ev.AgentConnected(
-                    group=event.group, launch=event.launch, node=0, host=""
-                )
-                self._report_later(0, connected)
+                is_spare, cluster = event.group == ev.SPARES, self._cluster
+                secs = cluster.spare_queue_secs if is_spare else cluster.queue_secs
+                self._report_later(0, ev.LaunchSubmitted(**_whose(event), job_id="1"))
+                self._later(secs if self._failures else 0, lambda: self._start_job(event))
+            case ev.SpareTaken():
+                self._report_later(0, ev.AgentConnected(**_whose(event), node=event.node, host=""))
             case ev.LaunchRetired():
-                ended = ev.JobEnded(group=event.group, launch=event.launch, cause=event.cause)
-                self._report_later(0, ended)
+                self._report_later(0, ev.JobEnded(**_whose(event), cause=event.cause))
             case ev.AttemptStarted():
+                if (since := self._short_since.pop(event.group, None)) is not None:
+                    self._node_waits.append(max(0, self._now - since))
                 attempt = self._state.groups[event.group].attempt
                 self._later(cost.schedule + cost.start, lambda: self._ask(event.group, attempt))
             case ev.AttemptStopping():
                 self._leave(event.group)
-                exited = ev.WorkersExited(group=event.group, attempt=event.attempt, node=0)
-                self._report_later(cost.teardown, exited)
+                for node in range(self._cluster.nodes):
+                    exited = ev.WorkersExited(group=event.group, attempt=event.attempt, node=node)
+                    self._report_later(cost.teardown, exited)
             case ev.RollbackStarted():
                 self._lose_progress_since(self._checkpointed_secs())
+
+    def _start_job(self, request: ev.LaunchRequested) -> None:
+        launch = self._state.find_launch(request.group, request.launch)
+        if launch and not launch.released:
+            for node in range(self._state.nodes_of(request.group)):
+                self._journal.record(ev.AgentConnected(**_whose(request), node=node, host=""))
 
     def _ask(self, group: int, attempt: Attempt | None) -> None:
         if attempt and attempt.running:
@@ -241,3 +285,7 @@ class _World:
                 share = (kept_secs - before_secs) / (lost[0] - before_secs)
                 self._ledger.append((kept_secs, before_work + share * (lost[1] - before_work)))
         self._progress_secs = kept_secs
+
+
+def _whose(event: ev.LaunchEvent) -> dict[str, Any]:
+    return {"group": event.group, "launch": event.launch}

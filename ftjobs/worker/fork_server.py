@@ -40,7 +40,7 @@ def main() -> None:
     preloaded = warm_start.Preloaded(settings["preload"], Code(**settings["code"]))
     task = _Server(agent, settings["log_limit_bytes"]).serve(preloaded.warnings)
     if task["run"] != "worker":
-        processes.set_title(f"{settings['title']} {task['run']}")
+        processes.set_title(task["title"])
         services.run(task)
     for number in _LEFT_TO_THE_AGENT:
         signal.signal(number, signal.SIG_DFL)

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from ftjobs.jobs import nvml
 from ftjobs.jobs.gpus import visible_gpus
 from ftjobs.model import events as ev
 from ftjobs.model.config import RunConfig
@@ -50,6 +51,22 @@ def assert_passes(run):
 def used_gpu_megabytes(gpus):
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return sum(map(int, subprocess.check_output([*query, f"--id={','.join(gpus)}"]).split()))
+
+
+@on_gpu
+def test_a_real_gpu_passes_its_check_and_a_spare_takes_over(local):
+    flags = [f"--process-group={NCCL}", "--set=spare_nodes=1"]
+    run = start_example(local, Orders(local), "train_ddp", *flags)
+    run.wait_training()
+    if GPUS:
+        assert nvml.count() and nvml.used_bytes(GPUS[:1])[GPUS[0]] > 100e6
+    for attempt, fault in enumerate(["sigkill", "kill-node"], 1):
+        run.punish("kill_one", "--group=1", f"--fault={fault}")
+        run.wait_rejoined(group=1, attempt=attempt)
+    # At its start, after the crash, and as the spare took its place.
+    checks = [check.problem for check in run.events(ev.NodeChecked, group=1)]
+    assert checks == [None] * 3 * bool(GPUS)
+    assert len(assert_passes(run)["spares"]["swaps"]) == 1
 
 
 @on_gpu

@@ -9,6 +9,7 @@ import psutil
 
 from ftjobs.model import events as ev
 from tests.harness import SCRIPTS, is_alive, wait_for
+from tests.scripts.nvml_stand_in import Gpus
 
 MIRROR = SCRIPTS / "mirror.py"
 AWKWARD = "0,1,2 'a' \"b\" $HOME $$ ${replica_id}x $(id) `id` {other} %j\nsecond line"
@@ -152,16 +153,7 @@ def test_a_program_without_hooks_is_followed_through_the_relay(local):
 
 
 def test_local_groups_get_their_own_gpus_and_wait_for_them_to_be_released(local):
-    """With a stand-in for nvidia-smi, which keeps listing a worker until told not to."""
-    busy = local.directory / "busy"
-    tool = local.directory / "bin" / "nvidia-smi"
-    tool.parent.mkdir()
-    tool.write_text(
-        f'#!/bin/sh\ncase "$1" in *index) seq 0 3;; *) echo >>"{busy}.asked"; cat "{busy}";; esac\n'
-    )
-    tool.chmod(0o755)
-    busy.touch()
-    local.env["PATH"] = f"{tool.parent}:{local.env['PATH']}"
+    gpus = Gpus(local.directory, {}, {}, {}, {}).install_at(local)
     show = "echo $$ $CUDA_VISIBLE_DEVICES $TORCH_NCCL_ASYNC_ERROR_HANDLING $NCCL_HOSTID"
     run = local.start(
         *("--no-python", "sh", "--nproc-per-node=gpu", "--env=TORCH_NCCL_ASYNC_ERROR_HANDLING=2"),
@@ -171,10 +163,9 @@ def test_local_groups_get_their_own_gpus_and_wait_for_them_to_be_released(local)
     seen = [line.split() for line in run.lines()]
     assert [each[1:] for each in seen] == [["0,1", "2"]] * 2 + [["2,3", "2"]] * 2
 
-    busy.write_text(f"{seen[0][0]}\n")
+    gpus.set({}, {"pids": [int(seen[0][0])]}, {}, {})
     run.punish("kill_one", "--fault=sigkill", "--group=0")
-    asked = local.directory / "busy.asked"
-    run.wait(lambda: asked.exists() and len(asked.read_text()) >= 3, "the agent to keep asking")
+    run.wait(lambda: gpus.times_asked_for_processes() >= 10, "the agent to keep asking")
     assert run.restarts() == [0, 0]
-    busy.write_text("")
+    gpus.set({}, {}, {}, {})
     run.wait(lambda: len(run.lines(0, attempt=1)) == 2, "the restart")

@@ -34,6 +34,9 @@ class Checkers:
         self._rolled_back = False
         self._newest_runner = 0
         self._script_failures = collections.Counter()
+        # The group that each agent has worked for, and the ranks that each team has been given.
+        self._employers, self._ranks = {}, set()
+        self._unfit_hosts = set()
 
     def require(self, condition, invariant, detail):
         if self.watching and not condition:
@@ -55,14 +58,18 @@ class Checkers:
         self._script_failures[team.group] += 1
         for process in team.processes:
             self.hurt(process.host, 0)
-        team.job.script_failed = True
+        for job in team.jobs:
+            job.script_failed = True
+
+    def found_unfit(self, agent):
+        self._unfit_hosts.add(agent.host)
 
     def job_vanishes(self, job):
         """If its node reboots quickly, that looks as if the script had brought its agent down."""
         launch = apps.launch_named(self._world.run.run_id, job.name)
         if launch and job not in self._vanished:
             self._vanished.add(job)
-            self._script_failures[launch[0]] += 1
+            self._script_failures[self._group_in(job, launch[0])] += 1
 
     def job_fails_to_start(self, job):
         """With no training to show that jobs can work, the run's own setup may be at fault."""
@@ -73,6 +80,20 @@ class Checkers:
         return self._script_failures[group]
 
     # What happens
+
+    def worker_started(self, team, process, rank):
+        agent = process.agent
+        self.require(
+            self._employers.setdefault(agent, team.group) == team.group,
+            "no node serves two groups",
+            f"the agent on {agent.host} works for group {team.group} too",
+        )
+        self.require(
+            (team, rank) not in self._ranks,
+            "a lost node cannot rejoin",
+            f"attempt {team.attempt} of group {team.group} has two of rank {rank}",
+        )
+        self._ranks.add((team, rank))
 
     def committed(self, members, step):
         if all(team.written_off and self._has_excuse(team) for team in members):
@@ -138,11 +159,14 @@ class Checkers:
                 # No attempt is named if the history lost its start.
                 job = self._world.job_of(event.group, event.launch)
                 for team in self._world.training.live_teams():
-                    team.hurt |= team.group == event.group and team.job is job
-            case ev.LaunchRetired(avoid_host=str(host)):
-                job = self._world.job_of(event.group, event.launch)
+                    team.hurt |= team.group == event.group and job in team.jobs
+            case ev.LaunchRetired(cause="unfit") | ev.NodeDropped(cause="unfit"):
+                host = event.avoid_host
+                self.require(host in self._unfit_hosts, "no healthy node avoided", host)
+            case ev.LaunchRetired(avoid_host=str(host)) | ev.NodeDropped(avoid_host=str(host)):
+                jobs = [self._world.job_of(event.group, event.launch), *self._spares_on(host)]
                 self.require(
-                    self._is_hurt(host) or (job and (job.hurt or job.script_failed)),
+                    self._is_hurt(host) or any(j and (j.hurt or j.script_failed) for j in jobs),
                     "no healthy node avoided",
                     f"{host}, because {event.detail}",
                 )
@@ -212,7 +236,17 @@ class Checkers:
             team.hurt = team.written_off = True
 
     def _has_excuse(self, team):
-        return team.hurt or team.job.hurt or any(map(self._is_hurt, team.job.hosts))
+        # A rank that has not started yet is on one of its job's hosts, or on a spare.
+        hosts = {host for job in team.jobs for host in job.hosts} | {*team.hosts}
+        return team.hurt or any(job.hurt for job in team.jobs) or any(map(self._is_hurt, hosts))
+
+    def _group_in(self, job, default):
+        groups = (group for agent, group in self._employers.items() if agent.job is job)
+        return next(groups, default) if default == ev.SPARES else default
+
+    def _spares_on(self, host):
+        jobs = self._world.scheduler.jobs.values()
+        return [job for job in jobs if "-spare-" in job.name and host in job.hosts]
 
     def _any_trouble(self):
         return any(map(self._is_hurt, self._world.scheduler.hosts))

@@ -38,8 +38,9 @@ class Faults:
     def kill_agent(self, team):
         self._tell("kill the agent", team=team)
         self._checkers.script_failed(team)
-        team.job.hurt = True
-        team.job.processes[-1].exit(-signal.SIGKILL)
+        job = team.jobs[-1]
+        job.hurt = True
+        next(agent for agent in reversed(job.processes) if agent.alive).exit(-signal.SIGKILL)
 
     def end_job(self, job, cause):
         self._tell(f"job {job.job_id} is {cause}")
@@ -94,6 +95,10 @@ class Faults:
         self._tell(f"new workers crash on {host}", secs)
         self._world.training.faulty_until[host] = self._loop.now + secs
 
+    def make_unfit(self, host, secs):
+        self._tell(f"the health check fails on {host}", secs)
+        self._world.unfit_until[host] = self._loop.now + secs
+
     def upset_scheduler(self, trouble, secs):
         self._tell(f"the scheduler: {trouble}", secs)
         troubles = self._world.scheduler.trouble
@@ -138,6 +143,15 @@ class Faults:
 
 
 def random_site(draw):
+    site = _random_shape(draw)
+    site.spare_nodes, site.check_secs = draw.choice([0, 0, 1, 2]), draw.choice([None, 0.2, 5])
+    # Sometimes there is no room for the spares.
+    site.hosts += draw.randint(0, site.spare_nodes)
+    site.job_limit = site.job_limit and site.job_limit + site.spare_nodes * (1 + site.groups)
+    return site
+
+
+def _random_shape(draw):
     groups, nodes, slots = draw.randint(1, 4), draw.choice([1, 1, 2]), draw.choice([1, 1, 4])
     most = min(4, groups + draw.randint(0, 1))
     return Site(
@@ -173,6 +187,10 @@ def strike_at_random(world):
         lambda: faults.fill_disk(secs),
         lambda: faults.stall_disk(draw.choice([[host], used]), secs),
     ]
+    if world.site.check_secs:
+        strikes.append(lambda: faults.make_unfit(draw.choice([host, *scheduler.hosts]), 10 * secs))
+    if spares := [job for job in scheduler.live_jobs() if "-spare-" in job.name]:
+        strikes.append(lambda: faults.end_job(draw.choice(spares), "preempted"))
     # A group that fails too often in a row is rightly given up, and that would end the episode.
     teams = [
         t for t in world.training.live_teams() if world.checkers.failures_in_a_row(t.group) < 2

@@ -126,6 +126,9 @@ class Scheduler:
                 del self.jobs[job.job_id]
 
     def _watch(self, job, now):
+        if self._site.spare_nodes:  # with --no-kill, a job needs only its batch host
+            timeout = self._site.node_timeout_secs
+            job.hosts[1:] = [h for h in job.hosts[1:] if now - self._answered_at[h] <= timeout]
         silence = now - min(self._answered_at[host] for host in job.hosts)
         limit = self._site.time_limit_secs
         if silence > self._site.node_timeout_secs:

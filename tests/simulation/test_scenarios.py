@@ -1,6 +1,5 @@
 """One short story for each way in which trouble once hurt a healthy run. The checkers watch all."""
 
-import contextlib
 
 import pytest
 
@@ -11,22 +10,7 @@ from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import Inject
 from ftjobs.report.build import build_report
-from tests.simulation.faults import Faults
-from tests.simulation.world import LOGIN, Site, World
-
-
-@pytest.fixture
-def start():
-    """Starts a run at a site, and returns once it trains."""
-    with contextlib.ExitStack() as stack:
-
-        def start(**site):
-            world = stack.enter_context(World(Site(**site)))
-            world.wait_training()
-            world.wait(10)
-            return world, Faults(world)
-
-        yield start
+from tests.simulation.world import LOGIN
 
 
 def restarted(world):

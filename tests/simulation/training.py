@@ -28,7 +28,6 @@ class Team:
 
     group: int
     attempt: int
-    job: object
     born_at: float
     processes: list = field(default_factory=list)
     step: int = 0
@@ -42,6 +41,19 @@ class Team:
     # A fault has struck it, or a runner has given a good reason to stop it.
     hurt: bool = False
     written_off: bool = False
+
+    @property
+    def jobs(self):
+        """With a spare in it, it spans several."""
+        return [process.job for process in self.processes]
+
+    @property
+    def job(self):
+        return self.jobs[0]
+
+    @property
+    def hosts(self):
+        return [process.host for process in self.processes]
 
     @property
     def alive(self):
@@ -107,9 +119,10 @@ class Forks:
     async def spawn(self, task, log):
         agent = self._agent
         process = Process(agent.loop, task["run"], agent.host, parent=agent)
+        process.job, process.agent = agent.job, agent
         self._children.append(process)
         child = Child(process)
-        process.run(self._training.start(task, process, agent.job, log))
+        process.run(self._training.start(task, process, log))
         return child
 
     async def sweep(self, spare):
@@ -131,7 +144,7 @@ class Training:
     def live_teams(self):
         return [team for team in self.teams.values() if team.alive]
 
-    def start(self, task, process, job, log):
+    def start(self, task, process, log):
         links = self.links[task["socket"]]
         if task["run"] == "store":
             return self._serve_store(links, process)
@@ -139,8 +152,9 @@ class Training:
         env = task.get("env", {})
         name = f"replica-{env.get('MASTER_PORT', process.pid)}"
         group = int(env.get("REPLICA_GROUP_ID", ev.LIGHTHOUSE))
-        team = links.team = self.teams.setdefault(name, Team(group, attempt, job, self._loop.now))
+        team = links.team = self.teams.setdefault(name, Team(group, attempt, self._loop.now))
         team.processes.append(process)
+        self._world.checkers.worker_started(team, process, task.get("rank", 0))
         process.on_exit.append(lambda: self._world.checkers.process_ended(team))
         if group == ev.LIGHTHOUSE:
             return self._serve_lighthouse(links, task)

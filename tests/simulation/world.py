@@ -17,7 +17,7 @@ from unittest import mock
 import grpc
 
 from ftjobs.agent import __main__ as agent_main
-from ftjobs.agent import node
+from ftjobs.agent import health, node
 from ftjobs.agent.attempts import base, lighthouse, training, vitals
 from ftjobs.history import records, run_dir
 from ftjobs.jobs import apps, gpus
@@ -60,6 +60,9 @@ class Site:
     time_limit_secs: float | None = None
     node_timeout_secs: float = 60
     disk_over_the_network: bool = False
+    spare_nodes: int = 0
+    # How long the health check takes, if there is one.
+    check_secs: float | None = None
 
 
 class World(contextlib.ExitStack):
@@ -83,10 +86,13 @@ class World(contextlib.ExitStack):
                 "min_replicas": site.min_replicas,
                 "nodes": site.nodes,
                 "nproc_per_node": 1,
+                "spare_nodes": site.spare_nodes,
+                "health_check": site.check_secs and "simulated",
                 "lighthouse": {"heartbeat_timeout_secs": 2},
                 "recovery": {
                     "hang_timeout_secs": 150,
                     "startup_timeout_secs": 300,
+                    "spare_wait_secs": 200,
                     "allow_restart_from_zero": True,
                 },
             }
@@ -95,6 +101,8 @@ class World(contextlib.ExitStack):
         self.strangers_job = self.scheduler.add(f"{RUN_ID}-notes", after="never", nodes=10**6)
         self.processes, self.events = [], []
         self.stopping = False
+        # Until when the health check fails on each host.
+        self.unfit_until = {}
         # While this is set, the user resumes a run that has no runner.
         self.attended = True
         self._runners = []
@@ -202,6 +210,12 @@ class World(contextlib.ExitStack):
             serve = lambda place=place: agent_main.serve_run(*place)  # noqa: E731
             job.processes.append(self.spawn("agent", host, serve, job))
 
+    async def _check_health(self, place):
+        await asyncio.sleep(self.site.check_secs)
+        if self.unfit_until.get(current().host, 0) > self.loop.now:
+            self.checkers.found_unfit(current())
+            return "simulated"
+
     async def _start_guest(self, *command):
         numbers = [int(word.rpartition("=")[2]) for word in command[4:] if word != "--inside"]
         serve = lambda: agent_main.serve_run(self.run, tuple(numbers[:3]), tuple(numbers[3:]))  # noqa: E731
@@ -299,6 +313,7 @@ class World(contextlib.ExitStack):
             (addresses, "advertised_host", lambda config: current().host),
             (addresses, "is_loopback", lambda host: False),
             (gpus, "visible_gpus", lambda config: []),
+            (health, "command_problem", self._check_health),
             (records, "os", self.disk.os_for_the_history()),
             (run_dir, "open", self.disk.open),
             (agent_main, "socket", host),

@@ -9,6 +9,7 @@ from typing import Any
 
 from ftjobs.agent.attempts.fork_client import Child, Exit, ForkClient
 from ftjobs.agent.attempts.worker_links import WorkerLinks
+from ftjobs.agent.health import Health
 from ftjobs.agent.placement import Placement
 from ftjobs.model import events
 from ftjobs.model import worker_messages as messages
@@ -25,13 +26,19 @@ _SIGNAL_RACE_SECS = 0.2
 
 class Attempt(abc.ABC):
     def __init__(
-        self, place: Placement, forks: ForkClient, report: Callable[[Report], None], number: int
+        self,
+        place: Placement,
+        forks: ForkClient,
+        health: Health,
+        report: Callable[[Report], None],
+        number: int,
     ) -> None:
         self.number = number
         self.place = place
         self.report = report
         self.whose: dict[str, Any] = {"group": place.group, "attempt": number}
         self.forks = forks
+        self._health = health
         self.links = WorkerLinks(self.handle_message)
         self.logs = place.run.attempt_logs(place.group, number)
         self.workers: dict[int, Child] = {}
@@ -87,6 +94,9 @@ class Attempt(abc.ABC):
         await self.sweep(spare=[child.pid for child in self.services.values() if self.completed])
         await self.links.drain()
         self.exited = True
+        # Before the runner hears of the exit, because it then starts the next attempt at once.
+        if not self.completed and self._stop.result().check_node:
+            await self._health.check(self.place)
         self.report(
             events.WorkersExited(
                 **self.whose,
@@ -100,13 +110,16 @@ class Attempt(abc.ABC):
             await self.sweep(spare=[])
         self.links.close()
 
-    async def sweep(self, spare: list[int]) -> list[int]:
-        return await self.forks.sweep(spare)
+    async def sweep(self, spare: list[int]) -> None:
+        killed = await self.forks.sweep(spare)
+        pids = {*killed, *(worker.pid for worker in self.workers.values())}
+        await self._health.wait_for_memory(self.place, pids)
 
     async def start_service(self, name: str, **settings: Any) -> int:
         """Starts a service and returns its port. If it dies first, the attempt fails instead."""
         self._ports[name] = asyncio.Future()
-        task = {"run": name, "socket": self.links.address, **settings}
+        title = f"{self.place.title} {name}"
+        task = {"run": name, "socket": self.links.address, "title": title, **settings}
         self.services[name] = await self.forks.spawn(task, self.logs / f"{name}.log")
 
         def fail(exit: asyncio.Future[Exit]) -> None:

@@ -67,7 +67,8 @@ class ForkClient:
             sock=self._socket, limit=_MAX_LINE_BYTES
         )
         self._writer.set_result(writer)
-        with contextlib.suppress(ConnectionError):
+        # Closing it, as a cancellation does too, ends the server.
+        with contextlib.suppress(ConnectionError), contextlib.closing(writer):
             async for line in reader:
                 message = json.loads(line)
                 for warning in message.get("warnings", ()):

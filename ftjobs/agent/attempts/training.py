@@ -14,12 +14,13 @@ from ftjobs.agent.attempts import vitals
 from ftjobs.agent.attempts.base import Attempt
 from ftjobs.agent.attempts.curves import CurveReader
 from ftjobs.agent.attempts.fork_client import ForkClient
+from ftjobs.agent.health import Health
 from ftjobs.agent.placement import Placement
 from ftjobs.agent.relay.quorums import Tag
 from ftjobs.agent.relay.round_watcher import RoundWatcher
 from ftjobs.agent.relay.server import Relay
 from ftjobs.history.rank_logs import LogReader
-from ftjobs.jobs import apps, gpus, workload
+from ftjobs.jobs import apps, workload
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events
 from ftjobs.model import worker_messages as messages
@@ -27,7 +28,6 @@ from ftjobs.network import addresses
 from ftjobs.worker.processes import request_stacks
 
 _DUMP_SECS = 0.5
-_GPU_RELEASE_SECS = 30
 _MAX_ERROR_CHARACTERS = 300
 _TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 
@@ -37,11 +37,12 @@ class TrainingAttempt(Attempt):
         self,
         place: Placement,
         forks: ForkClient,
+        health: Health,
         report: Callable[[wire.Report], None],
         assignment: wire.Assignment,
     ) -> None:
         assert assignment.attempt is not None
-        super().__init__(place, forks, report, assignment.attempt)
+        super().__init__(place, forks, health, report, assignment.attempt)
         self._replica_count, self._snapshot = assignment.replica_count, assignment.snapshot
         self._store_address: asyncio.Future[str] = asyncio.Future()
         self._curves = CurveReader(
@@ -143,17 +144,14 @@ class TrainingAttempt(Attempt):
                     worker.send(signal.SIGCONT)
             await asyncio.sleep(_DUMP_SECS)
 
-    async def sweep(self, spare: list[int]) -> list[int]:
+    async def sweep(self, spare: list[int]) -> None:
         if self.relay:
             await self.relay.close()
-        killed = await super().sweep(spare)
+        await super().sweep(spare)
         await self._curves.close()
         if self._timer_file:
             with contextlib.suppress(OSError):
                 os.unlink(self._timer_file)
-        if self.place.visible_gpus:
-            await _wait_until_off_the_gpus({*killed, *(w.pid for w in self.workers.values())})
-        return killed
 
     def handle_message(self, rank: int, message: object) -> None:
         match message:
@@ -223,10 +221,3 @@ class TrainingAttempt(Attempt):
         self.interrupt(order)
         if self.place.config.nodes > 1:
             self.report(order)
-
-
-async def _wait_until_off_the_gpus(pids: set[int]) -> None:
-    """The driver can hold a dead process's memory for a while, and its successor would not fit."""
-    deadline = time.monotonic() + _GPU_RELEASE_SECS
-    while time.monotonic() < deadline and pids & await asyncio.to_thread(gpus.pids_on_gpus):
-        await asyncio.sleep(0.1)

@@ -7,9 +7,11 @@ from ftjobs.control.policy import (
     failed_rounds,
     failures,
     guest_lighthouse,
+    health,
     launching,
     restarts,
     rollback,
+    spares,
     time_limits,
 )
 from ftjobs.control.state import RunState
@@ -21,6 +23,7 @@ _CHECKLIST = (
     failures.retire_broken_launches,
     failures.stop_broken_attempts,
     failures.end_stopped_attempts,
+    spares.release_used_spares,
     ending.end_or_go_on,
     ending.wind_down,
 )
@@ -38,13 +41,17 @@ _WHILE_TRAINING = (
     rollback.accept_best_offer,
     guest_lighthouse.withdraw,
     guest_lighthouse.request,
+    health.judge_unfit_nodes,
     time_limits.hand_over,
     time_limits.replace_jobs,
+    spares.swap_harmful_nodes,
     launching.leave_bad_nodes,
+    spares.fill_vacancies,
     launching.stop_excluding_nodes,
     launching.request_launches,
     launching.start_attempts,
     launching.gather_groups,
+    spares.keep_the_pool_full,
 )
 
 

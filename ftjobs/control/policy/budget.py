@@ -15,7 +15,7 @@ def may_restart(state: RunState, group: Group, now: float) -> bool:
     """The first restart is immediate. Repeats wait 1, 2, 4... seconds."""
     if group.setback is None:
         return True
-    if state.plan.recovery.max_restarts is not None and group.number != ev.LIGHTHOUSE:
+    if state.plan.recovery.max_restarts is not None and group.number >= 0:
         # A cancellation spends the budget and a preemption does not. Both begin with the same
         # signal, so wait for the scheduler to say which it was.
         reasons = [launch.retired for launch in group.launches]

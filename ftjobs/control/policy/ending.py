@@ -62,6 +62,7 @@ def wind_down(state: RunState, now: float) -> Iterator[ev.Event]:
         )
         if not spared:
             yield from (retire(each, "run-ended") for each in group.launches if not each.retired)
+    yield from (retire(spare, "run-ended") for spare in state.idle_spares())
     if not any(state.launches()):
         yield ev.RunEnded()
 

@@ -1,6 +1,7 @@
 """From the first sign of a failure to the end of the attempt that had it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from ftjobs.control.state import Launch, RunState
 from ftjobs.model import events as ev
@@ -14,9 +15,9 @@ _CLEANUP_SECS = 45
 
 def stop_order(cause: Cause, recovery: Recovery) -> Stop:
     if CAUSES[cause].stuck:
-        return Stop(signal="SIGKILL", grace_secs=1, failed=True, dump_stacks=True)
+        return Stop(signal="SIGKILL", grace_secs=1, failed=True, dump_stacks=True, check_node=True)
     if CAUSES[cause].fatal or cause == "rollback":
-        return Stop.after_failure(recovery)
+        return Stop.after_failure(recovery, check_node=CAUSES[cause].blame == "script")
     if cause == "time-limit":
         return Stop(signal=recovery.warning_signal, grace_secs=recovery.warning_secs)
     return Stop(grace_secs=recovery.stop_grace_secs)
@@ -30,6 +31,31 @@ def retire(
     )
 
 
+def give_up_nodes(
+    state: RunState,
+    launch: Launch,
+    nodes: Collection[int],
+    cause: Cause,
+    detail: str,
+    avoid_host: str | None = None,
+) -> list[ev.Event]:
+    """Only those nodes if spares can take their place, and otherwise the whole launch."""
+    if not (state.can_lose_a_node(launch) and is_worth_mending(state, launch, nodes)):
+        return [retire(launch, cause, detail, avoid_host)]
+    why: dict[str, Any] = {"cause": cause, "detail": detail, "avoid_host": avoid_host}
+    return [
+        ev.NodeDropped(group=launch.group, launch=launch.number, node=node, **why)
+        for node in nodes
+        if node not in launch.vacant
+    ]
+
+
+def is_worth_mending(state: RunState, launch: Launch, nodes: Collection[int] = ()) -> bool:
+    """A launch that has lost most of its nodes is better queued whole than node by node."""
+    missing = len({*nodes, *launch.vacant, *launch.node_troubles})
+    return 2 * missing <= state.plan.nodes or missing <= len(state.ready_spares())
+
+
 def is_in_use(launch: Launch | None) -> bool:
     return launch is not None and launch.retired is None
 
@@ -37,12 +63,15 @@ def is_in_use(launch: Launch | None) -> bool:
 def retire_broken_launches(state: RunState, now: float) -> Iterator[ev.Event]:
     timeout = state.plan.recovery.startup_timeout_secs
     for launch in state.launches():
-        if launch.retired:
+        if launch.retired or launch.serves:
             continue
         if trouble := launch.trouble:
             blames_node = trouble.cause in ("node-lost", "job-failed", "false-start")
             host = launch.suspect_host if blames_node else None
             yield retire(launch, trouble.cause, trouble.detail, host)
+        elif launch.node_troubles:
+            node, (trouble, host) = next(iter(launch.node_troubles.items()))
+            yield from give_up_nodes(state, launch, [node], trouble.cause, trouble.detail, host)
         elif launch.inside and not is_in_use(state.find_launch(*launch.inside)):
             yield retire(launch, "requeued", "the job that it ran in is ending")
         elif (
@@ -58,11 +87,10 @@ def retire_broken_launches(state: RunState, now: float) -> Iterator[ev.Event]:
 def stop_broken_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
     for group in state.groups.values():
         attempt = group.attempt
-        if (
-            attempt
-            and attempt.stopping is None
-            and (why := attempt.launch.retired or attempt.trouble)
-        ):
+        if attempt is None or attempt.stopping:
+            continue
+        launch = attempt.launch
+        if why := launch.retired or next(iter(launch.vacant.values()), attempt.trouble):
             yield ev.AttemptStopping(
                 group=group.number, attempt=attempt.number, cause=why.cause, detail=why.detail
             )
@@ -74,16 +102,20 @@ def end_stopped_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         if attempt is None or attempt.stopping is None or attempt.ended:
             continue
         launch = attempt.launch
-        if launch.gone or len(attempt.exited | launch.lost) >= state.nodes_of(group.number):
+        busy = set(range(state.nodes_of(group.number))) - attempt.exited - launch.lost
+        if launch.all_jobs_gone or not busy:
             yield ev.AttemptEnded(group=group.number, attempt=attempt.number)
             continue
         recovery = state.plan.recovery
         grace = stop_order(attempt.stopping.cause, recovery).grace_secs
         if attempt.stopping.cause == "terminated":  # perhaps by a warning signal
             grace = max(grace, recovery.warning_secs)
+        if state.plan.has_health_check and not launch.retired:  # it is part of the cleaning up
+            grace += recovery.health_check_secs
         if now - max(attempt.stopping.at, launch.contact_changed_at) > grace + _CLEANUP_SECS:
-            if launch.retired is None and state.is_ready(launch):
-                yield retire(launch, "bad-node", "its workers would not die", launch.suspect_host)
+            if launch.retired is None and launch.connected >= busy:
+                detail, host = "its workers would not die", launch.hosts[min(busy)]
+                yield from give_up_nodes(state, launch, busy, "bad-node", detail, host)
             elif launch.retired is None:
                 yield retire(launch, "requeued", "the runner cannot hear all of its agents")
             yield ev.AttemptEnded(group=group.number, attempt=attempt.number)

@@ -28,7 +28,7 @@ def request(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch and launch.addresses and state.is_ready(launch)
     ]
     if hosts:
-        host = max(hosts, key=lambda launch: launch.expires_at or math.inf)
+        host = max(hosts, key=lambda launch: launch.first_to_expire.expires_at or math.inf)
         inside = (host.group, host.number)
         yield ev.LaunchRequested(group=ev.LIGHTHOUSE, launch=group.launch_count, inside=inside)
 

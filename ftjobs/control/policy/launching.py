@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ftjobs.control.policy.budget import may_restart
-from ftjobs.control.policy.failures import retire
+from ftjobs.control.policy.failures import give_up_nodes, retire
 from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
 
@@ -46,9 +46,14 @@ def leave_bad_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
         if group.live_attempt or not (launch := group.launch):
             continue
         # If the script has never trained anywhere, it is more likely at fault than the node.
-        if launch.failures >= _FAILURES_PER_LAUNCH and state.high_water > 0:
-            detail = f"{launch.failures} attempts in a row failed there"
-            yield retire(launch, "bad-node", detail, launch.suspect_host)
+        if len(launch.failures) >= _FAILURES_PER_LAUNCH and state.high_water > 0:
+            detail = f"{len(launch.failures)} attempts in a row failed there"
+            node, *others = set(launch.failures)
+            if node is None or others:  # no one node is to blame
+                yield retire(launch, "bad-node", detail, launch.suspect_host)
+            else:
+                host = launch.hosts.get(node)
+                yield from give_up_nodes(state, launch, [node], "bad-node", detail, host)
 
 
 def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -56,9 +61,9 @@ def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
     for launch in state.launches():
         if launch.may_exclude_hosts and launch.running_since is None and not launch.retired:
             # Going back to where the script crashed could cost the group its restart budget.
-            can_wait = state.groups[launch.group].strikes and state.holders()
+            can_wait = launch.group != ev.SPARES and state.groups[launch.group].strikes
             waited = now - max(launch.requested_at, launch.contact_changed_at)
-            if waited > (_AVOID_HOST_SECS if can_wait else _STARVED_SECS):
+            if waited > (_AVOID_HOST_SECS if can_wait and state.holders() else _STARVED_SECS):
                 yield retire(launch, "requeued", "it no longer avoids any node")
 
 

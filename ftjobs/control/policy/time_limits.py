@@ -19,7 +19,7 @@ def hand_over(state: RunState, now: float) -> Iterator[ev.Event]:
         current, successor = group.launch, group.successor
         if not (current and successor and state.is_ready(successor)):
             continue
-        if current.expires_at is None:
+        if current.first_to_expire.expires_at is None:
             yield retire(current, "requeued", "a later launch has taken its place")
             return
         at_stake = group.holds_state and group.has_attempt_in(current)
@@ -34,16 +34,16 @@ def replace_jobs(state: RunState, now: float) -> Iterator[ev.Event]:
     for launch, turn_at in _turns(state):
         group = state.groups[launch.group]
         if group.number != ev.LIGHTHOUSE and (
-            now >= _deadline(state, launch) or (now >= turn_at and state.can_spare(group))
+            now >= deadline(state, launch) or (now >= turn_at and state.can_spare(group))
         ):
             yield retire(launch, "time-limit", _DETAIL)
             return
-        lead_secs = (launch.time_limit_secs or 0) / 4
+        lead_secs = _limit_secs(launch) / 4
         if group.number != ev.LIGHTHOUSE and state.replica_count == 1:
             # It cannot hand over before its deadline, so an early successor would stand idle.
             lead_secs = min(lead_secs, state.plan.recovery.warning_secs)
         is_due = now >= turn_at - lead_secs and not group.successor
-        if is_due and may_restart(state, group, now) and not _one_has_no_job(state):
+        if is_due and may_restart(state, group, now) and not one_has_no_job(state):
             yield request(state, group, now)
 
 
@@ -53,21 +53,21 @@ def _turns(state: RunState) -> list[tuple[Launch, float]]:
     Groups that would expire together take turns, so that each has time to come back and heal.
     """
     wanted = [group.launch for group in state.groups.values() if state.is_wanted(group)]
-    limited = [launch for launch in wanted if launch and launch.expires_at is not None]
+    limited = [launch for launch in wanted if launch and launch.first_to_expire.expires_at]
     turns, turn_at = [], math.inf
-    for launch in sorted(limited, key=lambda launch: _deadline(state, launch), reverse=True):
+    for launch in sorted(limited, key=lambda launch: deadline(state, launch), reverse=True):
         if launch.group == ev.LIGHTHOUSE:
-            turns.append((launch, _deadline(state, launch)))
+            turns.append((launch, deadline(state, launch)))
             continue
-        spacing = min((launch.time_limit_secs or 0) / (4 * state.replica_count), _MAX_SPACING_SECS)
-        turn_at = min(_deadline(state, launch), turn_at - spacing)
+        spacing = min(_limit_secs(launch) / (4 * state.replica_count), _MAX_SPACING_SECS)
+        turn_at = min(deadline(state, launch), turn_at - spacing)
         turns.append((launch, turn_at))
     return turns[::-1]
 
 
-def _one_has_no_job(state: RunState) -> bool:
-    """Then a successor could take the last job that the site's limit allows."""
-    return any(not (group.launch and group.launch.job_id) for group in state.trainers())
+def one_has_no_job(state: RunState) -> bool:
+    """Then a successor or a spare could take the last job that the site's limit allows."""
+    return any(not (group.launch and group.launch.jobs[0].job_id) for group in state.trainers())
 
 
 def _one_is_moving(state: RunState) -> bool:
@@ -77,7 +77,12 @@ def _one_is_moving(state: RunState) -> bool:
     )
 
 
-def _deadline(state: RunState, launch: Launch) -> float:
-    assert launch.expires_at is not None
-    warning_secs = state.plan.recovery.warning_secs
-    return launch.expires_at - min(warning_secs, (launch.time_limit_secs or 0) / 4)
+def deadline(state: RunState, launch: Launch) -> float:
+    """A launch that spans jobs moves as a whole, when the first of them must end."""
+    expires_at = launch.first_to_expire.expires_at
+    assert expires_at is not None
+    return expires_at - min(state.plan.recovery.warning_secs, _limit_secs(launch) / 4)
+
+
+def _limit_secs(launch: Launch) -> float:
+    return launch.first_to_expire.time_limit_secs or 0

@@ -96,6 +96,19 @@ class KubernetesBackend(NamedJobsBackend):
         for name in job_ids:
             self.cluster.delete("Job", name)
 
+    def dead_node(self, job: Job) -> str | None:
+        failure = self._failure_in(job.name)
+        return failure[0] if failure else None
+
+    def last_words(self, name: str, job_id: str | None = None) -> str:
+        failure = self._failure_in(name)
+        return failure[1] if failure else super().last_words(name, job_id)
+
+    def _failure_in(self, name: str) -> tuple[str, str] | None:
+        """With spares, a Job outlives a pod that has failed. Without, its end tells of that."""
+        pods = self._seen.get(name, {}) if self.config.spare_nodes else {}
+        return states.first_failure(pods.values())
+
     def warnings(self) -> states.Warnings:
         """Lists events once, and only if asked for one."""
 

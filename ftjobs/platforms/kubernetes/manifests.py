@@ -95,7 +95,10 @@ def job(run_id: str, config: RunConfig, app: specs.AppDef, secret: bool = True) 
         "parallelism": role.num_replicas,
         # One failed pod ends the Job, and the runner makes a new one. The Job controller would
         # replace the pod alone, after a delay that doubles each time.
-        "backoffLimit": 0,
+        # With spares the other pods stay, and a spare takes the failed one's place.
+        "backoffLimitPerIndex"
+        if config.spare_nodes and role.num_replicas > 1
+        else "backoffLimit": 0,
         "template": pods.pod_template(run_id, config, role, secret),
     }
     result = manifest("Job", app.name, run_id, role.name, spec=spec)

@@ -1,6 +1,6 @@
 """What a Job and its pods say about a launch: why it waits, or why it ended."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torchx.specs import AppState
 
@@ -53,6 +53,14 @@ def job_state(
     blamed = (pod for pod in (*pods, *past) if _ending(pod) == (cause, reason))
     host = next((pod.get("spec", {}).get("nodeName") for pod in blamed), None)
     return Job(name, name, state, reason, cause, host=host)
+
+
+def first_failure(pods: Iterable[Object]) -> tuple[str, str] | None:
+    """The host of a pod that has failed, and the reason."""
+    for pod in pods:
+        if (host := pod.get("spec", {}).get("nodeName")) and (ending := _ending(pod)):
+            return host, ending[1]
+    return None
 
 
 def why_job_waits(job: Object, pods: Sequence[Object], warn: Warnings) -> str:

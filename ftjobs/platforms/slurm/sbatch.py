@@ -63,6 +63,8 @@ def batch_request(app: specs.AppDef, run: RunDir, config: RunConfig) -> BatchReq
     if role.name == apps.GROUP_ROLE:
         options = _resources(role.resource, config, chosen) | chosen
         srun = user_options(config.slurm.srun, "srun")
+        if config.spare_nodes and role.num_replicas > 1:  # or a lost node ends the whole job
+            options, srun = {"no-kill": "true"} | options, {"no-kill": "true"} | srun
     else:
         options = {key: chosen[key] for key in _PLACEMENT if key in chosen}
         options |= user_options(config.slurm.control_sbatch, "control_sbatch")

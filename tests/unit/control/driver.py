@@ -7,7 +7,7 @@ from ftjobs.model.config import Recovery
 
 
 class Driver:
-    def __init__(self, groups=2, min_replicas=1, nodes=1, **recovery):
+    def __init__(self, groups=2, min_replicas=1, nodes=1, spare_nodes=0, **recovery):
         self.now = 1000.0
         self.header = ev.RunCreated(
             run_id="run",
@@ -16,6 +16,7 @@ class Driver:
             replica_count=groups,
             min_replicas=min_replicas,
             nodes=nodes,
+            spare_nodes=spare_nodes,
             recovery=Recovery(**recovery),
         )
         self.history = []
@@ -40,7 +41,7 @@ class Driver:
         return [e for e in matching if all(getattr(e, k) == v for k, v in fields.items())]
 
     def launch(self, group):
-        return {"group": group, "launch": self.state.groups[group].launch_count - 1}
+        return {"group": group, "launch": self.state.owner(group).launch_count - 1}
 
     def attempt(self, group):
         return {"group": group, "attempt": self.state.groups[group].attempt.number}

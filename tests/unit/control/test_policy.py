@@ -21,7 +21,7 @@ def test_a_group_restarts_only_when_all_its_nodes_are_clear():
     assert (
         kinds(run.tell(ev.WorkerFailed(**run.attempt(0), node=0, detail=""), first)) == RESTART[:1]
     )
-    assert assignments.assignment_for(run.state, 0, 0).stop.failed
+    assert assignments.assignment_for(run.state, 0, 0, 0).stop.failed
     assert kinds(run.tell(second)) == RESTART[1:]
 
 
@@ -111,7 +111,7 @@ def test_a_lost_node_is_avoided_for_a_while_and_its_launch_is_fenced_off():
     assert run.tell(ev.AgentLost(**run.launch(1), node=0, cause="node-lost"))[-1].exclude == [
         "host1.0"
     ]
-    fenced = assignments.assignment_for(run.state, 1, 0)
+    fenced = assignments.assignment_for(run.state, 1, 0, 0)
     assert fenced.leave and fenced.attempt is None
     assert assignments.current_facts(run.state).dead == {1: 0}
     assert run.after(601)[-1].exclude == []

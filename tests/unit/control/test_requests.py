@@ -105,7 +105,7 @@ def test_a_changed_setting_binds_the_policy_the_agents_and_a_resumed_runner():
     run.crash(0)
     run.crash(0)
     assert not run.of(ev.GroupAbandoned)
-    assert assignment_for(run.state, 1, 0).recovery == {"max_restarts": None}
+    assert assignment_for(run.state, 1, 0, 0).recovery == {"max_restarts": None}
     with pytest.raises(UsageError, match="would give up group 0"):
         ask(run, ChangeSettings(changes={"recovery": {"max_restarts": 1}}))
     stored = list(map(encode, run.history))

@@ -35,7 +35,8 @@ def test_a_snapshot_has_the_files_that_git_would(tmp_path):
         "project/.gitignore": "data/*\n!data/keep.py\n*.log",
         "project/a/.gitignore": "!wanted.pt\n",
     }
-    names = "é $x.py,top.txt,a/top.txt,a/wanted.pt,b.pt,data/keep.py,data/big,a/wandb/x,wandb.py,a/x.log"
+    names = "é $x.py,top.txt,a/top.txt,a/wanted.pt,b.pt,data/keep.py,data/big"
+    names += ",a/wandb/x,wandb.py,a/x.log"
     make(tmp_path / "repo", rules | {f"project/{name}": name for name in names.split(",")})
     workspace = tmp_path / "repo" / "project"
     subprocess.run(["git", "init", "-q", workspace.parent], check=True)

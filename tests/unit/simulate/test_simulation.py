@@ -1,8 +1,9 @@
+import math
 import random
 
 import pytest
 
-from ftjobs.simulate.world import FailureCost, Scenario, restart_goodput, simulate
+from ftjobs.simulate.world import Cluster, FailureCost, Scenario, restart_goodput, simulate
 
 
 def outcome(groups, cost, mtbf_secs=100, interval_secs=50, failures=400, **rest):
@@ -39,3 +40,16 @@ def test_the_restart_formula_matches_a_direct_simulation():
         elapsed += life
         kept += max(0, (life - 20) // (40 + 10)) * 40
     assert restart_goodput(100, 40, 10, 20) == pytest.approx(kept / elapsed, rel=0.02)
+
+
+def test_spares_take_the_queue_out_of_a_nodes_loss():
+    def with_spares(count):
+        cluster = Cluster(queue_secs=600, spare_queue_secs=600, nodes=4, spare_nodes=count)
+        return outcome(20, FailureCost(start=10), mtbf_secs=600, failures=150, cluster=cluster)
+
+    none, one, plenty = map(with_spares, (0, 1, 6))
+    assert none.node_wait_secs == pytest.approx(600, abs=5)
+    assert none.goodput == pytest.approx(1 - 610 * none.failures / (20 * 90_000), abs=0.004)
+    # With one failure per refill, a pool of one is short for 600 / e seconds on average.
+    assert one.node_wait_secs == pytest.approx(600 / math.e, rel=0.25)
+    assert plenty.node_wait_secs < 1 and plenty.goodput > 0.999

@@ -1,0 +1,97 @@
+"""Asks NVIDIA's driver about GPUs. NVML makes no CUDA context, so it takes none of their memory.
+
+GPUs go by the names that CUDA_VISIBLE_DEVICES takes.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pynvml
+
+# These say that a question cannot be asked here, as under MIG, without ECC or with an old driver.
+_CANNOT_TELL = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    # CUDA takes the start of a UUID, and NVML only a whole one.
+    pynvml.NVML_ERROR_NOT_FOUND,
+    # The GPUs are another maker's.
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+)
+
+
+def count() -> int:
+    with contextlib.suppress(pynvml.NVMLError):
+        _start()
+        return int(pynvml.nvmlDeviceGetCount())
+    return 0
+
+
+def processes(gpus: Sequence[str]) -> set[int]:
+    answers = _ask_each(gpus, pynvml.nvmlDeviceGetComputeRunningProcesses)
+    return {process.pid for _, running in answers for process in running}
+
+
+def used_bytes(gpus: Sequence[str]) -> dict[str, int]:
+    return {gpu: memory.used for gpu, memory in _ask_each(gpus, pynvml.nvmlDeviceGetMemoryInfo)}
+
+
+def first_problem(gpus: Sequence[str], at_least: int = 0) -> str | None:
+    """`at_least` is how many GPUs the node was asked for."""
+    try:
+        _start()
+        present = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        return None if error.value in _CANNOT_TELL else f"its GPU driver does not answer: {error}"
+    if all(gpu.isdecimal() for gpu in gpus) and present < (wanted := max(at_least, len({*gpus}))):
+        return f"it has only {present} of its {wanted} GPUs"
+    for gpu in gpus:
+        for look in (_answers, _memory_errors, _remaps):
+            try:
+                if problem := look(_handle(gpu)):
+                    return f"GPU {gpu} {problem}"
+            except pynvml.NVMLError as error:
+                if error.value not in _CANNOT_TELL:
+                    return f"GPU {gpu} does not answer: {error}"
+    return None
+
+
+def _answers(handle: Any) -> None:
+    pynvml.nvmlDeviceGetMemoryInfo(handle)
+
+
+def _memory_errors(handle: Any) -> str | None:
+    """The volatile count is since the driver was loaded. Older errors have been remapped."""
+    errors = pynvml.nvmlDeviceGetTotalEccErrors(
+        handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    )
+    return f"has had {errors} uncorrected memory error(s)" if errors else None
+
+
+def _remaps(handle: Any) -> str | None:
+    _, _, is_pending, has_failed = pynvml.nvmlDeviceGetRemappedRows(handle)
+    if has_failed:
+        return "has failed to remap a row of its memory"
+    return "must be reset, to remap a row of its memory" if is_pending else None
+
+
+def _ask_each(gpus: Sequence[str], question: Callable[[Any], Any]) -> Iterator[tuple[str, Any]]:
+    for gpu in gpus:
+        with contextlib.suppress(pynvml.NVMLError):
+            _start()
+            yield gpu, question(_handle(gpu))
+
+
+def _handle(gpu: str) -> Any:
+    if gpu.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(gpu))
+    return pynvml.nvmlDeviceGetHandleByUUID(gpu.encode())
+
+
+@functools.cache
+def _start() -> None:
+    """Once for each process, because it can take seconds."""
+    pynvml.nvmlInit()
