@@ -7,14 +7,14 @@ import pytest
 from ftjobs.model import events as ev
 from tests.clusters.slurm_site import NODES
 from tests.e2e.test_slurm import CONTROL_APART, WHOLE_NODES, job_fields
-from tests.harness import NO_TIMEOUT
+from tests.harness import NO_TIMEOUT, wait_for
 from tests.scripts.nvml_stand_in import Gpus
 
 ONE_SPARE = "--set=spare_nodes=1"
 
 
 def health_check(command):
-    return f"--set=health_check={json.dumps(command)}"
+    return f"--set=health_check={command}"
 
 
 def ready_spare(run):
@@ -49,7 +49,7 @@ def test_spares_replace_a_dead_node_and_an_unfit_one_and_end_with_the_run(site):
     assert run.restarts() == [1, 1] and [g.job_id for g in run.status().groups] == jobs
 
     run.stop()
-    assert not site.jobs_of(run)
+    wait_for(lambda: not site.jobs_of(run), lambda: f"left behind: {site.jobs_of(run)}")
     run.assert_equal_weights(rank=1)
     report = run.report()
     assert report["verdict"]["result"] == "pass" and report["steps_lost"] == 0

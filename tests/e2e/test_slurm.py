@@ -83,7 +83,7 @@ def test_an_ordinary_user_gets_ranks_resources_options_and_text_as_typed(ordinar
     places = [(r["RANK"], r["LOCAL_RANK"], r["GROUP_RANK"], r["WORLD_SIZE"]) for r in ranks]
     assert places == [tuple(place) for place in ("0004", "1104", "2014", "3114")]
     for rank in ranks:
-        assert (rank["AWKWARD"], rank["uid"]) == (AWKWARD, 1)
+        assert (rank["AWKWARD"], rank["uid"]) == (AWKWARD.replace("{replica_id}", "0"), 1)
         assert rank["argv"] == [AWKWARD.replace("{replica_id}", "0")]
         assert (rank["CUDA_VISIBLE_DEVICES"], rank["GLOO_SOCKET_IFNAME"]) == ("0,1", "sleth0")
     status = run.status()

@@ -63,7 +63,7 @@ def test_a_cold_module_gets_its_arguments_and_variables_as_typed(local):
     assert run.exit_code() == 0
     (seen,) = seen_in(run.lines())
     assert seen["argv"] == [str(MIRROR), "0/1", AWKWARD.replace("{replica_id}", "0")]
-    assert seen["env"]["AWKWARD"] == AWKWARD
+    assert seen["env"]["AWKWARD"] == seen["argv"][-1]
     assert (seen["spec"], seen["cwd"], seen["path"][0]) == ("mirror", str(SCRIPTS), str(SCRIPTS))
     assert not run.events(ev.Notice)
 

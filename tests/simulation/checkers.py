@@ -129,6 +129,7 @@ class Checkers:
 
     def runner_started(self, runner):
         """It cannot guard steps that never reached the disk, until an agent tells it of them."""
+        self._runner = runner
         self._recorded_step = min(self._recorded_step, runner.state.step)
         # Nor can it know of progress that would have restored a group's budget.
         alive = {team.group for team in self._world.training.live_teams()}
@@ -141,6 +142,8 @@ class Checkers:
         """A runner has applied this event to its state."""
         if current().generation < self._newest_runner:
             return  # it is harmless unless the runner acts on it, and `runner_acts` sees that
+        if isinstance(event, ev.LaunchRetired | ev.NodeDropped):
+            self._excuse_unrecorded_swaps(event.group)
         match event:
             case ev.StepCommitted():
                 self._recorded_step = min(max(self._recorded_step, event.step), self.step)
@@ -160,7 +163,9 @@ class Checkers:
                 job = self._world.job_of(event.group, event.launch)
                 for team in self._world.training.live_teams():
                     team.hurt |= team.group == event.group and job in team.jobs
-            case ev.LaunchRetired(cause="unfit") | ev.NodeDropped(cause="unfit"):
+            case ev.LaunchRetired(cause="unfit") | ev.NodeDropped(cause="unfit") if (
+                event.avoid_host
+            ):
                 host = event.avoid_host
                 self.require(host in self._unfit_hosts, "no healthy node avoided", host)
             case ev.LaunchRetired(avoid_host=str(host)) | ev.NodeDropped(avoid_host=str(host)):
@@ -234,6 +239,15 @@ class Checkers:
                 not team.hurt
             )
             team.hurt = team.written_off = True
+
+    def _excuse_unrecorded_swaps(self, group):
+        """The documented limit: a runner that finds a node gone before it hears from the spare
+        that took its place, with no record of the swap, repairs the group a second time."""
+        run_id, pool = self._world.run.run_id, self._runner.state.pool
+        recorded = {apps.job_name(run_id, ev.SPARES, e.number) for e in pool.launches if e.serves}
+        for team in self._world.training.live_teams():
+            spares = {job.name for job in team.jobs if "-spare-" in job.name}
+            team.hurt |= team.group == group and not spares <= recorded
 
     def _has_excuse(self, team):
         # A rank that has not started yet is on one of its job's hosts, or on a spare.

@@ -1,6 +1,5 @@
 """One short story for each way in which trouble once hurt a healthy run. The checkers watch all."""
 
-
 import pytest
 
 from ftjobs.control.liveness import Liveness

@@ -11,7 +11,7 @@ from ftjobs.model.errors import UsageError
 from ftjobs.punisher.loop import Punisher
 from ftjobs.punisher.mixes import parse_mix
 from ftjobs.punisher.schedule import Strike, draw_strikes, recorded_strikes
-from ftjobs.punisher.targets import Aim, aim_strike
+from ftjobs.punisher.targets import Aim, aim_strike, check_aim
 from tests.unit.control.driver import Driver
 
 
@@ -55,6 +55,7 @@ def test_a_bad_mix_is_refused(text, message):
 
 def targets(run, **aim):
     status = describe(run.state, runner_alive=True)
+    check_aim(Aim(**aim), next(iter(strikes(1))), status)
     requests = [aim_strike(strike, Aim(**aim), status) for strike in strikes(60)]
     return {each if isinstance(each, str) else tuple(sorted(each.groups)) for each in requests}
 
