@@ -20,7 +20,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from benchmarks import fleets
+from benchmarks import fleets, full_clusters
 from benchmarks.fleets import GROUPS, Trainers
 from ftjobs import api
 from ftjobs.history.records import read_history
@@ -35,6 +35,8 @@ _CALM_RUNS = ((GROUPS, STEP_SECS, 3, 120), (2, STEP_SECS, 3, 80), (GROUPS, 1.0, 
 _MTBF_STEPS = 60
 _TIMED_HF = Path(__file__).with_name("timed_hf.py")
 _NO_CHECKPOINTS = ["--checkpoint-every=1000000"]
+# For a new spare to import torch.
+_WARMING_SECS = 15
 _WARM_UP_STEPS, _PAIRS = 3, 100
 
 
@@ -138,6 +140,14 @@ class Benchmark:
                 gaps.append(trainers.longest_gap(others(victim), since))
         say("node power loss, survivors' gap", gaps)
 
+    def spare_on_slurm(self) -> None:
+        with full_clusters.slurm(self._scratch()) as cluster:
+            self._node_losses_with_a_spare(cluster)
+
+    def spare_on_kubernetes(self) -> None:
+        with full_clusters.kubernetes(self._scratch()) as cluster:
+            self._node_losses_with_a_spare(cluster)
+
     def goodput(self) -> None:
         """Exactly the MTBF on average, so that a short run's luck does not decide the figure."""
         for step_secs, kills in ((0.1, 20), (1.0, self._options.slow_kills)):
@@ -193,6 +203,33 @@ class Benchmark:
     def real_model_stock(self) -> None:
         with fleets.under_torchrun(self._scratch(), _NO_CHECKPOINTS, [], 3, _TIMED_HF) as trainers:
             self._real_model_costs(trainers)
+
+    def _node_losses_with_a_spare(self, cluster: full_clusters.FullCluster) -> None:
+        """Between losses one stranger's job ends, and the pool is refilled on its node."""
+
+        def has_a_spare() -> bool:
+            return any(spare.state == "ready" for spare in run.status().spares)
+
+        flags = [*cluster.flags, "--nodes=2", "--set=spare_nodes=1"]
+        run = cluster.site.train(*flags, "--", *_padded(STEP_SECS), lean=False)
+        run.wait_training()
+        run.wait(has_a_spare, "a spare")
+        strangers = [cluster.take_a_node() for _ in range(full_clusters.NODES - 5)]
+        back = []
+        while True:
+            time.sleep(_WARMING_SECS)
+            victim = run.status().groups[len(back) % 2]
+            hosts = [host for host in victim.hosts if host != cluster.control_host]
+            lost_at = self._at_random_phase()
+            cluster.site.cluster.power_off(hosts[0] if len(back) % 2 else hosts[-1])
+            run.wait_rejoined(victim.group, victim.restarts + 1)
+            assert not has_a_spare(), "the cluster was not full"
+            back.append(run.commits(victim.group, victim.restarts + 1)[0].at - lost_at)
+            if not strangers:
+                break
+            strangers.pop()()
+            run.wait(has_a_spare, "the next spare")
+        say("node power loss to that group's next commit", back)
 
     def _real_model_costs(self, trainers: Trainers) -> None:
         step_secs = _calm_step_secs(trainers, 45)
@@ -308,6 +345,8 @@ def main() -> None:
         "overlaps",
         "no_faults",
         "node_loss",
+        "spare_on_slurm",
+        "spare_on_kubernetes",
         "goodput",
         "verify_cost",
         "real_model_no_faults",

@@ -11,6 +11,8 @@ verify: true
 snapshot: true
 # checkpoint_dir: /scratch/me/example
 # setup: [module load cuda]
+# spare_nodes: 1
+# health_check: dcgmi diag -r 1
 # notify: {urls: ["mailtos://user:password@example.com"]}
 slurm:
   sbatch:

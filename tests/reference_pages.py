@@ -46,7 +46,8 @@ value is text unless it is `null` or starts with `[` or `{{`.
 
 Values stay as typed: `12:00:00` is a time, and `007` in `env` keeps its zeros. A relative path
 starts from the file that names it, or from the current directory for a flag. A script is first
-sought in `workspace_dir`, if that is given. On Kubernetes, paths are the image's.
+sought in `workspace_dir`, if that is given. On Kubernetes, paths are the image's, unless `snapshot`
+ships the workspace.
 
 The limits are {file_kib} KiB, {values:,} values once aliases are expanded, {depth} levels of
 nesting, {groups:,} groups, {nodes:,} nodes per group and {workers:,} workers per node.

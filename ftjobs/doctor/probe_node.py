@@ -1,5 +1,6 @@
 """What the probe job runs on each node. It answers through the shared directory."""
 
+import asyncio
 import contextlib
 import socket
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from ftjobs.agent.health import command_problem
+from ftjobs.agent.placement import Placement
 from ftjobs.doctor.software import check_software
 from ftjobs.history.run_dir import RunDir, write_atomically
 from ftjobs.jobs import gpus
@@ -49,7 +52,7 @@ def probe(run: RunDir, node: int, runner_address: str) -> None:
             gpus=len(gpus.visible_gpus(config)),
             reaches_runner=_reaches(*addresses.split_host_port(runner_address)),
         )
-        report.findings = list(_checks_of_one_node(config)) if node == 0 else []
+        report.findings = list(_checks_of_one_node(run, config)) if node == 0 else []
         try:
             address = addresses.advertised_host(config)
             if config.network.interface and not config.no_python:
@@ -66,9 +69,12 @@ def probe(run: RunDir, node: int, runner_address: str) -> None:
             ]
 
 
-def _checks_of_one_node(config: RunConfig) -> Iterator[Finding]:
+def _checks_of_one_node(run: RunDir, config: RunConfig) -> Iterator[Finding]:
     if config.setup:
         yield from check_software(config.model_copy(update={"python": None}))
+    if config.health_check:
+        place = Placement(run, config.model_copy(update={"snapshot": False}), 0, 0, 0)
+        yield Finding("health_check passes on a compute node", asyncio.run(command_problem(place)))
     # A detached runner sends from a compute node, and those often have no way out.
     is_like_the_runner = not (config.runs_in_container or config.python)
     if config.notify.has_receivers and is_like_the_runner and not config.platform.one_machine:

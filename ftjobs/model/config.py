@@ -195,7 +195,7 @@ class Recovery(Section):
     """How long a rank may keep the others waiting, and how long rounds may keep failing."""
     node_timeout_secs: Seconds = 3
     """How long nobody can reach an agent before its node counts as lost."""
-    spare_wait_secs: Seconds = _new_key(1800)
+    spare_wait_secs: Seconds = _new_key(3600)
     """With `spare_nodes`, how long a group keeps its healthy nodes while no spare is ready."""
     health_check_secs: Seconds = _new_key(120)
     """How long `health_check` may take before the node counts as unfit."""

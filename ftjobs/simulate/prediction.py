@@ -41,7 +41,7 @@ class Prediction(BaseModel):
             f"{self.failures} simulated failures, {self.rollbacks} rollbacks\n"
             f"  restart from checkpoint  goodput {self.restart_from_checkpoint_goodput:6.1%}   "
             f"{self.checkpoint_secs:g} s to write, every {self.checkpoint_interval_secs:.4g} s; "
-            f"{self.restart_secs:.4g} s to restart"
+            f"{self.restart_secs:.5g} s to restart"
         )
         if self.spare_nodes or self.node_wait_secs:
             text += (

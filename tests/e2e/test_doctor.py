@@ -18,11 +18,13 @@ def test_a_broken_installation_and_missing_gpus_are_explained(local):
         f"--env=PYTHONPATH={local.directory}",
         "--env=CUDA_VISIBLE_DEVICES=",
         "--set=resources.gpu=1",
+        "--set=health_check=no-such-tool",
     ]
     result = local.cli("doctor", "--scheduler=local", *flags, code=1)
     assert [subject.split(":")[0] for subject in failures(result)] == [
         "torchft imports",
         "only one distribution of torchft is installed",
+        "health_check passes on a compute node",
         "the compute nodes see their GPUs",
     ]
     assert "pip install 'opentelemetry-sdk<1.46'" in result.stdout
