@@ -53,6 +53,7 @@ class CalmNarrator(Narrator):
         super().__init__(state, say, progress)
         # By group, the latest fault that is meant to bring it down.
         self._blows: dict[int | None, ev.FaultInjected] = {}
+        self._broken_checks: set[ev.Check] = set()
 
     def _line_for(self, event: ev.Event) -> str | None:
         match event:
@@ -63,8 +64,14 @@ class CalmNarrator(Narrator):
             case ev.AttemptStarted():
                 self._blows.pop(event.group, None)
                 return None
+            case ev.NodeChecked(problem=None):
+                self._broken_checks.discard(event.check)
+            case ev.CheckOverruled():
+                if event.check in self._broken_checks:
+                    return None
+                self._broken_checks.add(event.check)
             case ev.LaunchRetired(cause="unfit") | ev.NodeDropped(cause="unfit"):
-                pass
+                return line_for(event)  # no injected fault explains that
             case (
                 ev.WorkerFailed()
                 | ev.HangDetected()

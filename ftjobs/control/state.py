@@ -106,6 +106,8 @@ class Launch:
 
     @property
     def first_to_expire(self) -> Launch:
+        if not self.stand_ins:  # the policy asks this of every launch at every turn
+            return self
         return min(self.jobs, key=lambda each: each.expires_at or math.inf)
 
     def spare_at(self, node: int) -> int | None:

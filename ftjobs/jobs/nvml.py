@@ -5,11 +5,13 @@ GPUs go by the names that CUDA_VISIBLE_DEVICES takes.
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pynvml
 
+_START_SECS = 30
 # These say that a question cannot be asked here, as under MIG, without ECC or with an old driver.
 _CANNOT_TELL = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -24,10 +26,18 @@ _CANNOT_TELL = (
 
 
 def count() -> int:
-    with contextlib.suppress(pynvml.NVMLError):
-        _start()
-        return int(pynvml.nvmlDeviceGetCount())
-    return 0
+    """A driver that is stuck counts as having no GPU, and must not hold up this process's exit."""
+    answer = [0]
+
+    def ask() -> None:
+        with contextlib.suppress(pynvml.NVMLError):
+            _start()
+            answer.append(pynvml.nvmlDeviceGetCount())
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_START_SECS)
+    return answer[-1]
 
 
 def processes(gpus: Sequence[str]) -> set[int]:

@@ -121,6 +121,6 @@ def test_a_check_that_fails_everywhere_costs_no_job(local):
     run = local.start("--nodes=2", health_check("dcgmi-typo diag"), "--no-python", "true")
     assert run.exit_code() == 0
     assert not run.events(ev.LaunchRetired, cause="unfit")
-    assert "health_check fails on every node" in run.output()
+    assert run.output().count(": warning: health_check fails on every node") == 1
     report = run.report()
     assert "dcgmi-typo: command not found" in report["warnings"][0] and not report["suspect_hosts"]

@@ -86,8 +86,10 @@ def test_a_missing_gpu_and_a_dead_or_stuck_driver(tmp_path, gpus, monkeypatch):
     gpus.set({})
     assert node.problems() == {"gpus": "it has only 1 of its 2 GPUs"}
     monkeypatch.setattr(health, "_NVML_SECS", 0.01)
-    gpus.set({}, {}, stuck_secs=0.3)
+    gpus.set({}, {}, stuck_secs=1)
     assert node.problems() == {"gpus": "its GPU driver gave no answer in 0.01 s"}
+    monkeypatch.setattr(nvml, "_START_SECS", 0.01)
+    assert nvml.count() == 0
 
 
 def test_the_last_attempts_memory_must_be_freed(tmp_path, gpus, monkeypatch):

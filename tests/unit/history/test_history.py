@@ -20,10 +20,11 @@ from tests.harness import ROOT
 # A run in each format, with its paths and host name replaced. Never regenerate one: users have
 # its like.
 STORED = {
-    number: next((ROOT / "tests" / "fixtures" / f"format-{number}").glob("*/history.jsonl"))
-    for number in range(1, ev.FORMAT + 1)
+    sample.name.removeprefix("format-"): next(sample.glob("*/history.jsonl"))
+    for sample in (ROOT / "tests" / "fixtures").glob("format-*")
 }
-HISTORY = STORED[1].read_bytes()
+assert str(ev.FORMAT) in STORED
+HISTORY = STORED["1"].read_bytes()
 
 
 def is_within(expected, actual):
@@ -38,13 +39,14 @@ def is_within(expected, actual):
 
 
 @pytest.mark.parametrize(
-    ("number", "groups", "logged"), [(1, 3, "done step"), (2, 3, "OSError: the planted cable")]
+    ("sample", "groups", "logged"),
+    [("1", 3, "done step"), ("2", 3, "OSError: the planted cable"), ("2-spares", 2, "commit 1 ")],
 )
-def test_a_stored_run_opens_whole(tmp_path, number, groups, logged):
-    stored = STORED[number].parent
+def test_a_stored_run_opens_whole(tmp_path, sample, groups, logged):
+    stored, number = STORED[sample].parent, int(sample[0])
     run = api.Run(str(shutil.copytree(stored, tmp_path / stored.name)))
     records = list(HistoryReader(run.directory / "history.jsonl").read())
-    assert (records[0].format, len(records)) == (number, STORED[number].read_bytes().count(b"\n"))
+    assert (records[0].format, len(records)) == (number, STORED[sample].read_bytes().count(b"\n"))
     for name, value in (("status", run.status()), ("report", run.report())):
         expected = json.loads((stored.parent / f"{name}.json").read_text())
         assert is_within(expected, value.model_dump(mode="json")), name
