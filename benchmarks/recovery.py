@@ -215,7 +215,7 @@ class Benchmark:
         run.wait_training()
         run.wait(has_a_spare, "a spare")
         strangers = [cluster.take_a_node() for _ in range(full_clusters.NODES - 5)]
-        back = []
+        back: list[float] = []
         while True:
             time.sleep(_WARMING_SECS)
             victim = run.status().groups[len(back) % 2]

@@ -120,8 +120,9 @@ class Checkers:
             )
             self._recorded_step = step - 1
         for team in members:
-            # A team's first commit may never be heard of.
-            if step > self._highest_step and team.committed:
+            # A team's first commit may never be heard of, nor any while it is out of touch.
+            launch = getattr(self._runner.state.groups.get(team.group), "launch", None)
+            if step > self._highest_step and team.committed and launch and 0 in launch.connected:
                 self._script_failures[team.group] = 0
         self._highest_step = max(self._highest_step, step)
         self._rolled_back = False
