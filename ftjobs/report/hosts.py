@@ -61,8 +61,9 @@ def suspect_hosts(
     for event in ledger.avoided:
         if event.cause in ("node-lost", "false-start", "bad-node"):
             found[event.avoid_host].append((event.at - origin, event.detail))
+    swapped = {event.avoid_host for event in ledger.avoided if event.cause == "straggler"}
     for slow in _not_injected(stragglers, incidents):
-        if slow.secs >= _LONG_STRAGGLE_SECS:
+        if slow.secs >= _LONG_STRAGGLE_SECS or slow.host in swapped:
             how = f"{slow.slowdown:.1f} times slower than its peers for {duration(slow.secs)}"
             found[slow.host].append((slow.at_secs, f"rank {slow.rank} was {how}"))
     poisonings = defaultdict(list)
@@ -73,7 +74,8 @@ def suspect_hosts(
                 poisonings[hit.host].append((hit.at_secs, hit.detail))
     for host, each in poisonings.items():
         if len(each) >= _REPEATED_POISONINGS or host in found:
-            found[host] += each
+            known = {detail for _, detail in found[host]}
+            found[host] += [(secs, detail) for secs, detail in each if detail not in known]
     return [
         SuspectHost(
             host=host,

@@ -23,6 +23,7 @@ class Pool:
         self._drops: dict[tuple[int, int, int], ev.NodeDropped] = {}
         # Why each group last gave up a whole job.
         self._lost_for: dict[int, Cause] = {}
+        # Each with the time from which a refill was wanted.
         self._swaps: list[tuple[float, Swap]] = []
 
     def add(self, event: ev.LaunchEvent) -> None:
@@ -51,7 +52,7 @@ class Pool:
         for at, swap in self._swaps:
             swap.refill_secs = round(self._refill_secs(at, last_at), 3)
             # A group that had to wait for its spare was in the queue all the same.
-            saved[at, swap.group] = max(0, swap.refill_secs - swap.waited_secs)
+            saved[swap.at_secs, swap.group] = max(0, swap.refill_secs - swap.waited_secs)
         idle = sum(max(0, (e.done_at or last_at) - e.started_at) for e in spares if e.started_at)
         return Spares(
             wanted=self._header.spare_nodes,
@@ -74,12 +75,13 @@ class Pool:
             waited_secs=round(max(0, (spare.started_at or 0) - (drop or event).at), 3),
             refill_secs=0,
         )
-        self._swaps.append((event.at, swap))
+        self._swaps.append(((drop or event).at, swap))
         self._hosts[key] = event.host
 
-    def _refill_secs(self, taken_at: float, last_at: float) -> float:
+    def _refill_secs(self, wanted_at: float, last_at: float) -> float:
         """From the next request until any later spare started, since a job may be queued again."""
-        later = [spare for spare in self._spares.values() if spare.requested_at >= taken_at]
+        later = [spare for spare in self._spares.values() if spare.requested_at >= wanted_at]
         if not later:
             return 0
-        return min(spare.started_at or last_at for spare in later) - later[0].requested_at
+        queued_until = max(spare.done_at or last_at for spare in later)
+        return min(spare.started_at or queued_until for spare in later) - later[0].requested_at

@@ -52,9 +52,9 @@ def trust_only_the_history(patch):
     ("put_back", "seed", "invariant"),
     [
         (take_silence_for_loss, 0, "no healthy (node avoided|group stopped)"),
-        (leave_the_run_to_a_doomed_runner, 8, "always a runner or one queued"),
-        (blame_the_script_for_a_refusal, 6, "no healthy group given up"),
-        (trust_only_the_history, 28, "no healthy group stopped|every group trains again"),
+        (leave_the_run_to_a_doomed_runner, 13, "always a runner or one queued"),
+        (blame_the_script_for_a_refusal, 16, "no healthy group given up"),
+        (trust_only_the_history, 0, "no healthy group stopped|every group trains again"),
     ],
 )
 def test_a_random_episode_finds_a_fault_that_is_put_back(monkeypatch, put_back, seed, invariant):

@@ -1,8 +1,12 @@
 """Spare nodes and unfit ones, under the troubles that come between the parts."""
 
+from unittest import mock
+
 import pytest
 
+from ftjobs.control.state import Launch
 from ftjobs.model import events as ev
+from tests.simulation.checkers import Violation
 from tests.simulation.test_scenarios import restarted, status
 from tests.simulation.world import LOGIN
 
@@ -28,13 +32,21 @@ def spare_jobs(world):
 def test_a_lost_node_that_returns_finds_its_place_taken(full, node):
     world, faults = full(node_timeout_secs=300)
     old = world.team(1).job.processes[node]
-    faults.freeze(old.host, 60)
+    faults.pull_cable(old.host, 60)
     world.wait(10)
     world.wait_training(secs=20)
     world.wait(70)
     assert not old.alive and world.team(1).attempt == 1 and restarted(world) == [1]
     assert old.host not in world.team(1).hosts
     world.stop()
+
+
+def test_without_the_fence_the_checker_sees_it_rejoin(full, monkeypatch):
+    monkeypatch.setattr(Launch, "spare_at", lambda *_: mock.ANY)
+    world, faults = full(node_timeout_secs=300)
+    faults.pull_cable(world.team(1).job.hosts[1], 60)
+    with pytest.raises(Violation, match="a lost node cannot rejoin"):
+        world.wait(100)
 
 
 def test_a_spare_that_dies_as_it_is_taken_is_replaced_in_turn(full):

@@ -28,7 +28,9 @@ def start_spares(run):
 
 def lose(run, group, *nodes):
     losses = [ev.AgentLost(**run.launch(group), node=node, cause="node-lost") for node in nodes]
-    return run.tell(*losses) + run.tell(*run.exits(group))
+    decisions = run.tell(*losses)
+    run.now += 1
+    return decisions + run.tell(*run.exits(group))
 
 
 def arrive(run):
@@ -55,7 +57,7 @@ def test_a_spare_takes_a_lost_nodes_rank_and_the_pool_is_refilled():
     run.after(50)
     start_spares(run)
     found = report(run)
-    assert (found.spares.idle_node_secs, found.spares.saved_node_secs) == (100, 4 * 50)
+    assert (found.spares.idle_node_secs, found.spares.saved_node_secs) == (101, 4 * 51)
     assert [(each.host, each.recovered) for each in found.incidents] == [("host1.2", True)]
     assert render_text(found).endswith("the agent on host1.2 fell silent")
     assert "spare0 took the place of host1.2" in render_page(found)
@@ -66,7 +68,7 @@ def test_with_no_spare_the_group_keeps_its_nodes_for_the_stated_time():
     lose(run, 1, 2)
     assert len(run.state.idle_spares()) == 2
     assert [assignment_for(run.state, 1, 0, node).leave for node in (1, 2)] == [False, True]
-    run.after(499)
+    run.after(498)
     assert not run.of(ev.LaunchRetired, group=1)
     run.after(2)
     assert run.of(ev.LaunchRetired, group=1) and run.of(ev.LaunchRequested, group=1, launch=1)
@@ -147,7 +149,6 @@ def test_a_lasting_straggler_is_swapped_once_and_only_for_a_ready_spare():
 
 def test_a_straggler_gets_a_minute_and_is_then_handed_to_the_administrators():
     run = training()
-    run.after(100)
     early, late = straggle(run)
     assert early == [] and late[:2] == ["node_dropped", "attempt_stopping"]
     (suspect,) = report(run).suspect_hosts

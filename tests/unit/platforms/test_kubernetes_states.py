@@ -3,7 +3,7 @@
 import pytest
 from torchx.specs import AppState
 
-from ftjobs.platforms.kubernetes.states import job_state
+from ftjobs.platforms.kubernetes.states import first_failure, job_state
 
 
 def job(*conditions, parallelism=1, **spec):
@@ -82,3 +82,10 @@ def test_a_pod_that_its_node_will_not_admit_blames_that_node():
     pods = [pod("Succeeded", exited(0), 35), refused | {"spec": {"nodeName": "broken"}}]
     state = job_state("name", job("Failed"), [], pods, warn=str)
     assert (state.cause, state.host) == ("job-failed", "broken") and "Allocate" in state.reason
+
+
+def test_a_job_that_outlives_a_failed_pod_is_alive_and_the_pod_is_named():
+    failed = pod("Failed", exited(1, message="No module")) | {"spec": {"nodeName": "broken"}}
+    assert not job_state("name", job(parallelism=2), [RUNNING, failed], [], warn=str).ended
+    assert first_failure([RUNNING]) is None
+    assert first_failure([RUNNING, failed]) == ("broken", "pod p: Error, exit code 1; No module")

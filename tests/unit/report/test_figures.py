@@ -137,10 +137,11 @@ def test_the_public_json_keys_of_a_stored_history(tmp_path):
         return " ".join(mapping)
 
     assert keys(report) == (
-        "run_id name scheduler replica_count outcome outcome_message outcome_log_tail verdict "
-        "goodput goodput_confidence goodput_evidence step_efficiency steps steps_lost step_secs "
-        "startup_secs duration_secs stall_secs incidents heals left_behind left_early stragglers "
-        "spikes hosts curves against faults undelivered_faults versions hooks warnings"
+        "run_id name scheduler replica_count nodes outcome outcome_message outcome_log_tail "
+        "verdict goodput goodput_confidence goodput_evidence step_efficiency steps steps_lost "
+        "step_secs startup_secs duration_secs stall_secs incidents heals left_behind left_early "
+        "stragglers spikes hosts suspect_hosts spares curves against faults undelivered_faults "
+        "versions hooks warnings"
     )
     incident = report["incidents"][2]
     assert keys(incident) == (
