@@ -86,6 +86,9 @@ class Backend(Scheduler[Any]):
         """When and where `app` would start, if the scheduler can tell. Submits nothing."""
         return None
 
+    def shrink(self, job_id: str, keep: Collection[str]) -> None:
+        """Gives back the job's other hosts, where an agent's exit does not do that by itself."""
+
     def own_job(self) -> tuple[str, str] | None:
         """The name and id of the job that this process is in, if it needs a successor."""
         return None

@@ -6,6 +6,8 @@ is queued, or finds itself superseded when it starts.
 """
 
 import asyncio
+import functools
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -58,9 +60,11 @@ class Launcher:
         self._polled_at = 0.0
         self._submitted_at = 0.0
         self._changed_at = self._swept_at = journal.now()
-        self._backoffs = {kind: _Backoff() for kind in ("cancel", "poll", "submit", "sweep")}
+        self._backoffs = defaultdict[str, _Backoff](_Backoff)
         self._cancelled_at: dict[tuple[int, int], float] = {}
         self._submitted: set[tuple[int, int]] = set()
+        # For each job, how many of its nodes have been given back.
+        self._given_back: dict[tuple[int, int], int] = {}
         self._listed: set[tuple[int, int]] = set()
         # An earlier runner may have submitted jobs that its history does not tell of.
         self._knows_all_jobs = is_first
@@ -140,6 +144,8 @@ class Launcher:
             yield "poll", lambda: self._poll(to_poll)
         if unsent:
             yield "submit", lambda: self._submit(unsent[0])
+        if to_shrink := next(filter(self._should_shrink, launches), None):
+            yield "shrink", lambda: self._shrink(to_shrink)
         if now >= self._swept_at + _SWEEP_SECS:
             yield "sweep", self._cancel_late_jobs
 
@@ -168,6 +174,12 @@ class Launcher:
             return False
         return now - self._cancelled_at.get(_key(launch), 0) > _RECANCEL_SECS
 
+    def _should_shrink(self, launch: Launch) -> bool:
+        if not (launch.vacant or launch.stand_ins) or launch.released or not launch.job_id:
+            return False
+        is_stopping = launch.vacant and self._state.groups[launch.group].has_attempt_in(launch)
+        return not is_stopping and len(_dropped(launch)) > self._given_back.get(_key(launch), 0)
+
     async def _order(self, call: Callable[[A], R], argument: A) -> R:
         """A successor must know of the decision, even if this node dies right after the call."""
 
@@ -180,6 +192,12 @@ class Launcher:
     async def _cancel_retired(self, launches: list[Launch]) -> None:
         await self._order(self._backend.cancel_all, [each.job_id or "" for each in launches])
         self._cancelled_at.update(dict.fromkeys(map(_key, launches), self._journal.now()))
+
+    async def _shrink(self, launch: Launch) -> None:
+        dropped = _dropped(launch)
+        keep = [host for node, host in launch.hosts.items() if node not in dropped]
+        await self._order(functools.partial(self._backend.shrink, launch.job_id or ""), keep)
+        self._given_back[_key(launch)] = len(dropped)
 
     async def _cancel_late_jobs(self) -> None:
         """They count against a site's limit on jobs, and can keep out those that we need."""
@@ -256,6 +274,7 @@ class Launcher:
             )
             self._listed.discard(key)
             self._submitted.discard(key)
+            self._given_back.pop(key, None)
             self._journal.record(end)
             return
         if job.state == AppState.RUNNING:
@@ -287,3 +306,8 @@ class Launcher:
 
 def _key(launch: Launch) -> tuple[int, int]:
     return launch.group, launch.number
+
+
+def _dropped(launch: Launch) -> set[int]:
+    """The nodes of its own job that it no longer uses."""
+    return {*launch.vacant, *launch.stand_ins}

@@ -98,6 +98,24 @@ def test_a_group_keeps_its_nodes_on_a_full_cluster(slurm):
     assert [swap["waited_secs"] > 0 for swap in report["spares"]["swaps"]] == [False, True]
 
 
+@pytest.mark.slurm
+def test_a_node_that_is_given_up_goes_back_to_slurm(slurm):
+    sleep = ["--no-python", "sh", "--", "-c", "echo up; exec sleep 1000"]
+    run = slurm.start("--replica-count=1", "--nodes=3", ONE_SPARE, WHOLE_NODES, *sleep)
+    run.wait(lambda: len(run.lines()) == 3 and ready_spare(run), "three ranks")
+    before = run.status().groups[0]
+    for attempt, node in enumerate([0, 2], 1):
+        ready_spare(run)
+        run.punish("kill_one", "--fault=kill-node", "--group=0", f"--node={node}")
+        run.wait(lambda attempt=attempt: len(run.lines(attempt=attempt)) == 3, "the restart")
+    # The first node has the batch script, and must stay.
+    run.wait(lambda: job_fields(slurm, before.job_id)["NumNodes"] == "2", "the job to shrink")
+    run.punish("kill_one", "--fault=sigkill", "--group=0", "--rank=1")
+    run.wait(lambda: len(run.lines(attempt=3)) == 3, "the node that stayed to work on")
+    assert run.status().groups[0].hosts[1] == before.hosts[1] and run.restarts() == [3]
+    assert not list(slurm.directory.glob("slurm_job*"))
+
+
 def test_a_spare_takes_on_its_groups_variables_and_gpus(local):
     gpus = Gpus(local.directory, {}, {}, {}).install_at(local)
     show = "echo $SHARD $CUDA_VISIBLE_DEVICES; exec sleep 1000"

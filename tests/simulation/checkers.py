@@ -32,7 +32,7 @@ class Checkers:
         self._newest_team = {}
         self._recorded_step = self._highest_step = 0
         self._rolled_back = False
-        self._newest_runner = 0
+        self._newest_runner, self._runner = 0, None
         self._script_failures = collections.Counter()
         # The group that each agent has worked for, and the ranks that each team has been given.
         self._employers, self._ranks = {}, set()
@@ -215,7 +215,9 @@ class Checkers:
         """`job` was the last runner's. Only a fault may end it before it can queue another."""
         able_secs = job.last_alive_at - max(job.started_at, self.no_submits_until)
         self.require(
-            job.hurt and able_secs < _SUCCESSOR_SECS,
+            # A full disk can keep the record of a run's end from its user.
+            (self._runner and self._runner.state.ended)
+            or (job.hurt and able_secs < _SUCCESSOR_SECS),
             "always a runner or one queued",
             f"job {job.job_id} was the last",
         )
@@ -251,9 +253,14 @@ class Checkers:
             team.hurt |= team.group == group and not spares <= recorded
 
     def _has_excuse(self, team):
-        # A rank that has not started yet is on one of its job's hosts, or on a spare.
-        hosts = {host for job in team.jobs for host in job.hosts} | {*team.hosts}
-        return team.hurt or any(job.hurt for job in team.jobs) or any(map(self._is_hurt, hosts))
+        jobs, group = team.jobs, self._runner.state.groups.get(team.group)
+        if group and group.attempt and len(jobs) < self._runner.state.nodes_of(team.group):
+            # Some rank has not started, and only the runner knows which job it is to start in.
+            jobs += filter(
+                None, (self._world.job_of(e.group, e.number) for e in group.attempt.launch.jobs)
+            )
+        hosts = {host for job in jobs for host in job.hosts} | {*team.hosts}
+        return team.hurt or any(job.hurt for job in jobs) or any(map(self._is_hurt, hosts))
 
     def _group_in(self, job, default):
         groups = (group for agent, group in self._employers.items() if agent.job is job)

@@ -34,6 +34,7 @@ class QueuedJob:
     # A fault has struck it.
     hurt: bool = False
     script_failed: bool = False
+    made_up_for: bool = False
     last_alive_at: float = 0.0
 
     @property
@@ -75,6 +76,19 @@ class Scheduler:
         self._signal(job, signal.SIGTERM)
         self._loop.later(_KILL_WAIT_SECS, self._signal, job, signal.SIGKILL)
 
+    def shrink(self, job, keep):
+        leaving = [host for host in job.hosts[1:] if host not in keep]
+        job.hosts = [host for host in job.hosts if host not in leaving]
+        self._signal(job, signal.SIGKILL, leaving)
+
+    def make_up_for_idle_batch_hosts(self):
+        """The documented limit: a job keeps its first node, so a tight cluster needs one more."""
+        for job in self.live_jobs():
+            if job.processes[1:] and not job.processes[0].alive and not job.made_up_for:
+                job.made_up_for = True
+                self.hosts.append(host := f"n{len(self.hosts)}")
+                self._answered_at[host] = self._loop.now
+
     def free_hosts(self, exclude=()):
         """As Slurm does, it fills the first node before it uses the second."""
         used = collections.Counter(
@@ -102,8 +116,8 @@ class Scheduler:
         left = limit and max(0, job.started_at + limit - self._loop.now)
         return Job(job.name, job.job_id, AppState.RUNNING, "", "job-failed", left, limit)
 
-    def _signal(self, job, number):
-        for process in job.processes:
+    def _signal(self, job, number, hosts=None):
+        for process in (each for each in job.processes if hosts is None or each.host in hosts):
             self._network.send(
                 lambda p=process: self._network.connects(HEAD, p.host) or not p.alive,
                 lambda p=process: p.signal(number),
@@ -209,6 +223,12 @@ class SimulatedBackend(NamedJobsBackend):
             if job := self._scheduler.jobs.get(job_id):
                 self._scheduler.on_order(job)
                 self._scheduler.end(job, "cancelled")
+
+    def shrink(self, job_id, keep):
+        self._reach()
+        if job := self._scheduler.jobs.get(job_id):
+            self._scheduler.on_order(job)
+            self._scheduler.shrink(job, keep)
 
     def own_job(self):
         return self._job and (self._job.name, self._job.job_id)

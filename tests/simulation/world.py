@@ -138,6 +138,8 @@ class World(contextlib.ExitStack):
         since = self.loop.now
 
         def all_train():
+            if self.site.spare_nodes:
+                self.scheduler.make_up_for_idle_batch_hosts()
             state, checkers = self.runner and self.runner.state, self.checkers
             return state and (
                 state.ending

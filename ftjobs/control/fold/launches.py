@@ -85,7 +85,7 @@ def _note_failed_submit(group: Group, launch: Launch, event: ev.SubmitFailed) ->
 
 
 def _note_end(state: RunState, job: Launch, event: ev.JobEnded) -> None:
-    """It takes those nodes of a launch with it that were in that job."""
+    """A launch can span jobs, so this ends only the nodes that were in this job."""
     job.gone, reason = True, Reason(event.cause, event.detail, event.at)
     launch = state.served_by(job) or job
     nodes = [node for node in launch.hosts if launch.stand_ins.get(node, launch) is job]
@@ -154,7 +154,7 @@ def _take_spare(state: RunState, launch: Launch, event: ev.SpareTaken) -> bool:
     for ours, its in ((launch.hosts, spare.hosts), (launch.addresses, spare.addresses)):
         ours.pop(node, None)
         ours |= {node: its[0]} if its else {}
-    forgive(state.pool)
+    forgive(state.pool)  # its jobs work, so the refill needs no backoff
     # It is connected once it has said hello as this node.
     launch.connected.discard(node)
     launch.lost.discard(node)
@@ -182,7 +182,8 @@ def _note_trouble(
     state: RunState, launch: Launch, node: int, reason: Reason, suspect_host: str | None = None
 ) -> bool:
     """Returns whether it is the first sign, which is the only one that counts."""
-    if launch.serves and (served := state.served_by(launch)):  # it had not yet heard of that
+    # A spare that has just been taken reports under its own name until it hears of that.
+    if launch.serves and (served := state.served_by(launch)):
         node, launch = launch.serves[2], served
     if not state.can_lose_a_node(launch):
         return _doom(launch, reason, suspect_host)

@@ -8,6 +8,7 @@ import glob
 import os
 import re
 import subprocess
+import tempfile
 from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
@@ -99,6 +100,18 @@ class SlurmBackend(NamedJobsBackend):
 
     def cancel_all(self, job_ids: Collection[str]) -> None:
         _run(["scancel", "--quiet", *cluster_flags(self.config), *job_ids])
+
+    def shrink(self, job_id: str, keep: Collection[str]) -> None:
+        """The host of the batch script cannot go. A refusal only means that the job stays whole."""
+        cluster = cluster_flags(self.config)
+        query = ["squeue", "--noheader", f"--jobs={job_id}", "--Format=BatchHost:|,NodeList:"]
+        found = re.search(r"(\S+)\|(\S+)", _run([*query, *cluster], check=False).stdout)
+        hosts = _run(["scontrol", "show", "hostnames", found[2]]).stdout.split() if found else []
+        kept = [host for host in hosts if host in keep or (found and host == found[1])]
+        if kept and kept != hosts:
+            update = ["update", f"JobId={job_id}", f"NodeList={','.join(kept)}"]
+            with tempfile.TemporaryDirectory() as scratch:  # it leaves two scripts where it runs
+                _run(["scontrol", *cluster, *update], check=False, cwd=scratch)
 
     def logs_of(self, name: str, job_id: str | None) -> list[Path]:
         known = {"%": "%", "x": name, "j": job_id, "A": job_id}
@@ -195,6 +208,7 @@ def _run(
     stdin: str = "",
     timeout_secs: float = _COMMAND_TIMEOUT_SECS,
     check: bool = True,
+    cwd: str | None = None,
 ) -> subprocess.CompletedProcess[str]:
     env = {key: value for key, value in os.environ.items() if not _JOB_VARIABLES.fullmatch(key)}
     if "SLURM_JOB_ID" in os.environ:
@@ -204,6 +218,7 @@ def _run(
             command,
             input=stdin,
             env=env,
+            cwd=cwd,
             capture_output=True,
             text=True,
             errors="replace",
