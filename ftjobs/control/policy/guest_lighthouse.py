@@ -9,6 +9,8 @@ from ftjobs.model import events as ev
 
 _QUEUED_SECS = 10
 _START_SECS = 60
+# A guest whose record was lost says hello within this long of the groups' agents.
+_SETTLE_SECS = 3
 
 
 def request(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -26,6 +28,7 @@ def request(state: RunState, now: float) -> Iterator[ev.Event]:
         launch
         for launch in (each.launch for each in state.trainers())
         if launch and launch.addresses and state.is_ready(launch)
+        if state.generation <= 1 or now - launch.contact_changed_at > _SETTLE_SECS
     ]
     if hosts:
         host = max(hosts, key=lambda launch: launch.first_to_expire.expires_at or math.inf)

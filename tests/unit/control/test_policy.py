@@ -249,3 +249,12 @@ def test_notices_go_on_an_hour_after_a_flood_of_them():
     run.after(3601)
     run.tell(ev.Notice(message="news"), ev.Notice(message="news"))
     assert len(run.of(ev.Notice)) == 201 and run.of(ev.Notice)[-1].message == "news"
+
+
+def test_a_new_runner_listens_for_an_unrecorded_guest_before_it_starts_another():
+    run = Driver()
+    run.tell(ev.RunnerStarted(generation=2))
+    run.after(20)  # it was cut off
+    hello = ev.AgentConnected(**run.launch(0), node=0, host="host", address="host:1")
+    assert run.tell(hello) == []
+    assert [each.inside for each in run.after(4)] == [(0, 0)]
