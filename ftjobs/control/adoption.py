@@ -4,6 +4,7 @@ That happens when a runner dies with its node, or while the disk is full.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from ftjobs.control.state import RunState
 from ftjobs.model import agent_messages as wire
@@ -35,8 +36,12 @@ def adopt_spares(state: RunState, hello: wire.Hello) -> Iterator[ev.Event]:
     for node, number in hello.stand_ins.items():
         yield from adopt_launch(state, ev.SPARES, number)
         spare = state.pool.find_launch(number)
+        whose: dict[str, Any] = {"group": hello.group, "launch": hello.launch, "node": node}
         if spare and not (spare.serves or spare.retired):
-            yield ev.SpareTaken(group=hello.group, launch=hello.launch, node=node, spare=number)
+            yield ev.SpareTaken(**whose, spare=number)
+        elif not spare or spare.serves != (hello.group, hello.launch, node):
+            # The spare is gone too, and the node that it replaced must not get its place back.
+            yield ev.AgentLost(**whose, cause="node-lost", never_heard=True)
 
 
 def adopt_attempt(state: RunState, hello: wire.Hello) -> Iterator[ev.Event]:

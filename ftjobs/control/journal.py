@@ -21,6 +21,8 @@ class Journal:
 
     def record(self, event: Event) -> bool:
         """Applies, writes and announces the event. Returns False if it came too late to matter."""
+        if self.state.ended:  # clients know an ended run by its history's last record
+            return False
         if isinstance(event, Notice) and not self._is_news(event.message):
             return False
         event.at = event.at or self.now()

@@ -64,15 +64,18 @@ def test_a_spare_that_dies_as_it_is_taken_is_replaced_in_turn(full):
     assert len(world.recorded(ev.SpareTaken)) == 2
 
 
-def test_a_new_runner_learns_of_a_swap_that_never_reached_the_disk(full):
-    world, faults = full()
-    faults.fill_disk(60)
+def test_a_new_runner_learns_of_a_swap_that_never_reached_the_disk(start):
+    """With the refill it finds one spare too many, and must not cancel the one that trains."""
+    world, faults = start(nodes=2, spare_nodes=1, hosts=10)
+    faults.fill_disk(100)
+    faults.end_job(spare_jobs(world)[0], "preempted")
+    world.wait(15)
     faults.kill_agent(world.team(1))
     world.wait(5)
     world.wait_training(secs=30)
     team = world.team(1)
     faults.kill_runner()
-    world.wait(120)
+    world.wait(150)
     world.wait_training()
     assert world.team(1) is team
     assert [spare.group for spare in status(world).spares if spare.state == "in use"] == [1]

@@ -101,11 +101,12 @@ def keep_the_pool_full(state: RunState, now: float) -> Iterator[ev.Event]:
         if _expires_soon(spare, now) and (enough_last or now >= deadline(state, spare)):
             yield retire(spare, "time-limit", "its time limit is near")
             return
-        if (spare.running_since or 0) > starved_since - _STARVED_SECS and not wanted:
+        took_its_node = (spare.running_since or 0) > starved_since - _STARVED_SECS
+        if took_its_node and state.is_ready(spare) and not wanted:
             yield retire(spare, "scaled-down", "a queued group may need its node")
             return
     surplus = len(lasting) - wanted - state.plan.spare_nodes
-    if surplus > 0:
+    if surplus > 0 and not any(_may_be_in_use(state, spare) for spare in lasting):
         last = max(lasting, key=lambda spare: (not state.is_ready(spare), spare.number))
         yield retire(last, "scaled-down", "the pool has enough without it")
     elif surplus < 0 and may_ask and may_restart(state, state.pool, now):
@@ -127,6 +128,13 @@ def _reason_to_stop_waiting(state: RunState, launch: Launch, now: float) -> str 
     if now - min(why.at for why in launch.vacant.values()) > patience:
         return f"no spare node came within {patience:g} s"
     return None
+
+
+def _may_be_in_use(state: RunState, spare: Launch) -> bool:
+    """An earlier runner may have given it to a group, with no record of that."""
+    is_queued = spare.running_since is None and bool(spare.waiting_reason)
+    is_inherited = spare.hosts or spare.looked_up or spare.unconfirmed
+    return bool(is_inherited) and not (is_queued or state.is_ready(spare))
 
 
 def _drawbacks(state: RunState, spare: Launch) -> tuple[bool, float]:

@@ -258,3 +258,11 @@ def test_a_new_runner_listens_for_an_unrecorded_guest_before_it_starts_another()
     hello = ev.AgentConnected(**run.launch(0), node=0, host="host", address="host:1")
     assert run.tell(hello) == []
     assert [each.inside for each in run.after(4)] == [(0, 0)]
+
+
+def test_nothing_is_recorded_after_the_end():
+    run = Driver(groups=1)
+    run.tell(ev.RunEnding(outcome="stopped", message=""))
+    run.tell(*(ev.JobEnded(**run.launch(group), cause="run-ended") for group in (-1, 0)))
+    run.tell(ev.Notice(message="the runner has no successor"))
+    assert run.history[-1].type == "run_ended"

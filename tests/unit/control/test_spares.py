@@ -2,8 +2,10 @@
 
 import pytest
 
+from ftjobs.control import adoption
 from ftjobs.control.assignments import assignment_for
 from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import Hello
 from ftjobs.report.build import build_report
 from ftjobs.report.page import render_page
 from ftjobs.report.text import render_text
@@ -234,3 +236,15 @@ def test_the_first_node_to_fail_waits_for_a_second_opinion(second, retired):
     run.tell(checked(run, 1, 0, second))
     run.connect(1)
     assert [each.group for each in run.of(ev.LaunchRetired)] == retired
+
+
+def test_a_node_stays_out_even_if_the_record_of_its_swap_and_the_spare_are_both_gone():
+    run = training()
+    run.tell(ev.JobEnded(group=ev.SPARES, launch=0, cause="preempted"))
+    hello = Hello(group=1, launch=0, node=0, host="host1.0", attempt=1, stand_ins={2: 0})
+    for adopt in (adoption.adopt_spares, adoption.adopt_attempt):
+        for event in adopt(run.state, hello):
+            run.journal.record(event)
+    run.tell()
+    order = assignment_for(run.state, 1, 0, 2)
+    assert order.leave and order.stop
