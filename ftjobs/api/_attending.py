@@ -118,7 +118,8 @@ class _Story:
             while not final:
                 final = self._closing.wait(_REFRESH_SECS)
                 log = self.log.read(final, _MAX_LOG_BYTES_PER_REFRESH)
-                news = [f"[group 0] {text}" for text in noise.keep(printable(e.text) for e in log)]
+                own = noise.keep((printable(line.text) for line in log), final)
+                news = [f"[group 0] {text}" for text in own]
                 while self.lines:
                     news.append(self.lines.popleft())
                 if news:

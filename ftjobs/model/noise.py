@@ -14,6 +14,8 @@ _NOISE = re.compile(
     r"|\[[WE]\d{3,4} [\d:.]+ (socket|TCPStore\w*|ProcessGroup\w+|reducer)\.cpp:\d+\]"
     r"|/(torchft/\S+|torch/distributed/_serialization)\.py:\d+: \w*Warning: "
 )
+# torch.distributed puts this before each line of an uncaught exception.
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _INJECTOR = "ftjobs/worker/hooks/faults.py"
@@ -26,21 +28,23 @@ class NoiseFilter:
 
     def __init__(self) -> None:
         self._in_noise = self._in_traceback = self._may_trace = False
+        self._held: list[str] = []
 
-    def keep(self, lines: Iterable[str]) -> list[str]:
-        """It also drops a traceback that shows an injected fault, if `lines` has all of it."""
+    def keep(self, lines: Iterable[str], final: bool = True) -> list[str]:
+        """Unless `final`, a traceback is held back until its end, which may be in the next read."""
         kept: list[str] = []
         for line in lines:
-            was_in_traceback = self._in_traceback
-            if self._is_noise(line):
-                continue
-            kept.append(line)
-            if was_in_traceback and not self._in_traceback:
-                start = max((i for i, each in enumerate(kept) if each == _TRACEBACK), default=0)
-                frames = [each for each in kept[start:] if each.startswith("  File ")]
-                if frames and _INJECTOR in frames[-1]:
-                    del kept[start:]
-        return kept
+            if not self._is_noise(_RANK_PREFIX.sub("", line)):
+                self._held.append(line)
+            if not self._in_traceback:
+                kept += self._release()
+        return kept + self._release() if final else kept
+
+    def _release(self) -> list[str]:
+        """The traceback of an injected fault is dropped."""
+        held, self._held = self._held, []
+        frames = [line for line in held[1:] if '  File "' in line]
+        return [] if frames and _INJECTOR in frames[-1] else held
 
     def _is_noise(self, line: str) -> bool:
         if line.startswith((" ", "frame #", "Exception raised from ", *_CHAINED)) or not line:

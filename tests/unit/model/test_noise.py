@@ -21,7 +21,21 @@ def test_the_scripts_own_traceback_is_kept_even_right_after_noise(noise):
     own = [*TRACE, "step 4 loss 2.5", "  indented"]
     assert NoiseFilter().keep(["before", *noise, *own]) == ["before", *own]
     one_by_one = NoiseFilter()
-    assert [line for line in (*noise, *own) if one_by_one.keep([line])] == own
+    assert [kept for line in (*noise, *own) for kept in one_by_one.keep([line], False)] == own
+
+
+@pytest.mark.parametrize("rank", ["", "[rank0]: "])
+@pytest.mark.parametrize("cut", range(7))
+def test_an_injected_faults_traceback_is_dropped_wherever_a_read_cuts_it(cut, rank):
+    injected = [*TRACE[:3], '  File "/x/ftjobs/worker/hooks/faults.py", line 5', "RuntimeError: x"]
+    log = ["before", *(rank + line for line in injected), "after"]
+    noise = NoiseFilter()
+    assert noise.keep(log[:cut], final=False) + noise.keep(log[cut:]) == ["before", "after"]
+
+
+def test_a_traceback_that_never_ends_is_shown_at_the_end():
+    noise = NoiseFilter()
+    assert (noise.keep(TRACE[:2], final=False), noise.keep([])) == ([], TRACE[:2])
 
 
 def test_a_failure_is_explained_by_the_script_and_never_by_an_error_that_it_survived():
