@@ -105,7 +105,9 @@ def _strike_once(run: str | None, **options: Any) -> int:
 
     handle = Run(run)
     status = handle.status()
-    if not (status.ended or status.runner_alive) and status.state != "starting":
+    is_silent = not (status.ended or status.runner_alive) and status.state != "starting"
+    # A runner that still has a job is only busy or on its way back, so the punisher waits for it.
+    if is_silent and not handle.why_no_runner():
         raise UnreachableError(f"no runner answers for {handle.id}; `ftjobs resume` starts one")
     if not (hits := handle.punish(**options, say=_say)):
         raise FtjobsError(f"{handle.id} ended before the fault could be injected")

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from ftjobs.model import events as ev
@@ -92,6 +93,19 @@ def test_a_killed_runner_is_resumed_and_a_second_one_is_refused(local):
     resumed.wait()
     run.stop()
     assert run.status().state == "stopped" and not local.own_processes()
+
+
+def test_a_fault_waits_for_a_detached_runner_that_is_slow_to_answer(local):
+    run = local.train("--detach", "--replica-count=1")
+    run.wait_training(steps=1)
+    runner = psutil.Process(run.dir.runner_record().pid)
+    runner.suspend()
+    try:
+        punisher = local.spawn("ftjobs", "punish", "kill_one", "--fault=slow")
+        assert "waiting: the runner is down" in wait_for(punisher.log.read_text, "its first line")
+    finally:
+        runner.resume()
+    assert punisher.wait() == 0 and len(run.events(ev.FaultInjected)) == 1
 
 
 def test_a_lighthouse_component_serves_a_run_and_a_group_component(local):
