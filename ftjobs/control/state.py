@@ -96,6 +96,15 @@ class Launch:
         return self.emptied or self.retired
 
     @property
+    def was_signalled(self) -> bool:
+        return self.released is not None and self.released.cause == "terminated"
+
+    @property
+    def user(self) -> int:
+        """The group that its job runs for."""
+        return self.serves[0] if self.serves else self.group
+
+    @property
     def jobs(self) -> list[Launch]:
         """The launches whose jobs its nodes are in."""
         return [*([] if self.emptied else [self]), *self.stand_ins.values()]
@@ -187,6 +196,8 @@ class Group:
     strikes: int = 0
     # Its latest failure was the run's Nth. That number is compared with max_restarts.
     failure_number: int = 0
+    # Its agents were signalled, and that has not been counted as a cancellation.
+    was_signalled: bool = False
     # Why the scheduler will never take its job.
     rejection: str | None = None
     starved: bool = False
@@ -338,6 +349,9 @@ class RunState:
     def nodes_of(self, group: int) -> int:
         return self.plan.nodes if group >= 0 else 1
 
+    def has_owner(self, number: int) -> bool:
+        return number in self.groups or number == SPARES
+
     def owner(self, number: int) -> Group:
         """The group, or the pool, that launches with this group number belong to."""
         return self.pool if number == SPARES else self.groups[number]
@@ -372,8 +386,7 @@ class RunState:
         yield from self.pool.launches
 
     def find_launch(self, group: int, number: int) -> Launch | None:
-        is_known = group in self.groups or group == SPARES
-        return self.owner(group).find_launch(number) if is_known else None
+        return self.owner(group).find_launch(number) if self.has_owner(group) else None
 
     def is_ready(self, launch: Launch) -> bool:
         is_whole = not (launch.vacant or launch.unfit)
@@ -397,6 +410,11 @@ class RunState:
         group, number, node = spare.serves
         launch = self.find_launch(group, number)
         return launch if launch and launch.stand_ins.get(node) is spare else None
+
+    def jobs_of(self, group: Group) -> Iterator[Launch]:
+        """Those that have not ended: its own, and the spares that it took."""
+        taken = (each for each in self.pool.launches if each.user == group.number)
+        return (each for each in (*group.launches, *taken) if not each.gone)
 
     def hears_every_attempt(self) -> bool:
         attempts = (group.live_attempt for group in self.groups.values())

@@ -96,8 +96,8 @@ class Backend(Scheduler[Any]):
     def logs_of(self, name: str, job_id: str | None) -> list[Path]:
         return [self.run.job_log(name)]
 
-    def dead_node(self, job: Job) -> str | None:
-        """A host on which a job that still runs has already failed."""
+    def dead_node(self, job: Job) -> tuple[str, Cause] | None:
+        """A host on which a job that still runs has already ended, and why."""
         return None
 
     def log_tail(self, name: str, job_id: str | None) -> list[str]:

@@ -227,8 +227,7 @@ class AgentHub:
         return self._sessions.get(session.key[0], {}).get(session.key) is session
 
     def _take(self, key: AgentKey, report: wire.Report) -> None:
-        is_known = key[0] in self._state.groups or key[0] == ev.SPARES
-        if getattr(report, "group", key[0]) != key[0] or not is_known:
+        if getattr(report, "group", key[0]) != key[0] or not self._state.has_owner(key[0]):
             return
         attempt = self._state.owner(key[0]).attempt
         # If a history has lost its end, two launches can have used one attempt number.

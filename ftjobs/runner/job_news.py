@@ -63,8 +63,10 @@ def end_of(
 
 
 def failed_start(
-    launch: Launch, host: str, last_words: str, training_goes_on: bool
+    launch: Launch, host: str, cause: Cause, last_words: str, training_goes_on: bool
 ) -> ev.LaunchRetired:
-    """For a job that has failed on one node, and whose other nodes would wait for it."""
-    cause: Cause = "false-start" if training_goes_on else "job-failed"
+    """For a job that has ended on one node, and whose other nodes would wait for it."""
+    if cause != "job-failed":
+        return retire(launch, cause, last_words, host if cause == "node-lost" else None)
+    cause = "false-start" if training_goes_on else "job-failed"
     return retire(launch, cause, f"its job failed on {host}; {last_words}".rstrip("; "), host)

@@ -170,7 +170,7 @@ class Launcher:
             return False
         if not launch.emptied and self._state.owner(launch.group).has_attempt_in(launch):
             return False  # its agents are stopping the workers in order
-        if launch.released.cause == "terminated" and now - launch.released.at < _VERDICT_SECS:
+        if launch.was_signalled and now - launch.released.at < _VERDICT_SECS:
             return False
         return now - self._cancelled_at.get(_key(launch), 0) > _RECANCEL_SECS
 
@@ -282,9 +282,9 @@ class Launcher:
         if not launch.released and (change := job_news.change_of(launch, job, now)):
             self._journal.record(change)
         waits_for_a_node = launch.hosts and self._lacks_agents(launch) and not launch.released
-        if waits_for_a_node and (host := self._backend.dead_node(job)):
+        if waits_for_a_node and (dead := self._backend.dead_node(job)):
             words, others_train = self._last_words(launch), bool(self._state.holders())
-            self._journal.record(job_news.failed_start(launch, host, words, others_train))
+            self._journal.record(job_news.failed_start(launch, *dead, words, others_train))
 
     def _lacks_agents(self, launch: Launch) -> bool:
         is_short = len(launch.hosts) < self._state.nodes_of(launch.group)

@@ -12,6 +12,7 @@ def charge(state: RunState, group: Group, launch: Launch, reason: Reason) -> Non
         new_steps = state.high_water - attempt.high_water_at_start
         if worked and new_steps >= CAUSES[reason.cause].progress_steps:
             group.setbacks, group.strikes, launch.failures = 0, 0, []
+    group.was_signalled |= reason.cause == "terminated"
     blame = CAUSES[reason.cause].blame
     if launch.charged or blame == "plan":
         return

@@ -9,7 +9,7 @@ _SOUND_SPARE_SECS = 60
 
 
 def apply_to_launch(state: RunState, event: ev.LaunchEvent) -> bool:
-    if event.group not in state.groups and event.group != ev.SPARES:
+    if not state.has_owner(event.group):
         return False
     group = state.owner(event.group)
     if isinstance(event, ev.LaunchRequested):
@@ -97,8 +97,10 @@ def _note_end(state: RunState, job: Launch, event: ev.JobEnded) -> None:
         for node in nodes:
             _note_trouble(state, launch, node, reason)
     # Only now is it known that the signal which its agents got was for a cancellation.
-    if event.cause == "cancelled" and job.released and job.released.cause == "terminated":
-        count_failure(state, state.owner(job.serves[0] if job.serves else job.group))
+    group = state.owner(job.user)
+    if event.cause == "cancelled" and job.was_signalled and group.was_signalled:
+        group.was_signalled = False  # it may span several jobs, which end one by one
+        count_failure(state, group)
 
 
 def _note_agent(state: RunState, launch: Launch, event: ev.AgentConnected) -> None:

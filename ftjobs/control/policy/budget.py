@@ -15,12 +15,11 @@ def may_restart(state: RunState, group: Group, now: float) -> bool:
     """The first restart is immediate. Repeats wait 1, 2, 4... seconds."""
     if group.setback is None:
         return True
-    if state.plan.recovery.max_restarts is not None and group.number >= 0:
-        # A cancellation spends the budget and a preemption does not. Both begin with the same
-        # signal, so wait for the scheduler to say which it was.
-        reasons = [launch.retired for launch in group.launches]
-        if any(reason and reason.cause == "terminated" for reason in reasons):
-            return False
+    # A cancellation spends the budget and a preemption does not. Both begin with the same signal,
+    # so wait for the scheduler to say which it was.
+    has_budget = state.plan.recovery.max_restarts is not None and group.number >= 0
+    if has_budget and any(job.was_signalled for job in state.jobs_of(group)):
+        return False
     backoff = min(2 ** min(group.setbacks - 2, 10), _MAX_BACKOFF_SECS) if group.setbacks > 1 else 0
     return now >= group.setback.at + backoff
 

@@ -13,6 +13,7 @@ from torchx import specs
 from ftjobs.history.records import encode
 from ftjobs.history.run_dir import RunDir, header_for
 from ftjobs.jobs import apps
+from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.platforms.backend import Job, NamedJobsBackend
@@ -96,15 +97,15 @@ class KubernetesBackend(NamedJobsBackend):
         for name in job_ids:
             self.cluster.delete("Job", name)
 
-    def dead_node(self, job: Job) -> str | None:
+    def dead_node(self, job: Job) -> tuple[str, Cause] | None:
         failure = self._failure_in(job.name)
-        return failure[0] if failure else None
+        return failure[:2] if failure else None
 
     def last_words(self, name: str, job_id: str | None = None) -> str:
         failure = self._failure_in(name)
-        return failure[1] if failure else super().last_words(name, job_id)
+        return failure[2] if failure else super().last_words(name, job_id)
 
-    def _failure_in(self, name: str) -> tuple[str, str] | None:
+    def _failure_in(self, name: str) -> tuple[str, Cause, str] | None:
         """With spares, a Job outlives a pod that has failed. Without, its end tells of that."""
         pods = self._seen.get(name, {}) if self.config.spare_nodes else {}
         return states.first_failure(pods.values())

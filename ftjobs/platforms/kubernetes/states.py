@@ -55,11 +55,11 @@ def job_state(
     return Job(name, name, state, reason, cause, host=host)
 
 
-def first_failure(pods: Iterable[Object]) -> tuple[str, str] | None:
-    """The host of a pod that has failed, and the reason."""
+def first_failure(pods: Iterable[Object]) -> tuple[str, Cause, str] | None:
+    """The host of a pod that has failed or was taken away, the cause, and the reason."""
     for pod in pods:
         if (host := pod.get("spec", {}).get("nodeName")) and (ending := _ending(pod)):
-            return host, ending[1]
+            return host, *ending
     return None
 
 

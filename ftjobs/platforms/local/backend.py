@@ -21,6 +21,7 @@ from torchx.schedulers.local_scheduler import CWDImageProvider, LocalScheduler, 
 
 from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import apps
+from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError
 from ftjobs.platforms.backend import Backend, Job
@@ -90,9 +91,9 @@ class LocalBackend(LocalScheduler, Backend):
                 _send(job, signal.SIGTERM)
                 _send(job, signal.SIGCONT)
 
-    def dead_node(self, job: Job) -> str | None:
-        children = self._jobs[job.name].children
-        return socket.gethostname() if any(child.poll() for child in children) else None
+    def dead_node(self, job: Job) -> tuple[str, Cause] | None:
+        has_failed = any(child.poll() for child in self._jobs[job.name].children)
+        return (socket.gethostname(), "job-failed") if has_failed else None
 
     def preview(self, app: specs.AppDef) -> str:
         request = self._torchx().dryrun(app, self.backend).request

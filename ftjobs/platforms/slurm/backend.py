@@ -18,6 +18,7 @@ from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse
 
 from ftjobs.jobs import apps
+from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.platforms.backend import Forecast, Job, NamedJobsBackend
@@ -80,8 +81,7 @@ class SlurmBackend(NamedJobsBackend):
         answer = _sbatch(batch_request(app, self.run, self.config), "--test-only")
         if not (match := _FORECAST.search(answer)):
             return None
-        hosts = _run(["scontrol", "show", "hostnames", match[2]]).stdout.split()
-        return Forecast(datetime.fromisoformat(match[1]).timestamp(), hosts)
+        return Forecast(datetime.fromisoformat(match[1]).timestamp(), _hosts_in(match[2]))
 
     def find(self, names: Collection[str]) -> list[Job]:
         # By name, because a query by id fails outright once one job is purged.
@@ -106,7 +106,7 @@ class SlurmBackend(NamedJobsBackend):
         cluster = cluster_flags(self.config)
         query = ["squeue", "--noheader", f"--jobs={job_id}", "--Format=BatchHost:|,NodeList:"]
         found = re.search(r"(\S+)\|(\S+)", _run([*query, *cluster], check=False).stdout)
-        hosts = _run(["scontrol", "show", "hostnames", found[2]]).stdout.split() if found else []
+        hosts = _hosts_in(found[2]) if found else []
         kept = [host for host in hosts if host in keep or (found and host == found[1])]
         if kept and kept != hosts:
             update = ["update", f"JobId={job_id}", f"NodeList={','.join(kept)}"]
@@ -122,13 +122,13 @@ class SlurmBackend(NamedJobsBackend):
         found = (glob.glob(re.sub(r"%(\d*)(.)", fill, glob.escape(p))) for p in self._outputs(name))
         return [Path(max(paths, key=os.path.getmtime)) for paths in found if paths]
 
-    def dead_node(self, job: Job) -> str | None:
+    def dead_node(self, job: Job) -> tuple[str, Cause] | None:
         """srun says so, but only a log that no other job shares tells which job it means."""
         patterns = self._outputs(job.name)
         if not all(job.name in each or re.search(r"%\d*[jAx]", each) for each in patterns):
             return None
         found = filter(None, map(_TASK_FAILED.match, self.log_tail(job.name, job.job_id)))
-        return next((match[1] for match in found), None)
+        return next(((match[1], "job-failed") for match in found), None)
 
     def own_job(self) -> tuple[str, str] | None:
         job_id = os.environ.get("SLURM_JOB_ID")
@@ -186,6 +186,10 @@ def _has_gpus(config: RunConfig) -> bool:
         if (name.rstrip("*") in wanted if wanted else name.endswith("*")) and "gpu" in resources:
             return True
     return False
+
+
+def _hosts_in(node_list: str) -> list[str]:
+    return _run(["scontrol", "show", "hostnames", node_list]).stdout.split()
 
 
 def _sbatch(request: BatchRequest, mode: str) -> str:

@@ -248,3 +248,38 @@ def test_a_node_stays_out_even_if_the_record_of_its_swap_and_the_spare_are_both_
     run.tell()
     order = assignment_for(run.state, 1, 0, 2)
     assert order.leave and order.stop
+
+
+def spanning_two_jobs(**options):
+    run = training(nodes=2, spare_nodes=2, **options)
+    lose(run, 1, 1)
+    arrive(run)
+    start_spares(run)
+    assert run.state.failures == 1
+    return run
+
+
+def signal_and_end(run, cause):
+    """Returns the number of attempts that began before the scheduler gave the cause."""
+    before = len(run.of(ev.AttemptStarted))
+    run.tell(*(ev.AgentLeaving(group=1, launch=0, node=node) for node in (0, 1)))
+    run.tell(*run.exits(1))
+    for taken in run.of(ev.SpareTaken)[1:]:
+        run.tell(ev.AgentConnected(**taken.model_dump(include={"group", "launch", "node", "host"})))
+    early = len(run.of(ev.AttemptStarted)) - before
+    run.tell(*(ev.JobEnded(group=group, launch=0, cause=cause) for group in (1, ev.SPARES)))
+    return early
+
+
+def test_cancelling_a_group_that_spans_jobs_is_one_failure():
+    run = spanning_two_jobs(max_restarts=2)
+    signal_and_end(run, "cancelled")
+    assert run.state.failures == 2 and run.state.groups[1].live_attempt
+
+
+@pytest.mark.parametrize(("cause", "restarts"), [("cancelled", False), ("preempted", True)])
+def test_spares_do_not_start_a_group_that_may_have_spent_max_restarts(cause, restarts):
+    run = spanning_two_jobs(max_restarts=1)
+    assert signal_and_end(run, cause) == 0
+    assert bool(run.state.groups[1].live_attempt) == restarts
+    assert bool(run.of(ev.GroupAbandoned)) != restarts

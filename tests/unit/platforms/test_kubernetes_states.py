@@ -3,7 +3,9 @@
 import pytest
 from torchx.specs import AppState
 
+from ftjobs.control.state import Launch
 from ftjobs.platforms.kubernetes.states import first_failure, job_state
+from ftjobs.runner.job_news import failed_start
 
 
 def job(*conditions, parallelism=1, **spec):
@@ -88,4 +90,20 @@ def test_a_job_that_outlives_a_failed_pod_is_alive_and_the_pod_is_named():
     failed = pod("Failed", exited(1, message="No module")) | {"spec": {"nodeName": "broken"}}
     assert not job_state("name", job(parallelism=2), [RUNNING, failed], [], warn=str).ended
     assert first_failure([RUNNING]) is None
-    assert first_failure([RUNNING, failed]) == ("broken", "pod p: Error, exit code 1; No module")
+    words = "pod p: Error, exit code 1; No module"
+    assert first_failure([RUNNING, failed]) == ("broken", "job-failed", words)
+
+
+@pytest.mark.parametrize(
+    ("ended", "cause", "avoided"),
+    [
+        (pod("Failed", exited(1)), "false-start", "host"),
+        (pod("Failed", disrupted_by="EvictionByEvictionAPI"), "preempted", None),
+        (pod("Pending", deleted_with_grace=30), "cancelled", None),
+        (pod("Failed", disrupted_by="DeletionByTaintManager"), "node-lost", "host"),
+    ],
+)
+def test_a_pod_that_ends_before_its_agent_starts_blames_only_a_node_at_fault(ended, cause, avoided):
+    failure = first_failure([RUNNING, ended | {"spec": {"nodeName": "host"}}])
+    retired = failed_start(Launch(0, 0, 0, []), *failure, training_goes_on=True)
+    assert (retired.cause, retired.avoid_host) == (cause, avoided)
