@@ -15,8 +15,9 @@ from ftjobs.network.rpc import call_runner
 if TYPE_CHECKING:
     from ftjobs.platforms.backend import Backend
 
-_STATUS_TIMEOUT_SECS = 3
-_INJECT_TIMEOUT_SECS = 120
+# A status can come from the history instead, and a fault may lie in wait.
+_TIMEOUT_SECS = {"status": 3, "inject": 120}
+_ORDER_TIMEOUT_SECS = 10
 
 
 class Access:
@@ -80,4 +81,4 @@ class Access:
 
 
 def timeout_for(request: Request) -> float:
-    return _INJECT_TIMEOUT_SECS if request.type == "inject" else _STATUS_TIMEOUT_SECS
+    return _TIMEOUT_SECS.get(request.type, _ORDER_TIMEOUT_SECS)
