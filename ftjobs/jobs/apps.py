@@ -4,7 +4,6 @@ No argument or variable of the user's goes into one. Agents read those from the 
 they reach neither a shell nor a job listing. Only `setup` does, which is shell by definition.
 """
 
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import setup, workload
 from ftjobs.model.config import RunConfig
 from ftjobs.model.events import LIGHTHOUSE, SPARES
+from ftjobs.model.job_names import job_name, runner_job_name
 
 # Role names
 GROUP_ROLE = "group"
@@ -24,23 +24,7 @@ RUNNER_ROLE = "runner"
 AVOID_HOSTS = "ftjobs/avoid-hosts"
 START_AFTER_JOB = "ftjobs/start-after-job"
 
-_NAMES = {LIGHTHOUSE: "lighthouse", SPARES: "spare"}
 _UNSET = -1  # how TorchX spells "no request"
-
-
-def job_name(run_id: str, group: int, launch: int) -> str:
-    return f"{run_id}-{_NAMES.get(group, f'g{group}')}-{launch}"
-
-
-def launch_named(run_id: str, name: str) -> tuple[int, int] | None:
-    """The group and launch, if `name` is one that `job_name` gives."""
-    match = re.fullmatch(rf"{re.escape(run_id)}-(lighthouse|spare|g[0-9]+)-([0-9]+)", name)
-    numbers = {word: number for number, word in _NAMES.items()}
-    return (numbers.get(match[1]) or int(match[1][1:]), int(match[2])) if match else None
-
-
-def runner_job_name(run_id: str) -> str:
-    return f"{run_id}-runner"
 
 
 def as_text(argument: str) -> str:

@@ -17,6 +17,7 @@ from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import apps, redaction
 from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
+from ftjobs.model.job_names import launch_named, runner_job_name
 
 _LOG_TAIL_BYTES = 2000
 _LAST_LINES = 3
@@ -120,10 +121,10 @@ class Backend(Scheduler[Any]):
         self.launch(apps.runner_app(self.run, self.config, after_job))
 
     def runners_last_words(self) -> str:
-        return self.last_words(apps.runner_job_name(self.run.run_id))
+        return self.last_words(runner_job_name(self.run.run_id))
 
     def runner_jobs(self) -> list[Job]:
-        return self.find([apps.runner_job_name(self.run.run_id)])
+        return self.find([runner_job_name(self.run.run_id)])
 
     def cancel_the_rest(self) -> bool:
         """Cancels all of the run's jobs but this process's. Returns whether there were any."""
@@ -133,7 +134,7 @@ class Backend(Scheduler[Any]):
             for job in self.run_jobs()
             if not job.ended
             and (job.name, job.job_id) != self.own_job()
-            and (apps.launch_named(run_id, job.name) or job.name == apps.runner_job_name(run_id))
+            and (launch_named(run_id, job.name) or job.name == runner_job_name(run_id))
         ]
         if others:
             self.cancel_all(others)

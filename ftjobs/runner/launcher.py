@@ -20,6 +20,7 @@ from ftjobs.control.state import Launch
 from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
+from ftjobs.model.job_names import job_name, launch_named
 from ftjobs.platforms.backend import Backend, Job
 from ftjobs.runner import job_news
 from ftjobs.runner.spreading import Spreader
@@ -208,7 +209,7 @@ class Launcher:
             job.job_id
             for job in jobs
             if job.state == AppState.PENDING
-            and (key := apps.launch_named(self._state.plan.run_id, job.name))
+            and (key := launch_named(self._state.plan.run_id, job.name))
             and key not in known
         ]
         if late:
@@ -240,7 +241,7 @@ class Launcher:
 
     async def _adopt_jobs(self) -> None:
         jobs = await asyncio.to_thread(self._backend.run_jobs)
-        named = {apps.launch_named(self._state.plan.run_id, job.name): job for job in jobs}
+        named = {launch_named(self._state.plan.run_id, job.name): job for job in jobs}
         for group, number in sorted(filter(None, named)):
             job = named[group, number]
             if group < self._state.replica_count or not job.ended:
@@ -301,7 +302,7 @@ class Launcher:
         self._journal.record(ev.LaunchSubmitted(group=group, launch=number, job_id=job.job_id))
 
     def _name(self, launch: Launch) -> str:
-        return apps.job_name(self._state.plan.run_id, *_key(launch))
+        return job_name(self._state.plan.run_id, *_key(launch))
 
 
 def _key(launch: Launch) -> tuple[int, int]:

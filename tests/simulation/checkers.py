@@ -2,9 +2,9 @@
 
 import collections
 
-from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
+from ftjobs.model.job_names import job_name, launch_named
 from tests.simulation.processes import current
 
 # A runner may still act on a cut or a freeze this long after its end.
@@ -66,7 +66,7 @@ class Checkers:
 
     def job_vanishes(self, job):
         """If its node reboots quickly, that looks as if the script had brought its agent down."""
-        launch = apps.launch_named(self._world.run.run_id, job.name)
+        launch = launch_named(self._world.run.run_id, job.name)
         if launch and job not in self._vanished:
             self._vanished.add(job)
             self._script_failures[self._group_in(job, launch[0])] += 1
@@ -247,7 +247,7 @@ class Checkers:
         """The documented limit: a runner that finds a node gone before it hears from the spare
         that took its place, with no record of the swap, repairs the group a second time."""
         run_id, pool = self._world.run.run_id, self._runner.state.pool
-        recorded = {apps.job_name(run_id, ev.SPARES, e.number) for e in pool.launches if e.serves}
+        recorded = {job_name(run_id, ev.SPARES, e.number) for e in pool.launches if e.serves}
         for team in self._world.training.live_teams():
             spares = {job.name for job in team.jobs if "-spare-" in job.name}
             team.hurt |= team.group == group and not spares <= recorded

@@ -5,9 +5,9 @@ import pytest
 from ftjobs.control.liveness import Liveness
 from ftjobs.control.status import describe
 from ftjobs.history.records import read_history
-from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import Inject
+from ftjobs.model.job_names import job_name
 from ftjobs.report.build import build_report
 from tests.simulation.world import LOGIN
 
@@ -227,7 +227,7 @@ def test_a_written_off_job_that_turns_up_in_the_queue_does_not_use_up_the_job_li
     faults.upset_scheduler("drained", 60)
     lose_job(world, faults, 1)
     world.wait_until(lambda: world.recorded(ev.SubmitFailed, launch=2), "its write-off")
-    late = world.scheduler.add(apps.job_name(world.run.run_id, 1, 1), exclude=world.scheduler.hosts)
+    late = world.scheduler.add(job_name(world.run.run_id, 1, 1), exclude=world.scheduler.hosts)
     world.wait_training()
     assert late.cause == "cancelled" and restarted(world) == [1]
 

@@ -20,10 +20,11 @@ from ftjobs.agent import __main__ as agent_main
 from ftjobs.agent import health, node
 from ftjobs.agent.attempts import base, lighthouse, training, vitals
 from ftjobs.history import records, run_dir
-from ftjobs.jobs import apps, gpus
+from ftjobs.jobs import gpus
 from ftjobs.model import events as ev
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError, UnreachableError
+from ftjobs.model.job_names import job_name, launch_named, runner_job_name
 from ftjobs.network import addresses
 from ftjobs.runner import detached, in_process, lease
 from ftjobs.runner.main_loop import Runner
@@ -177,7 +178,7 @@ class World(contextlib.ExitStack):
         return next((t for t in reversed(self.training.live_teams()) if t.group == group), None)
 
     def job_of(self, group, launch):
-        name = apps.job_name(RUN_ID, group, launch)
+        name = job_name(RUN_ID, group, launch)
         return next((job for job in self.scheduler.jobs.values() if job.name == name), None)
 
     def has_had_agents(self, host, since):
@@ -208,7 +209,7 @@ class World(contextlib.ExitStack):
             job.processes[0].on_exit.append(lambda: setattr(job, "last_alive_at", self.loop.now))
             return
         for number, host in enumerate(job.hosts):
-            place = (self.run, (*apps.launch_named(RUN_ID, job.name), number))
+            place = (self.run, (*launch_named(RUN_ID, job.name), number))
             serve = lambda place=place: agent_main.serve_run(*place)  # noqa: E731
             job.processes.append(self.spawn("agent", host, serve, job))
 
@@ -266,7 +267,7 @@ class World(contextlib.ExitStack):
             if ran := [job for job in jobs if job.started_at is not None]:
                 self.checkers.no_runner_is_left(max(ran, key=lambda job: job.ended_at))
             self.note("the user starts a runner")
-            self.scheduler.add(apps.runner_job_name(RUN_ID))
+            self.scheduler.add(runner_job_name(RUN_ID))
 
     def _watch_runner(self, runner):
         def note(event):
@@ -341,4 +342,4 @@ class World(contextlib.ExitStack):
 
 
 def _is_runner(job):
-    return job.name == apps.runner_job_name(RUN_ID)
+    return job.name == runner_job_name(RUN_ID)

@@ -20,10 +20,11 @@ from ftjobs.agent.relay.quorums import Tag
 from ftjobs.agent.relay.round_watcher import RoundWatcher
 from ftjobs.agent.relay.server import Relay
 from ftjobs.history.rank_logs import LogReader
-from ftjobs.jobs import apps, workload
+from ftjobs.jobs import workload
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events
 from ftjobs.model import worker_messages as messages
+from ftjobs.model.job_names import job_name
 from ftjobs.network import addresses
 from ftjobs.worker.processes import request_stacks
 
@@ -199,7 +200,7 @@ class TrainingAttempt(Attempt):
         # The user's own lighthouse may also serve managers with no relay, and they need the real
         # ids.
         aliased = place.config.recovery.assist and not place.config.lighthouse.address
-        alias = apps.job_name(place.run.run_id, place.group, place.launch) if aliased else None
+        alias = job_name(place.run.run_id, place.group, place.launch) if aliased else None
         tag.regroups = (
             place.config.recovery.assist and place.config.recovery.finish_step is not False
         )

@@ -19,6 +19,7 @@ from ftjobs.model import events as ev
 from ftjobs.model.client_messages import Reply, Request
 from ftjobs.model.config import Kubernetes, RunConfig
 from ftjobs.model.errors import FtjobsError, UnreachableError, UsageError
+from ftjobs.model.job_names import runner_job_name
 from ftjobs.platforms.access import Access, timeout_for
 from ftjobs.platforms.backend import Backend
 from ftjobs.platforms.kubernetes import layout, manifests, mirroring, states, teardown
@@ -44,7 +45,7 @@ class KubernetesAccess(Access):
         self._backend = KubernetesBackend(run, config)
         super().__init__(run, lambda: self._backend)
         self._cluster = self._backend.cluster
-        self._runner_name = apps.runner_job_name(run.run_id)
+        self._runner_name = runner_job_name(run.run_id)
         self._channel: Channel | None = None
         self._talking = threading.RLock()
         self._last_break = ""

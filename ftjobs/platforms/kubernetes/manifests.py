@@ -8,6 +8,7 @@ from torchx import specs
 
 from ftjobs.jobs import apps
 from ftjobs.model.config import RunConfig
+from ftjobs.model.job_names import runner_job_name
 from ftjobs.platforms.kubernetes import layout, pods
 from ftjobs.platforms.kubernetes.cluster import Object, api_group, api_version, plural
 
@@ -51,7 +52,7 @@ def service(run_id: str) -> Object:
 
 
 def supporting_objects(run_id: str, secret_files: Mapping[str, str]) -> list[Object]:
-    name = apps.runner_job_name(run_id)
+    name = runner_job_name(run_id)
     rules = [_rule(kind, verbs) for kind, verbs in RUNNER_VERBS.items()]
     rules.append(_rule("ReplicaSet", ["delete"]) | {"resourceNames": [name]})
     return [

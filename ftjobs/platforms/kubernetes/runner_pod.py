@@ -28,11 +28,11 @@ def prepare(run: RunDir) -> None:
 
 def retire(run: RunDir) -> None:
     """Deletes this pod's ReplicaSet, so that an ended run holds no resources."""
-    from ftjobs.jobs import apps
+    from ftjobs.model.job_names import runner_job_name
     from ftjobs.platforms.kubernetes.cluster import Cluster
 
     cluster = Cluster(run.config().kubernetes, as_pod=True)
-    cluster.delete("ReplicaSet", apps.runner_job_name(run.run_id))
+    cluster.delete("ReplicaSet", runner_job_name(run.run_id))
 
 
 def serve(run: RunDir) -> int:

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterable
 
-from ftjobs.jobs import apps
 from ftjobs.model.errors import UnreachableError
+from ftjobs.model.job_names import runner_job_name
 from ftjobs.platforms.kubernetes import layout, manifests, states
 from ftjobs.platforms.kubernetes.cluster import Cluster, Object
 
@@ -34,7 +34,7 @@ class Undertaker:
 def delete_run(cluster: Cluster, run_id: str) -> None:
     """Returns once nothing is left but the files on the claim, and other clients' readers."""
     # The runner first, or it would replace the groups. Its rights go once it has left.
-    cluster.delete("ReplicaSet", apps.runner_job_name(run_id))
+    cluster.delete("ReplicaSet", runner_job_name(run_id))
     selector = f"{layout.selector(run_id)},{layout.ROLE_LABEL}!={manifests.READER_ROLE}"
     delete_jobs(cluster, selector)
     for each in manifests.supporting_objects(run_id, {}):

@@ -20,10 +20,10 @@ from torchx import specs
 from torchx.schedulers.local_scheduler import CWDImageProvider, LocalScheduler, PopenRequest
 
 from ftjobs.history.run_dir import RunDir
-from ftjobs.jobs import apps
 from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError
+from ftjobs.model.job_names import job_name, runner_job_name
 from ftjobs.platforms.backend import Backend, Job
 
 _KILL_MARGIN_SECS = 5
@@ -139,9 +139,9 @@ class LocalBackend(LocalScheduler, Backend):
             argv = argv[argv.index(directory, 3) - 3 :]  # `setup` or a wrapper may come first
             numbers = re.fullmatch(r"--group=(-?\d+) --launch=(\d+)", " ".join(argv[4:6]))
             if argv[1:4] == ["-m", "ftjobs.agent", directory] and numbers:
-                name = apps.job_name(run_id, int(numbers[1]), int(numbers[2]))
+                name = job_name(run_id, int(numbers[1]), int(numbers[2]))
             elif argv[1:] == ["-m", "ftjobs.runner", directory] and process.pid != os.getppid():
-                name = apps.runner_job_name(run_id)
+                name = runner_job_name(run_id)
             else:
                 continue
             if name not in known:

@@ -21,6 +21,7 @@ from ftjobs.jobs import apps
 from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
+from ftjobs.model.job_names import launch_named, runner_job_name
 from ftjobs.platforms.backend import Forecast, Job, NamedJobsBackend
 from ftjobs.platforms.slurm import squeue
 from ftjobs.platforms.slurm.sbatch import (
@@ -135,8 +136,8 @@ class SlurmBackend(NamedJobsBackend):
         return (os.environ["SLURM_JOB_NAME"], job_id) if job_id else None
 
     def _outputs(self, name: str) -> list[str]:
-        launch = apps.launch_named(self.run.run_id, name)
-        if name == apps.runner_job_name(self.run.run_id):
+        launch = launch_named(self.run.run_id, name)
+        if name == runner_job_name(self.run.run_id):
             app = apps.runner_app(self.run, self.config)
         else:
             app = apps.agent_app(name, self.config, launch[0] if launch else 0, [])

@@ -11,6 +11,7 @@ from ftjobs.jobs import apps
 from ftjobs.model.config_loading import load_config
 from ftjobs.model.errors import UnreachableError, UsageError
 from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.job_names import job_name
 from ftjobs.platforms.kubernetes.checks import client_rules
 from ftjobs.platforms.kubernetes.pods import merged
 from ftjobs.runner.plan import PlannedRun
@@ -142,7 +143,7 @@ def test_kubernetes_expands_nothing_in_a_command_but_the_node_index():
 def test_any_name_gives_valid_host_names(name):
     run_id = plan(f"name={name}").run.run_id
     for group in (LIGHTHOUSE, 4095):
-        host = f"{apps.job_name(run_id, group, 10**9)}-4095"
+        host = f"{job_name(run_id, group, 10**9)}-4095"
         assert re.fullmatch(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", host)
 
 
