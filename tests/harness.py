@@ -32,12 +32,12 @@ NO_TIMEOUT = "--timeout-secs=3600"
 _ROUTINE = (ev.StepCommitted, ev.StateCompared, ev.HooksInstalled)
 
 
-def wait_for(condition, what, timeout_secs=PATIENCE_SECS):
+def wait_for(condition, what, timeout_secs=PATIENCE_SECS, poll_secs=0.1):
     """Returns the condition's first true value. `what` may be a function, for a late diagnosis."""
     deadline = time.monotonic() + timeout_secs
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out: {what() if callable(what) else what}"
-        time.sleep(0.1)
+        time.sleep(poll_secs)
     return value
 
 
@@ -74,12 +74,14 @@ class Site:
 
     scheduler = "local"
     prefix = ()
+    poll_secs = 0.1
 
     def __init__(self, directory):
         self.directory = directory
         self.home = directory / "home"
         self.env = {**os.environ, "FTJOBS_HOME": str(self.home)}
         self.env["PATH"] = f"{Path(sys.executable).parent}:{self.env['PATH']}"
+        self.env["OMP_NUM_THREADS"] = "1"  # idle threads spin, and all groups share a few cores
         self.env.pop("TORCHFT_LIGHTHOUSE", None)
         self._processes = []
 
@@ -229,7 +231,8 @@ class WatchedRun:
             assert value or not ended, f"the run ended before {what}\n{self.diagnosis()}"
             return value
 
-        return wait_for(check, lambda: f"{what}\n{self.diagnosis()}", timeout_secs)
+        poll_secs = self.site.poll_secs
+        return wait_for(check, lambda: f"{what}\n{self.diagnosis()}", timeout_secs, poll_secs)
 
     def wait_event(self, kind, **fields):
         return self.wait(lambda: self.events(kind, **fields), f"{kind.__name__} {fields}")[0]

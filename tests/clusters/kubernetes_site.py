@@ -171,6 +171,7 @@ class KubernetesSite(Site):
     """Commands run as on a laptop: they have a kubeconfig, and do not use the claim."""
 
     scheduler = "kubernetes"
+    poll_secs = 0.4  # each look goes through the API server, a kubelet and a pod
 
     def __init__(self, directory, cluster):
         super().__init__(directory)

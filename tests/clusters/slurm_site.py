@@ -109,7 +109,6 @@ class SlurmSite(Site):
         super().__init__(directory)
         self.cluster = cluster
         self.env["SL_DIR"] = cluster.env["SL_DIR"]
-        self.env["OMP_NUM_THREADS"] = "1"  # its nodes share this machine's cores
 
     def jobs_of(self, run):
         return [name for name in self.cluster.queue() if name.startswith(run.id)]

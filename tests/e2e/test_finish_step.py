@@ -110,12 +110,17 @@ def clipped(one_shard, other_shard, limit):
 
 
 @pytest.mark.parametrize("method", ["local-sgd", "diloco"])
-def test_a_sync_is_not_lost(local, method):
-    known = KnownRun(local, method)
+def test_a_sync_is_not_lost_and_a_group_whose_own_weights_went_bad_starts_again(local, method):
+    known = KnownRun(local, method, flags=["--verify"])
     for weight in range(3):
         step = known.strike(f"traps[{weight}] = before(die)")
         assert known.moves(step) == [ALL_THREE] * weight + [WITHOUT_2] * (3 - weight)
     step = known.strike("traps[1] = inside(die)")
     assert set(known.moves(step)) <= {ALL_THREE, WITHOUT_2} and known.moves(step)[2] == WITHOUT_2
     assert known.failed_rounds() == 0
+
+    known.strike("model[1].gradient = float('nan')")
+    assert known.run.events(ev.AttemptStopping)[-1].cause == "bad-gradients"
+    assert known.run.restarts() == [0, 0, 5]
+    assert "NaN" not in "".join(known.run.lines(0))
     known.assert_all_agree()

@@ -2,11 +2,8 @@
 
 import json
 
-import pytest
-
 from ftjobs.model import events as ev
 from tests.harness import NO_TIMEOUT, SCRIPTS, Orders
-from tests.known_run import KnownRun
 
 ALWAYS_NAN = "model[2].bias.register_hook(lambda gradient: gradient * float('nan'))"
 
@@ -73,16 +70,6 @@ def test_equal_weights_fail_the_verdict_if_they_are_not_finite(local):
     assert run.exit_code() == 4
     assert "verdict: fail: the state is not finite: default.model." in run.output()
     run.assert_equal_weights()
-
-
-@pytest.mark.parametrize("method", ["local-sgd", "diloco"])
-def test_a_group_whose_own_weights_went_bad_starts_again(local, method):
-    known = KnownRun(local, method, flags=["--verify"])
-    known.strike("model[1].gradient = float('nan')")
-    assert known.run.events(ev.AttemptStopping)[0].cause == "bad-gradients"
-    assert known.run.restarts() == [0, 0, 1]
-    assert "NaN" not in "".join(known.run.lines(0))
-    known.assert_all_agree()
 
 
 def test_a_loss_scaler_skips_its_own_steps(local):

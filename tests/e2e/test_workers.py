@@ -27,6 +27,7 @@ def seen_in(lines):
 
 def test_a_warm_script_sees_what_it_would_under_torchrun(local):
     logs = local.directory / "torchrun"
+    del local.env["OMP_NUM_THREADS"]
     local.execute(
         *("torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
         *("--redirects=1", f"--log-dir={logs}", MIRROR, "--spawn"),
