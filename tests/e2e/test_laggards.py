@@ -79,8 +79,13 @@ def test_a_joint_pause_is_waited_out_and_a_slow_group_is_not_dropped_for_ever(lo
     run.wait(lambda: run.status().step > at + 5, "the pause to be over")
     assert not run.events(ev.LeftBehind)
 
-    orders.give("2-0", "args.step_secs = 1.8")
+    # Its first slow step lasts until it is noticed. One that was missed would count as its pace.
+    held = stay_until(gate := local.directory / "noticed")
+    orders.give(
+        "2-0", f"args.step_secs = 1.8; model.register_forward_pre_hook(lambda *_: exec({held!r}))"
+    )
     run.wait_event(ev.LeftBehind, group=2)
+    gate.touch()
     run.wait_training(steps=4)
     assert len(run.events(ev.LeftBehind)) <= 2 and run.restarts() == [0, 0, 0]
     run.assert_equal_weights()
