@@ -8,6 +8,7 @@ import threading
 
 from ftjobs.history.run_dir import RunDir, has_ended, write_atomically
 from ftjobs.model.errors import EXIT_FAILED, FtjobsError
+from ftjobs.model.job_names import runner_job_name
 from ftjobs.platforms.kubernetes import layout
 
 # A client that follows the run reads its end through this pod, and then needs no reader.
@@ -28,7 +29,6 @@ def prepare(run: RunDir) -> None:
 
 def retire(run: RunDir) -> None:
     """Deletes this pod's ReplicaSet, so that an ended run holds no resources."""
-    from ftjobs.model.job_names import runner_job_name
     from ftjobs.platforms.kubernetes.cluster import Cluster
 
     cluster = Cluster(run.config().kubernetes, as_pod=True)
