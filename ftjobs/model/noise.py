@@ -34,7 +34,10 @@ class NoiseFilter:
         """Unless `final`, a traceback is held back until its end, which may be in the next read."""
         kept: list[str] = []
         for line in lines:
-            if not self._is_noise(_RANK_PREFIX.sub("", line)):
+            text, is_uncaught = _RANK_PREFIX.subn("", line)
+            if is_uncaught:  # then it belongs to no record of torchft's
+                self._in_noise = self._may_trace = False
+            if not self._is_noise(text):
                 self._held.append(line)
             if not self._in_traceback:
                 kept += self._release()

@@ -33,6 +33,11 @@ def test_an_injected_faults_traceback_is_dropped_wherever_a_read_cuts_it(cut, ra
     assert noise.keep(log[:cut], final=False) + noise.keep(log[cut:]) == ["before", "after"]
 
 
+def test_an_uncaught_exception_is_never_taken_for_the_traceback_of_a_record():
+    own = [f"[rank0]: {line}" for line in TRACE]
+    assert NoiseFilter().keep([RECORD, *own]) == own
+
+
 def test_a_traceback_that_never_ends_is_shown_at_the_end():
     noise = NoiseFilter()
     assert (noise.keep(TRACE[:2], final=False), noise.keep([])) == ([], TRACE[:2])
