@@ -88,6 +88,8 @@ def open_site(name: str) -> Iterator[Any]:
         cluster = stack.enter_context(SlurmCluster()) if name == "slurm" else None
         site = SlurmSite(directory, cluster) if cluster else Site(directory)
         site.env["HF_HUB_OFFLINE"] = "1"
+        if not cluster:
+            del site.env["OMP_NUM_THREADS"]  # the tests' limit, which a user would not have
         yield stack.enter_context(contextlib.closing(site))
 
 
