@@ -2,7 +2,7 @@
 
 from ftjobs.control.policy.failures import stop_order
 from ftjobs.control.state import RunState
-from ftjobs.model.agent_messages import HOLD, Assignment, Facts, Stop
+from ftjobs.model.agent_messages import HOLD, Assignment, Facts, Stop, to_ranges
 from ftjobs.model.events import LIGHTHOUSE
 
 # Relays remember dead attempts, so after one full list they are told only of recent ones.
@@ -55,4 +55,10 @@ def current_facts(state: RunState, now: float | None = None) -> Facts:
             if group.attempt and (left := group.attempt.left_behind)
             if group.attempt.is_away or (now and now - left.at < _RECENT_SECS)
         },
+        members=to_ranges(
+            number
+            for number, group in state.groups.items()
+            if (attempt := group.attempt) and attempt.running
+            if attempt.has_asked and not attempt.is_away
+        ),
     )

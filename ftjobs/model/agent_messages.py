@@ -6,6 +6,7 @@ resumed runner, and the agent just converges on it.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
@@ -217,6 +218,8 @@ class Facts(BaseModel):
     dead: dict[int, int] = {}
     # Group to the quorum that goes on without it.
     left_behind: dict[int, int] = {}
+    # The groups that have asked for a quorum, and are neither dead nor left behind.
+    members: events.GroupRanges = []
 
 
 class Ack(BaseModel):
@@ -251,7 +254,11 @@ Order = Annotated[
 ]
 
 
-def to_ranges(groups: list[int]) -> events.GroupRanges:
+def from_ranges(ranges: Iterable[tuple[int, int]]) -> set[int]:
+    return {group for first, last in ranges for group in range(first, last + 1)}
+
+
+def to_ranges(groups: Iterable[int]) -> events.GroupRanges:
     ranges: events.GroupRanges = []
     for group in sorted(groups):
         if ranges and group <= ranges[-1][1] + 1:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ftjobs.model.agent_messages import from_ranges
 from ftjobs.model.events import GroupRanges
 
 
@@ -22,7 +23,7 @@ def find_suspects(
 
     Several heals can go wrong in the same way, and their groups then outvote those that are right.
     """
-    groups = [[g for first, last in side for g in range(first, last + 1)] for side in sides]
+    groups = [sorted(from_ranges(side)) for side in sides]
 
     def credit(side: list[int]) -> tuple[int, float]:
         lineages = list(map(lineage_of, side))

@@ -25,8 +25,8 @@ class Checkers:
         self.step, self.step_at, self.members = 0, 0.0, []
         # Until when a host's own trouble lasts.
         self.hurt_until = collections.defaultdict(lambda: -_AFTERMATH_SECS)
-        # Until when the runner may be out of touch with agents, and with the scheduler.
-        self.out_of_touch_until = self.no_submits_until = 0.0
+        # Until when the runner may be out of touch with the scheduler.
+        self.no_submits_until = 0.0
         self.gave_up = False
         self._pair_cuts, self._vanished = [], set()
         self._newest_team = {}
@@ -106,15 +106,15 @@ class Checkers:
                 f"attempts {team.attempt} and {newest.attempt} of group {team.group} both train",
             )
             self._newest_team[team.group] = team
-        if step <= self._recorded_step:
-            # The documented limit: two halves can each form a quorum, and only a runner that is
-            # in touch can hold one back.
-            site = self._world.site
-            unguarded = 2 * site.min_replicas <= site.most_groups and (
-                self.out_of_touch_until + _AFTERMATH_SECS > self.step_at
-            )
+        for team in self._world.training.live_teams():
             self.require(
-                self._rolled_back or unguarded,
+                team.step < step or not team.committed or team.written_off,
+                "one copy of the model",
+                f"group {team.group} has step {team.step}, and others commit step {step} anew",
+            )
+        if step <= self._recorded_step:
+            self.require(
+                self._rolled_back,
                 "no step undone without a rollback",
                 f"step {step} was committed after step {self._recorded_step}",
             )

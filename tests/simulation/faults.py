@@ -52,7 +52,8 @@ class Faults:
         isolated = self._world.network.isolated
         isolated[host] = max(isolated[host], self._loop.now + secs)
         self._checkers.hurt(host, secs)
-        self._out_of_touch(secs, submits=self._has_runner(host))
+        if self._has_runner(host):
+            self._no_submits(secs)
 
     def cut(self, source, target, secs, both_ways=True):
         self._tell(f"cut {source} {'<' * both_ways}-> {target}", secs)
@@ -60,7 +61,15 @@ class Faults:
         for ends in [(source, target), (target, source)][: 1 + both_ways]:
             cut[ends] = max(cut[ends], self._loop.now + secs)
         self._checkers.cut_between(source, target, secs)
-        self._out_of_touch(secs, submits=HEAD in (source, target))
+        if HEAD in (source, target):
+            self._no_submits(secs)
+
+    def loosen_cable(self, host, others, secs):
+        """Each connection comes and goes by itself, as each has its own TCP retries."""
+        self._tell(f"loosen the cable of {host}", secs)
+        draw = self._world.random
+        for other in others * 2:
+            self._loop.later(draw.uniform(0, secs), self.cut, host, other, draw.uniform(0, secs))
 
     def power_off(self, host, secs):
         self._tell(f"power off {host}")
@@ -82,7 +91,8 @@ class Faults:
     def freeze(self, host, secs):
         self._tell(f"freeze {host}", secs)
         self._checkers.hurt(host, secs)
-        self._out_of_touch(secs, submits=self._has_runner(host))
+        if self._has_runner(host):
+            self._no_submits(secs)
         for process in self._world.processes:
             if process.host == host:
                 process.freeze(secs)
@@ -103,23 +113,22 @@ class Faults:
         self._tell(f"the scheduler: {trouble}", secs)
         troubles = self._world.scheduler.trouble
         troubles[trouble] = max(troubles[trouble], self._loop.now + secs)
-        self._out_of_touch(0, submits=True, secs_without_submits=secs)
+        self._no_submits(secs)
 
     def fill_disk(self, secs):
         self._tell("fill the disk", secs)
         self._world.disk.full_until = max(self._world.disk.full_until, self._loop.now + secs)
-        self._out_of_touch(secs)
 
     def stall_disk(self, hosts, secs):
         self._tell(f"stall the disk on {','.join(hosts)}", secs)
         stalled = self._world.disk.stalled_until
         for host in hosts:
             stalled[host] = max(stalled.get(host, 0), self._loop.now + secs)
-        self._out_of_touch(secs, submits=True)
+        self._no_submits(secs)
 
     def kill_runner(self):
         self._tell("kill the runner")
-        self._out_of_touch(30, submits=True, secs_without_submits=0)
+        self._no_submits(0)
         self._world.runner.process.exit(-signal.SIGKILL)
 
     def scale(self, count):
@@ -130,12 +139,9 @@ class Faults:
     def _has_runner(self, host):
         return any(p.host == host and p.name != "agent" for p in self._world.processes)
 
-    def _out_of_touch(self, secs, submits=False, secs_without_submits=None):
-        checkers, now = self._checkers, self._loop.now
-        checkers.out_of_touch_until = max(checkers.out_of_touch_until, now + secs)
-        if submits:
-            until = now + (secs if secs_without_submits is None else secs_without_submits)
-            checkers.no_submits_until = max(checkers.no_submits_until, until)
+    def _no_submits(self, secs):
+        checkers = self._checkers
+        checkers.no_submits_until = max(checkers.no_submits_until, self._loop.now + secs)
 
     def _tell(self, what, secs=None, team=None):
         whom = f" of {ev.group_label(team.group)}, attempt {team.attempt}" if team else ""
@@ -187,6 +193,8 @@ def strike_at_random(world):
         lambda: faults.fill_disk(secs),
         lambda: faults.stall_disk(draw.choice([[host], used]), secs),
     ]
+    if lighthouse := world.team(ev.LIGHTHOUSE):
+        strikes += [lambda: faults.loosen_cable(lighthouse.hosts[0], used, secs)] * 2
     if world.site.check_secs:
         strikes.append(lambda: faults.make_unfit(draw.choice([host, *scheduler.hosts]), 10 * secs))
     if spares := [job for job in scheduler.live_jobs() if "-spare-" in job.name]:

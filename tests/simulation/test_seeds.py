@@ -2,6 +2,7 @@
 
 import pytest
 
+from ftjobs.agent.relay.quorums import Quorum
 from ftjobs.control import adoption
 from ftjobs.control.liveness import Liveness
 from ftjobs.model.causes import CAUSES, CauseTraits
@@ -48,13 +49,18 @@ def trust_only_the_history(patch):
     patch.setattr(adoption, "adopt_attempt", lambda *_: ())
 
 
+def ignore_jumps_in_quorum_ids(patch):
+    patch.setattr(Quorum, "could_fork", lambda quorum: False)
+
+
 @pytest.mark.parametrize(
     ("put_back", "seed", "invariant"),
     [
         (take_silence_for_loss, 0, "no healthy (node avoided|group stopped)"),
-        (leave_the_run_to_a_doomed_runner, 13, "always a runner or one queued"),
-        (blame_the_script_for_a_refusal, 16, "no healthy group given up"),
-        (trust_only_the_history, 0, "no healthy group stopped|every group trains again"),
+        (leave_the_run_to_a_doomed_runner, 8, "always a runner or one queued"),
+        (blame_the_script_for_a_refusal, 3, "no healthy group given up"),
+        (trust_only_the_history, 78, "no healthy group stopped|every group trains again"),
+        (ignore_jumps_in_quorum_ids, 27, "one copy of the model"),
     ],
 )
 def test_a_random_episode_finds_a_fault_that_is_put_back(monkeypatch, put_back, seed, invariant):

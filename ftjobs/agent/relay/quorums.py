@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ftjobs.model.agent_messages import Facts
+from ftjobs.model.agent_messages import Facts, from_ranges
+from ftjobs.model.events import GroupRanges
 from ftjobs.model.worker_messages import Regroup
 
 
@@ -25,10 +26,14 @@ class Tag(BaseModel):
     addresses: list[str] = []
     # Its ranks may finish a step without a member that is gone.
     regroups: bool = False
-    # The latest step that it was to finish that way, and the groups that were gone.
+    # The latest step that it was to finish or redo without some who began it, and those groups.
     finished_without: tuple[int, list[int]] | None = None
     # The step of the latest heal that it was given.
     healed_to: int = 0
+    # Up to this quorum, nobody can have trained without it.
+    seen_through: int = 0
+    # The groups that could train without it in a later one.
+    peers: GroupRanges = []
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,21 @@ class Quorum:
     def floor(self) -> int:
         return max(tag.floor for tag in self.tags)
 
+    @property
+    def groups(self) -> set[int]:
+        return {tag.group for tag in self.tags}
+
+    def could_fork(self) -> bool:
+        """Whether absent groups may be training in a quorum that none of these heard of.
+
+        The lighthouse counts its quorums, so a jump in the id shows that there was one.
+        """
+        seen = max(tag.seen_through for tag in self.tags)
+        if self.quorum_id - seen in (0, 1):
+            return False
+        peers = {span for tag in self.tags if tag.seen_through == seen for span in tag.peers}
+        return not from_ranges(peers) <= self.groups
+
     def gone(self, facts: Facts) -> set[int]:
         """Its groups that are dead, or were left behind in it."""
         return {
@@ -97,7 +117,7 @@ class Quorum:
 
 
 def _set_back_strays(members: Any, tags: list[Tag]) -> None:
-    """Makes a group heal if it has a step that the others finished without it.
+    """Makes a group heal if it has a step that the others finished or redid without it.
 
     It may have committed that step by itself with other gradients, or have saved it before it died.
     """

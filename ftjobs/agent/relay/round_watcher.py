@@ -67,7 +67,7 @@ class RoundWatcher:
         if self._last is None:
             self._report(events.QuorumJoined(**self._whose))
         self._last = quorum
-        self._members[quorum.quorum_id] = sorted(tag.group for tag in quorum.tags)
+        self._members[quorum.quorum_id] = sorted(quorum.groups)
         if len(self._members) > 4:
             del self._members[next(iter(self._members))]
         self.healing = quorum.steps[replica_id] < quorum.best_step

@@ -8,7 +8,7 @@ import grpc
 
 from ftjobs.agent.relay.lighthouse_client import HEARTBEAT_PATIENCE_SECS, LighthouseClient
 from ftjobs.agent.relay.quorums import Quorum, Tag
-from ftjobs.model.agent_messages import HOLD, Facts
+from ftjobs.model.agent_messages import HOLD, Facts, to_ranges
 from ftjobs.model.worker_messages import GiveUpQuorum
 from ftjobs.network import lighthouse, rpc
 from ftjobs.network.addresses import LOOPBACK
@@ -134,8 +134,10 @@ class Relay:
         await self._released.wait()
         await self._lighthouse.ready()
         generation = self._lighthouse.generation
+        last = self._last
+        self._tag.peers = to_ranges(last.groups - self._gone) if last else self._facts.members
         request.requester.data = self._tag.model_dump_json()
-        if not self._intact and (self._alias or self._last):
+        if not self._intact and (self._alias or last):
             # The lighthouse answers this with a new quorum id, even if the names are the same.
             request.requester.commit_failures = max(1, request.requester.commit_failures)
         body = await self._lighthouse.ask(request.SerializeToString())
@@ -144,21 +146,39 @@ class Relay:
         self._lighthouse.stop_vouching()
         response = lighthouse.QuorumResponse.FromString(body)
         quorum = Quorum.restore(response.quorum, self._tag.run_id, generation)
-        if self._tag.replica_id not in quorum.steps or quorum.gone(self._facts):
+        if self._tag.replica_id not in quorum.steps:
             return None
-        if quorum.best_step < max(quorum.floor, self._tag.floor):
+        could_fork = quorum.could_fork()
+        if last and not could_fork:  # even if it is withheld, since it cannot train without us
+            self._tag.seen_through = quorum.quorum_id
+        if quorum.gone(self._facts):
+            return None
+        if could_fork or quorum.best_step < max(quorum.floor, self._tag.floor):
             await asyncio.sleep(_WITHHELD_SECS)
             return None
+        self._grant(quorum)
+        return bytes(response.SerializeToString())
+
+    def _grant(self, quorum: Quorum) -> None:
         self.granted_at = time.monotonic()
+        self._tag.seen_through = quorum.quorum_id
+        self._tag.finished_without = self._strays(quorum)
         is_new = self._last is None or self._last.quorum_id != quorum.quorum_id
         self._forming_until = self.granted_at + _FORMING_SECS if is_new else 0.0
         self._last, self._intact, self._offered, self._gone = quorum, True, None, set()
         if quorum.steps[self._tag.replica_id] < quorum.best_step:
             self._tag.healed_to = quorum.best_step
-        if self._tag.finished_without and self._tag.finished_without[0] != quorum.best_step:
-            self._tag.finished_without = None
         self._observer.granted(quorum, self._tag.replica_id)
-        return bytes(response.SerializeToString())
+
+    def _strays(self, quorum: Quorum) -> tuple[int, list[int]] | None:
+        """A step that failed here may have succeeded in a group that is not there to redo it."""
+        last, best = self._last, quorum.best_step
+        step, gone = self._tag.finished_without or (-1, [])
+        if last and last.best_step == best:
+            began = last.groups.union(gone if step == best + 1 else [])
+            if absent := began - quorum.groups:
+                return best + 1, sorted(absent)
+        return (step, gone) if step == best else None
 
     def _offer_if_behind(self) -> None:
         step = self._asking_for
@@ -176,6 +196,8 @@ class Relay:
         regroup = last.regroup(group, gone, self._min_replicas) if self._intact else None
         if regroup:
             self._tag.finished_without = (regroup.step + 1, regroup.gone)
+        if group in gone:  # the others will not wait for it
+            self._tag.seen_through = 0
         self._gone, self._intact = gone, False
         self._observer.doomed(GiveUpQuorum(last.quorum_id, regroup, left_out=group in gone))
 

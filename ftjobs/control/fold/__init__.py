@@ -14,6 +14,7 @@ from ftjobs.control.state import (
     RunState,
 )
 from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import from_ranges
 from ftjobs.model.causes import CAUSES
 
 _POISONINGS_KEPT = 4
@@ -64,7 +65,7 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
         state.failed_rounds = FailedRounds()
     if event.members is not None:
         state.members, state.gathered = event.members, True
-        inside = {number for first, last in event.members for number in range(first, last + 1)}
+        inside = from_ranges(event.members)
         for number in state.groups.keys() - inside:
             if (attempt := state.groups[number].attempt) and attempt.holds:
                 attempt.holds, attempt.last_step = False, event.step - 1

@@ -26,9 +26,9 @@ def extension():
 def start_lighthouse(extension):
     servers = []
 
-    def start():
+    def start(silence_ms=10**7):
         # A quorum that waits for a straggler would outlast the test.
-        options = {"min_replicas": 1, "join_timeout_ms": 10**7, "heartbeat_timeout_ms": 10**7}
+        options = {"min_replicas": 1, "join_timeout_ms": 10**7, "heartbeat_timeout_ms": silence_ms}
         servers.append(extension.LighthouseServer(bind="127.0.0.1:0", quorum_tick_ms=10, **options))
         return f"http://127.0.0.1:{servers[-1].address().rpartition(':')[2]}"
 
@@ -62,8 +62,11 @@ class Manager:
         request = lighthouse.QuorumRequest()
         request.requester.MergeFromString(UNDECLARED)
         request.requester.replica_id, request.requester.step = self.name, step
-        body = await self._channel.unary_unary(lighthouse.QUORUM)(request.SerializeToString())
-        return lighthouse.QuorumResponse.FromString(body).quorum
+        send = self._channel.unary_unary(lighthouse.QUORUM)
+        call = asyncio.ensure_future(send(request.SerializeToString()))
+        while not (await asyncio.wait([call], timeout=0.05))[0]:
+            await self.heartbeat()
+        return lighthouse.QuorumResponse.FromString(call.result()).quorum
 
     async def ask_in_background(self, step):
         asking = asyncio.create_task(self.ask(step))
@@ -102,6 +105,33 @@ async def pair_in_a_quorum(stack, facts):
         pass
     await joining
     return first, second, quorum
+
+
+async def meet(managers, step):
+    """A lighthouse that soon forgets the silent may first give each a quorum of its own."""
+
+    async def until_together(manager):
+        while len((quorum := await manager.ask(step)).participants) < len(managers):
+            pass
+        return quorum
+
+    return (await asyncio.gather(*map(until_together, managers)))[0]
+
+
+async def ask_in_vain(manager, step):
+    """Returns the call, once its relay has had an answer and has asked again."""
+    client, requests = manager.relay._lighthouse, []
+
+    def count(request, ask=client.ask):
+        requests.append(request)
+        return ask(request)
+
+    client.ask = count
+    asking = asyncio.create_task(manager.ask(step))
+    while len(requests) < 2:
+        assert not asking.done()
+        await asyncio.sleep(0.005)
+    return asking
 
 
 def test_fields_pass_through_and_a_slow_starter_blocks_nobody(start_lighthouse):
@@ -159,6 +189,39 @@ def test_a_group_that_has_a_step_which_the_others_finished_without_it_heals_once
             for quorum in await asyncio.gather(survivor.ask(6), successor.ask(6)):
                 steps = {member.replica_id: member.step for member in quorum.participants}
                 assert steps == {survivor.name: 6, successor.name: expected}
+
+    run(scenario)
+
+
+def test_a_group_that_has_a_step_which_the_others_redid_without_it_heals(start_lighthouse):
+    async def scenario(stack):
+        facts = Facts(lighthouse=start_lighthouse(silence_ms=400))
+        failed, unheard = [await Manager(group).start(stack, facts) for group in (0, 1)]
+        await meet([failed, unheard], 5)
+        for _ in range(2):  # its first try alone fails too
+            assert names(await failed.ask(5)) == [failed.name]
+        asking = await ask_in_vain(unheard, 6)
+        while len((await failed.ask(6)).participants) < 2:
+            pass
+        steps = {member.replica_id: member.step for member in (await asking).participants}
+        assert steps == {failed.name: 6, unheard.name: 5}
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("why", ["the other had a quorum alone", "it was left behind"])
+def test_no_quorum_is_given_without_a_group_that_may_be_training(start_lighthouse, why):
+    async def scenario(stack):
+        facts = Facts(lighthouse=start_lighthouse(silence_ms=400))
+        silent, waiting = [await Manager(group).start(stack, facts) for group in (0, 1)]
+        before = await meet([silent, waiting], 5)
+        if why == "it was left behind":
+            waiting.relay.learn(facts.model_copy(update={"left_behind": {1: before.quorum_id}}))
+        else:
+            assert (await silent.ask(6)).quorum_id == before.quorum_id + 1
+        asking = await ask_in_vain(waiting, 6)
+        waiting.relay.learn(facts.model_copy(update={"dead": {0: 0}}))
+        assert names(await asking) == [waiting.name]
 
     run(scenario)
 

@@ -1,0 +1,57 @@
+"""The lighthouse grants a quorum to whoever it hears, so two groups can each get one of their own.
+
+The checkers would see both commit the same step.
+"""
+
+import pytest
+
+from ftjobs.model import events as ev
+from tests.simulation.world import LOGIN
+
+
+def host(world, group):
+    return world.team(group).hosts[0]
+
+
+@pytest.fixture
+def apart(start):
+    """Group 0 has begun a long step alone, and has then lost the lighthouse. Group 1 comes back."""
+    world, faults = start(groups=2, step_secs=60)
+    lighthouse, step = host(world, ev.LIGHTHOUSE), world.checkers.step
+    world.wait_until(lambda: world.checkers.step > step, "the start of a step")
+    world.wait(50)
+    faults.cut(lighthouse, host(world, 1), 25)
+    world.wait(20)
+    assert [world.team(group).waiting for group in (0, 1)] == [False, True]
+    faults.cut(lighthouse, host(world, 0), 100)
+    return world, faults
+
+
+def test_two_groups_lose_the_lighthouse_in_turn(apart):
+    world, _ = apart
+    world.wait_training()
+    assert not world.recorded(ev.AttemptStopping)
+
+
+def test_a_new_lighthouse_does_not_know_of_the_quorum_that_the_old_one_granted(apart):
+    world, faults = apart
+    faults.cut(LOGIN, host(world, 0), 100)
+    faults.crash(world.team(ev.LIGHTHOUSE))
+    world.wait_training()
+    assert [event.group for event in world.recorded(ev.AttemptStopping)] == [ev.LIGHTHOUSE]
+
+
+def test_a_new_attempt_loads_a_checkpoint_of_the_step_that_the_other_group_trains_on(apart):
+    world, faults = apart
+    world.training.checkpoint = world.team(0).step
+    faults.crash(world.team(1))
+    world.wait_training()
+    assert not world.recorded(ev.RollbackStarted)
+
+
+def test_a_group_waits_for_one_that_may_be_ahead_only_until_that_is_dead(apart):
+    world, faults = apart
+    survivor, step = world.team(1), world.checkers.step
+    faults.upset_scheduler("drained", 1000)
+    faults.power_off(host(world, 0), 1000)
+    world.wait_until(lambda: survivor.step > step, "the survivor's next step", secs=100)
