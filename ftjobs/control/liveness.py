@@ -100,7 +100,9 @@ class Liveness:
     def _is_lost(self, key: AgentKey, now: float, polled_from: float, findings: Findings) -> bool:
         contact, seen_at = self.contacts[key], self._seen_at(key)
         is_overdue = now - seen_at > self._patience(key)
-        if contact.doubted_at <= seen_at:
+        # During a long wait, the runner itself may be cut off after the scheduler's answer.
+        is_stale = contact.doubted_at < contact.confirmed_at < now - 3 * self._timeout
+        if contact.doubted_at <= seen_at or is_stale:
             contact.doubted_at = now
         if contact.confirmed_at <= contact.doubted_at:
             if polled_from < contact.doubted_at:

@@ -195,6 +195,45 @@ def test_a_closed_stream_does_not_lose_an_agent_while_the_runner_is_cut_off(star
     assert not world.recorded(ev.AgentLost)
 
 
+def test_a_runner_that_is_cut_off_while_the_last_holder_has_its_minute_asks_again(start):
+    world, faults = start(groups=1, slots=2, detached=True, node_timeout_secs=300)
+    here = world.runner.process.host
+    assert world.team(ev.LIGHTHOUSE).hosts == [here] != world.team(0).hosts
+    faults.cut(here, world.team(0).hosts[0], 15)
+    world.wait(10)
+    faults.pull_cable(here, 70)
+    world.wait(70)
+    world.wait_training()
+    assert restarted(world) == []
+
+
+def test_no_rollback_goes_ahead_while_an_adopted_job_is_unheard(start):
+    world, faults = start(groups=2, step_secs=1)
+    faults.fill_disk(100)
+    lose_job(world, faults, 0)
+    world.wait_training()
+    holder = world.team(0)
+    lose_job(world, faults, 1)
+    faults.upset_scheduler("drained", 90)
+    faults.kill_runner()
+    world.wait(world.disk.full_until - world.loop.now - 5)
+    world.wait_until(lambda: world.checkers.step % 10 > 1, "steps beyond a checkpoint")
+    faults.pull_cable(holder.hosts[0], 50)
+    world.wait(50)
+    world.wait_training()
+    assert world.team(0) is holder
+
+
+def test_a_new_runner_does_not_begin_the_wait_for_an_avoided_node_again(start):
+    world, faults = start(groups=2, hosts=3)
+    faults.spoil_node(world.team(1).hosts[0], 10)
+    faults.crash(world.team(1))
+    world.wait(500)
+    assert not world.team(1)
+    faults.kill_runner()
+    world.wait_training(secs=200)
+
+
 def test_a_detached_runner_outwaits_a_full_disk(start):
     world, faults = start(detached=True)
     world.attended = False

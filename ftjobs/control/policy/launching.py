@@ -62,8 +62,9 @@ def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch.may_exclude_hosts and launch.running_since is None and not launch.retired:
             # Going back to where the script crashed could cost the group its restart budget.
             can_wait = launch.group != ev.SPARES and state.groups[launch.group].strikes
-            waited = now - max(launch.requested_at, launch.contact_changed_at)
-            if waited > (_AVOID_HOST_SECS if can_wait and state.holders() else _STARVED_SECS):
+            patience = _AVOID_HOST_SECS if can_wait and state.holders() else _STARVED_SECS
+            # A new runner needs a moment to learn whether the job has started.
+            if now > max(launch.requested_at + patience, launch.contact_changed_at + _STARVED_SECS):
                 yield retire(launch, "requeued", "it no longer avoids any node")
 
 
@@ -102,8 +103,17 @@ def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
 def _latest_step_is_unknown(state: RunState, now: float) -> bool:
     """While no holder is heard, new attempts could train from a checkpoint that is behind them."""
     launches = [group.attempt.launch for group in state.holders() if group.attempt]
-    heard = any(0 in launch.connected for launch in launches)
-    return not heard and any(now - each.contact_changed_at < _UNHEARD_SECS for each in launches)
+    if any(0 in launch.connected for launch in launches):
+        return False
+    unheard_since = [launch.contact_changed_at for launch in launches]
+    # A job that the history had lost may hold the state too.
+    unheard_since += [
+        launch.requested_at
+        for group in state.trainers()
+        if (launch := group.launch) and launch.looked_up
+        if launch.running_since is not None and not launch.hosts
+    ]
+    return any(now - since < _UNHEARD_SECS for since in unheard_since)
 
 
 def gather_groups(state: RunState, now: float) -> Iterator[ev.Event]:
