@@ -122,6 +122,11 @@ class Launch:
     def spare_at(self, node: int) -> int | None:
         return self.stand_ins[node].number if node in self.stand_ins else None
 
+    def expects(self, node: int, spare: int | None, address: str | None) -> bool:
+        """Two agents can claim one node: a spare and the node that it replaced, or those of two
+        jobs that got one name because the history had lost the first."""
+        return self.spare_at(node) == spare and self.addresses.get(node, address) == address
+
     def host_of(self, rank: int) -> str | None:
         return self.hosts.get(rank // self.workers_per_node)
 

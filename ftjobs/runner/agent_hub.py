@@ -96,8 +96,7 @@ class AgentHub:
         is_ours = launch and launch.inside == hello.inside
         if is_ours:
             self._record_all(adoption.adopt_spares(state, hello))
-        # A node that comes back after a spare has taken its place has the same key as that spare.
-        is_ours = is_ours and launch and launch.spare_at(hello.node) == hello.spare
+        is_ours = is_ours and launch and launch.expects(hello.node, hello.spare, hello.address)
         if not is_ours or not 0 <= hello.node < state.nodes_of(hello.group):
             session.send(wire.Assignment(leave=True))
             return session

@@ -271,6 +271,15 @@ def test_a_written_off_job_that_turns_up_in_the_queue_does_not_use_up_the_job_li
     assert late.cause == "cancelled" and restarted(world) == [1]
 
 
+def test_a_second_job_of_one_name_does_not_take_the_first_ones_place(start):
+    """A runner can reuse a name if its predecessor's unanswered submit never reached the disk."""
+    world, _ = start(nodes=2, hosts=9)
+    late = world.scheduler.add(world.team(1).job.name, nodes=2)
+    world.wait_until(lambda: late.ended_at, "the second job's end", secs=60)
+    world.wait_training()
+    assert restarted(world) == []
+
+
 def test_groups_are_spread_over_large_nodes(start):
     world, _ = start(slots=8, detached=True)
     assert len({world.team(group).job.hosts[0] for group in range(3)}) == 3

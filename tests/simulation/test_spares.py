@@ -1,7 +1,5 @@
 """Spare nodes and unfit ones, under the troubles that come between the parts."""
 
-from unittest import mock
-
 import pytest
 
 from ftjobs.control.state import Launch
@@ -42,7 +40,7 @@ def test_a_lost_node_that_returns_finds_its_place_taken(full, node):
 
 
 def test_without_the_fence_the_checker_sees_it_rejoin(full, monkeypatch):
-    monkeypatch.setattr(Launch, "spare_at", lambda *_: mock.ANY)
+    monkeypatch.setattr(Launch, "expects", lambda *_: True)
     world, faults = full(node_timeout_secs=300)
     faults.pull_cable(world.team(1).job.hosts[1], 60)
     with pytest.raises(Violation, match="a lost node cannot rejoin"):
