@@ -24,9 +24,17 @@ class KnownRun:
         said = [line for line in self.run.lines(group, attempt, rank) if "obeying" in line]
         return int(said[-1].split()[-1])
 
-    def tell(self, group, code):
-        self.orders.give(f"{group}-0", code)
-        self.orders.wait_taken(f"{group}-0")
+    def kill_both_ranks_before(self, allreduce):
+        """Of group 2, in one step, which it returns."""
+        attempt, step = self.run.restarts()[2], self.run.status().step + 20
+        for rank in (0, 1):
+            self.tell(2, f"later[{step}] = {{{allreduce}: before(die)}}", rank)
+        self.run.wait_rejoined(2, attempt + 1)
+        return step
+
+    def tell(self, group, code, rank=0):
+        self.orders.give(f"{group}-{rank}", code)
+        self.orders.wait_taken(f"{group}-{rank}")
 
     def states(self, group, rank=0):
         lines = [json.loads(line) for line in self.run.lines(group, rank=rank) if line[:1] == "{"]
@@ -56,3 +64,10 @@ class KnownRun:
         logs = [self.states(group, rank) for group in range(3)]
         for step in set().union(*logs):
             assert len({log[step]["batches"] for log in logs if step in log}) == 1, f"step {step}"
+
+    def assert_ranks_agree(self):
+        """A group's ranks have the same gradients, so they must have the same weights."""
+        for group in range(3):
+            first, second = self.states(group, rank=0), self.states(group, rank=1)
+            for step in sorted(first.keys() & second.keys()):
+                assert first[step] == second[step], f"group {group}, step {step}"

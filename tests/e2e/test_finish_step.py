@@ -86,26 +86,39 @@ def test_too_few_survivors_commit_nothing(local, args, flags, redone):
     assert known.run.restarts() == [0, 0, 1]
 
 
-def test_sharded_groups_finish_a_clipped_step_whichever_rank_dies(local):
+@pytest.mark.parametrize("method", ["ddp", "local-sgd", "diloco"])
+def test_all_ranks_average_over_the_same_groups(local, method):
+    known = KnownRun(local, method, "--init-sync", flags=["--nproc-per-node=2"])
+    known.assert_ranks_agree()
+
+    # The victim's other rank has reduced this tensor by the time of the death.
+    for rank, trap in [(1, "traps[0] = before(die)"), (0, "traps[2] = before(die)")]:
+        known.strike(trap, rank=rank)
+        known.assert_ranks_agree()
+    known.strike("traps[1] = inside(die)", rank=1)
+
+    # Both ranks stop at the same allreduce, so this step can be finished.
+    failed = known.failed_rounds()
+    step = known.kill_both_ranks_before(1)
+    in_order = known.moves(step)[:: -1 if method == "ddp" else 1]
+    assert in_order == [ALL_THREE, WITHOUT_2, WITHOUT_2] and known.failed_rounds() == failed
+    known.assert_ranks_agree()
+    known.assert_all_agree()
+
+
+def test_sharded_groups_finish_a_clipped_step_or_drop_it_on_all_ranks(local):
     known = KnownRun(local, "hsdp", "--clip=100", flags=["--nproc-per-node=2"])
-    for rank, bucket in ((0, 0), (1, 1), (0, 2)):
-        step = known.strike(f"traps[{bucket}] = before(die)", rank=rank)
-        averages = ([ALL_THREE] * bucket + [WITHOUT_2] * (3 - bucket))[::-1]
-        # The dead rank's neighbour lives a moment longer, and may finish that bucket too.
-        candidates = [averages, ([ALL_THREE] * (bucket + 1) + [WITHOUT_2] * (2 - bucket))[::-1]]
-        moves = [known.moves(step, rank=each) for each in (rank, 1 - rank)]
-        assert any(
-            moves[0] + moves[1] == pytest.approx(clipped(averages, other, 100))
-            for other in candidates
-        ), moves
-    assert known.failed_rounds() == 0
-    known.assert_all_agree(rank=0)
-    known.assert_all_agree(rank=1)
+    step = known.kill_both_ranks_before(1)
+    expected = clipped([WITHOUT_2, WITHOUT_2, ALL_THREE], 100)
+    assert known.moves(step) == pytest.approx(expected) and known.failed_rounds() == 0
+    known.strike("traps[2] = before(die)", rank=1)
+    assert known.failed_rounds() > 0
+    known.assert_ranks_agree()
+    known.assert_all_agree()
 
 
-def clipped(one_shard, other_shard, limit):
-    averages = one_shard + other_shard
-    norm = math.sqrt((1 << 15) * sum((x * (w % 3 + 1)) ** 2 for w, x in enumerate(averages)))
+def clipped(averages, limit):
+    norm = math.sqrt((1 << 16) * sum((x * (w + 1)) ** 2 for w, x in enumerate(averages)))
     return [average * limit / norm for average in averages]
 
 

@@ -24,6 +24,7 @@ WEIGHTS = 3
 parser = argparse.ArgumentParser()
 parser.add_argument("method", choices=["ddp", "hsdp", "local-sgd", "diloco"])
 parser.add_argument("--clip", type=float, help="the largest norm of the whole gradient")
+parser.add_argument("--init-sync", action="store_true", help="as torchft does by default")
 parser.add_argument("--min-replica-size", type=int, default=1)
 parser.add_argument("--orders", type=Path, required=True)
 parser.add_argument("--elements", type=int, default=1 << 16, help="of each weight")
@@ -50,6 +51,8 @@ model = torch.nn.Sequential(*(Scale(6 * 2**group * (w + 1)) for w in range(WEIGH
     args.device
 )
 calls, traps, reduce_options = 0, {}, {}
+# The traps of steps to come.
+later = {}
 
 
 def own_weights():
@@ -97,7 +100,7 @@ manager = torchft.Manager(
     state_dict=lambda: [weight.clone() for weight in own_weights()],
     min_replica_size=args.min_replica_size,
     use_async_quorum=not is_semi_sync,
-    init_sync=False,
+    init_sync=args.init_sync,
     replica_id=f"group_{group}",
     timeout=timeout,
 )
@@ -150,6 +153,7 @@ with method:
             print(f"obeying in step {manager.current_step() + 1}")
             exec(code)
         calls = 0
+        traps |= later.pop(manager.current_step() + 1, {})
         train_a_step()
         if manager._commit_failures:
             print(f"failed {manager.current_step() + 1} {time.time():.4f}")

@@ -3,7 +3,8 @@
 1. The relay says who the survivors are. A thread of each rank stops its round and answers a roll
    call, because the script's own thread may be computing, or waiting for another rank of its group.
 2. If all are in the same step, same-numbered ranks form a process group of their own.
-3. Results that only some of them got are sent to the others. The rest are reduced again.
+3. The results that every rank can get from some survivor are kept, and sent to those that lack
+   them. The rest are reduced again.
 
 In any doubt the step fails, as it does in torchft. Import this only once torch is loaded.
 """
@@ -50,6 +51,8 @@ class _Round:
     answered: bool = False
     survivors: SurvivorsGroup | None = None
     contributors: int = 0
+    # The first this many allreduces have the lost group's share in them.
+    kept: int = 0
     # Why this rank must vote against the step, whatever its allreduces did.
     veto: Exception | None = None
 
@@ -209,9 +212,16 @@ class FinishStep:
             round_.voted = True
         if round_.survivors and (forgotten or round_.in_doubt):
             error = RuntimeError("ftjobs: this step has an allreduce that cannot be done again")
+        if round_.kept and not self._ranks_made_as_many_allreduces(round_):
+            error = RuntimeError("ftjobs: this step cannot be finished alike on all ranks")
         if error := round_.veto or error:
             self._manager.report_error(error)
         return error is None
+
+    def _ranks_made_as_many_allreduces(self, round_: _Round) -> bool:
+        """If they did not, one number may stand for different tensors on different ranks."""
+        key, count = f"ftjobs/allreduces/{round_.quorum_id}", len(round_.reductions)
+        return int(self._manager._store.compare_set(key, "", str(count))) == count
 
     def _end(self, round_: _Round, committed: bool) -> None:
         with round_.reductions.lock:
@@ -259,12 +269,12 @@ class FinishStep:
     def _take_part(self, round_: _Round, regroup: messages.Regroup) -> None:
         reductions, quorum_id = round_.reductions, round_.quorum_id
         results, blank = reductions.results(), reductions.blanks()
-        answer, has_voted = Answer(len(results), round_.contributes), round_.voted
+        answer = Answer(len(results), reductions.delivered(), round_.contributes, round_.voted)
         round_.answered = True
 
-        def meet() -> tuple[SurvivorsGroup, int, list[torch.Tensor]] | None:
+        def meet() -> tuple[SurvivorsGroup, int, int, list[torch.Tensor]] | None:
             roll_call = self._roll_call(quorum_id, regroup)
-            answers = roll_call.answer(answer, has_voted) or []
+            kept, answers = roll_call.answer(answer) or (0, [])
             contributors = sum(each.contributes for each in answers)
             if contributors < max(1, self._manager._min_replica_size):
                 return None
@@ -274,12 +284,12 @@ class FinishStep:
             group = SurvivorsGroup(
                 self._group, roll_call.meeting_place(), regroup, lambda: quorum_id in self._hopeless
             )
-            counts = [each.results for each in answers]
-            return group, contributors, group.catch_up(counts, results, blank)
+            counts = [min(each.results, kept) for each in answers]
+            return group, contributors, kept, group.catch_up(counts, results[:kept], blank)
 
         try:
             if met := self._hopeless.abandonable(quorum_id, meet):
-                round_.survivors, round_.contributors, _ = met
+                round_.survivors, round_.contributors, round_.kept, _ = met
                 reductions.move_to(*met)
         except Exception as error:  # the others may go on, so this rank cannot commit on its own
             round_.veto = error

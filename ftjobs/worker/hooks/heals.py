@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -33,6 +34,13 @@ from ftjobs.worker.hooks.transfers import Transfers, over_http
 _PULSE_SECS = 0.5
 # A group's ranks see the same heals in the same order, so they count alike.
 _HEAL_NUMBERS = itertools.count()
+# The fields of a quorum that say who heals from whom.
+_ROLES = (
+    "heal",
+    "recover_src_manager_address",
+    "recover_src_replica_rank",
+    "recover_dst_replica_ranks",
+)
 
 
 class WholeHeals:
@@ -90,10 +98,27 @@ class WholeHeals:
         some_are_behind = quorum.max_world_size < quorum.replica_world_size
         first_sync = quorum.max_step == 0 and quorum.replica_world_size > 1 and request["init_sync"]
         if self._may_heal and (some_are_behind or first_sync):
+            prefix = f"heal/{next(_HEAL_NUMBERS)}"
+            quorum = self._with_rank_zeros_source(quorum, prefix)
             self._heal = _Heal(
-                self._manager, quorum, self._doomed, self._transfers, self._patience_secs
+                self._manager, quorum, prefix, self._doomed, self._transfers, self._patience_secs
             )
         return quorum
+
+    def _with_rank_zeros_source(self, quorum: Any, prefix: str) -> Any:
+        """torchft gives each rank of a group another source, which can make the ranks differ.
+
+        At step 0 only the source's gradients count, and under LocalSGD each has other weights.
+        """
+        manager = self._manager
+        if manager._group_world_size == 1:
+            return quorum
+        key = f"ftjobs/{prefix}/roles"
+        if manager._group_rank == 0:
+            manager._store.set(key, json.dumps({name: getattr(quorum, name) for name in _ROLES}))
+        shared = patching.Patchable(quorum)
+        vars(shared).update(json.loads(manager._store.get(key)))
+        return shared
 
     def _stage(self, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = stage(*args, **kwargs)
@@ -138,6 +163,7 @@ class _Heal:
         self,
         manager: Any,
         quorum: Any,
+        group_prefix: str,
         doomed: DoomedQuorums,
         transfers: Transfers,
         patience_secs: float,
@@ -154,7 +180,7 @@ class _Heal:
         self.members = Board(
             lambda: connect(quorum.store_address), prefix, doomed, quorum.quorum_id
         )
-        self._group = Board(lambda: manager._store, f"heal/{next(_HEAL_NUMBERS)}", doomed, None)
+        self._group = Board(lambda: manager._store, group_prefix, doomed, None)
         if quorum.recover_dst_replica_ranks:
             self.members.hold(self.staging)
         if quorum.heal:

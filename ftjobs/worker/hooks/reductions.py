@@ -74,19 +74,19 @@ class Reductions:
             return _KeptWork(self, len(self._all) - 1, tensor)
 
     def deliver(self, number: int, divide: bool, timeout: timedelta | None = None) -> None:
-        while self._finished <= number:
+        while True:
+            with self.lock:  # until it is handed over, `move_to` can take a result back
+                if self._finished > number:
+                    self._hand_over(self._all[number], divide)
+                    return
             self._finish_the_next(timeout)
-        reduction = self._all[number]
-        with self.lock:
-            if (tensor := reduction.tensor) is None:
-                return
-            if not (divide and reduction.averaged):
-                tensor.copy_(reduction.copy)
-            elif reduction.copy.device == tensor.device:
-                torch.div(reduction.copy, reduction.contributors, out=tensor)
-            else:
-                tensor.copy_(reduction.copy).div_(reduction.contributors)
-            reduction.tensor, reduction.copy = None, reduction.copy.cpu()
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def delivered(self) -> int:
+        """The number of allreduces up to the last whose result the script has taken."""
+        return max((n for n, each in enumerate(self._all, 1) if each.tensor is None), default=0)
 
     def not_waited_for(self) -> list[int]:
         return [number for number, each in enumerate(self._all) if each.tensor is not None]
@@ -106,14 +106,20 @@ class Reductions:
         copies = [each.copy for each in self._all]
         return lambda number: torch.empty_like(copies[number])
 
-    def move_to(self, line: Line, contributors: int, received: list[torch.Tensor]) -> None:
-        """Takes results that other survivors had, and leaves the rest to be reduced again."""
+    def move_to(
+        self, line: Line, contributors: int, kept: int, received: list[torch.Tensor]
+    ) -> None:
+        """The first `kept` results stand, and `received` are those of them that this rank lacked.
+
+        The rest are left to be reduced again.
+        """
+        self._finished = kept - len(received)
         unfinished = self._all[self._finished :]
         fresh = [torch.empty_like(each.copy) for each in unfinished[len(received) :]]
         for each, copy in zip(unfinished, received + fresh, strict=True):
             self._replaced.append(each.work)
             each.copy, each.work = copy, None
-        self._started = self._finished = self._finished + len(received)
+        self._started = self._finished = kept
         self._line, self._contributors = line, contributors
 
     def let_go(self) -> list[Work]:
@@ -130,6 +136,17 @@ class Reductions:
 
     def spares(self) -> list[torch.Tensor]:
         return [] if self._on_gpu else [each.copy for each in self._all[: self._finished]]
+
+    def _hand_over(self, reduction: _Reduction, divide: bool) -> None:
+        if (tensor := reduction.tensor) is None:
+            return
+        if not (divide and reduction.averaged):
+            tensor.copy_(reduction.copy)
+        elif reduction.copy.device == tensor.device:
+            torch.div(reduction.copy, reduction.contributors, out=tensor)
+        else:
+            tensor.copy_(reduction.copy).div_(reduction.contributors)
+        reduction.tensor, reduction.copy = None, reduction.copy.cpu()
 
     def _start_the_rest(self) -> None:
         for each in self._all[self._started :]:

@@ -22,10 +22,29 @@ from ftjobs.worker.hooks.heal_board import connect
 ROLL_CALL_SECS = 5
 
 
-@dataclass
+@dataclass(frozen=True)
 class Answer:
+    """How far one rank has come with the step's allreduces."""
+
+    # It has the results of the first this many.
     results: int
+    # The script has taken the first this many, so their inputs are gone.
+    delivered: int
     contributes: bool
+    has_voted: bool
+
+
+def results_to_keep(by_rank: list[list[Answer]]) -> int | None:
+    """How many allreduces keep the lost group's share, or None if the step must be dropped.
+
+    The number is the same for all ranks. Otherwise a group's ranks would average over different
+    groups, and the weights that they replicate would differ for good.
+    """
+    if any(all(each.has_voted for each in group) for group in zip(*by_rank, strict=True)):
+        return None  # that group may be committing right now
+    # A result can only come from the same-numbered rank of another group.
+    kept = min(max(each.results for each in peers) for peers in by_rank)
+    return None if any(each.delivered > kept for peers in by_rank for each in peers) else kept
 
 
 class RollCall:
@@ -37,31 +56,32 @@ class RollCall:
         self._store = PrefixStore(prefix, connect(regroup.store))
 
     def decline(self) -> None:
-        self._propose("drop")
+        self._propose(None)
 
-    def answer(self, answer: Answer, has_voted: bool) -> list[Answer] | None:
-        """The answers of the survivors' same-numbered ranks, or None if the step is dropped.
+    def answer(self, answer: Answer) -> tuple[int, list[Answer]] | None:
+        """Returns how many results to keep and the answers of the same-numbered ranks.
 
-        A group whose ranks have all voted may be committing right now, so that drops it too.
+        None means that the step is dropped.
         """
         store, regroup = self._store, self._regroup
-        store.set(f"{self._rank}/{regroup.position}", json.dumps(astuple(answer)))
-        if not has_voted and store.add(f"undecided/{regroup.position}", 1) == 1:
-            store.add("undecided", 1)
+        store.set(f"{regroup.position}/{self._rank}", json.dumps(astuple(answer)))
         if store.add(f"present/{regroup.step}", 1) == regroup.size * self._ranks:
-            self._propose("finish" if store.add("undecided", 0) == regroup.size else "drop")
+            self._propose(results_to_keep([self._answers(rank) for rank in range(self._ranks)]))
         with contextlib.suppress(DistStoreError):
             store.wait(["verdict"], timedelta(seconds=ROLL_CALL_SECS))
-        if self._propose("drop") == b"drop":
-            return None
-        keys = [f"{self._rank}/{position}" for position in range(regroup.size)]
-        return [Answer(*json.loads(value)) for value in store.multi_get(keys)]
+        kept = self._propose(None)
+        return None if kept is None else (kept, self._answers(self._rank))
 
     def meeting_place(self) -> Store:
         return PrefixStore(f"group/{self._rank}", self._store)
 
-    def _propose(self, verdict: str) -> bytes:
-        return self._store.compare_set("verdict", "", verdict)
+    def _answers(self, rank: int) -> list[Answer]:
+        keys = [f"{position}/{rank}" for position in range(self._regroup.size)]
+        return [Answer(*json.loads(value)) for value in self._store.multi_get(keys)]
+
+    def _propose(self, kept: int | None) -> int | None:
+        verdict: int | None = json.loads(self._store.compare_set("verdict", "", json.dumps(kept)))
+        return verdict
 
 
 class SurvivorsGroup:
