@@ -316,6 +316,34 @@ def test_a_full_queue_is_waited_for_and_a_strangers_job_is_left_alone(slurm):
     assert slurm.cluster.queue() == ["sft_llama"]
 
 
+SITE_DEFAULTS = {
+    "SBATCH_EXPORT": "NONE", "SBATCH_ARRAY_INX": "0-2", "SBATCH_WAIT": "1",
+    "SBATCH_GRES": "gpu:4", "SBATCH_GPUS_PER_NODE": "4", "SBATCH_CPUS_PER_GPU": "2",
+    "SBATCH_EXCLUSIVE": "exclusive", "SBATCH_ERROR": "/nowhere/log", "SBATCH_MEM_PER_GPU": "99",
+    "SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "600",
+    "PMIX_RANK": "3", "PMI_SIZE": "4", "MINE": "kept",
+}
+
+
+def test_inherited_variables_neither_break_a_run_nor_give_its_control_jobs_gpus(slurm):
+    slurm.env |= SITE_DEFAULTS
+    show = 'echo "${MINE-lost} ${PMIX_RANK-none} ${PMI_SIZE-none}"; exec sleep 1000'
+    run = slurm.start("--detach", "--replica-count=1", "--no-python", "sh", "--", "-c", show)
+    assert run.wait(run.lines, "the worker's line") == ["kept none none"]
+    rows = [row.split("|") for row in slurm.cluster.queue("%j|%T|%P|%l|%b")]
+    running = {row[0].split("-")[2]: row[2:] for row in rows if row[1] == "RUNNING"}
+    assert running == {
+        "runner": ["urgent", "10:00:00", "N/A"],
+        "lighthouse": ["urgent", "10:00:00", "N/A"],
+        "g0": ["urgent", "10:00:00", "gres:gpu:1"],
+    }
+    assert job_fields(slurm, run.status().groups[0].job_id)["MemPerTres"] == "gres:gpu:99"
+    run.stop()
+
+    run = slurm.start("--set=slurm.sbatch.export=NONE", "--no-python", "sh", "--", "-c", "true")
+    assert run.exit_code() == 0 and not run.events(ev.LaunchRetired, cause="false-start")
+
+
 def test_a_rejection_is_shown_in_slurms_words_and_leaves_nothing(slurm):
     refused = slurm.cli("run", "--scheduler=slurm", "--set=slurm.sbatch.partition=nope", code=2)
     assert "Invalid partition name specified" in refused.stderr and not slurm.home.exists()

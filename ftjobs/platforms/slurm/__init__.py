@@ -13,9 +13,12 @@ class Slurm(Platform):
 
     def with_defaults(self, config: RunConfig) -> RunConfig:
         from ftjobs.platforms.slurm.backend import wants_gpus
+        from ftjobs.platforms.slurm.environment import with_inherited_options
 
-        unset = config.resources.gpu is None
-        return config.with_a_gpu_per_worker() if unset and wants_gpus(config) else config
+        config = with_inherited_options(config)  # first, since it can name the cluster to ask
+        if config.resources.gpu is None and wants_gpus(config):
+            return with_inherited_options(config.with_a_gpu_per_worker())
+        return config
 
     def mend_torchx(self) -> None:
         from ftjobs.platforms.slurm.backend import let_torchx_describe_queued_jobs

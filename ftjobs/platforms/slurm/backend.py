@@ -23,7 +23,7 @@ from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.model.job_names import launch_named, runner_job_name
 from ftjobs.platforms.backend import Forecast, Job, NamedJobsBackend
-from ftjobs.platforms.slurm import squeue
+from ftjobs.platforms.slurm import environment, squeue
 from ftjobs.platforms.slurm.sbatch import (
     BatchRequest,
     asks_for_gpus,
@@ -42,15 +42,12 @@ _TRANSIENT = re.compile(
 )
 # The job is fine, and the same request can succeed later.
 _FOR_NOW = re.compile(
-    r"inactive or drain|not available \(down|nodes are busy|MaxSubmit|GrpSubmit", re.IGNORECASE
+    r"inactive or drain|not available \(down|nodes are busy|MaxSubmit|GrpSubmit"
+    r"|rate limit exceeded|submissions disabled",
+    re.IGNORECASE,
 )
 _FORECAST = re.compile(r"to start at (\d{4}-\d\d-\d\dT[\d:]{8}) .*on nodes (\S+)")
 _TASK_FAILED = re.compile(r"srun: error: ([\w.-]+): task \d+: ")
-# Inherited from a job that submits, these would describe the wrong allocation.
-_JOB_VARIABLES = re.compile(
-    r"(?!SLURM_CONF|SLURM_JWT)(SLURM_|SLURMD_|SRUN_|SQUEUE_|SCANCEL_).*"
-    r"|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
-)
 # Linux refuses a single argument over 128 KiB.
 _MAX_NAME_LIST_BYTES = 100_000
 
@@ -179,7 +176,8 @@ def let_torchx_describe_queued_jobs() -> None:
 
 def _has_gpus(config: RunConfig) -> bool:
     """Whether the partition, or else the default one, has GPU nodes."""
-    partition = user_options(config.slurm.sbatch, "sbatch").get("partition")
+    chosen = user_options(config.slurm.sbatch, "sbatch")
+    partition = chosen.get("partition") or os.environ.get("SBATCH_PARTITION")
     wanted = set(partition.split(",")) if partition else None
     sinfo = ["sinfo", "--noheader", "--all", "--format=%P %G", *cluster_flags(config)]
     for line in _run(sinfo).stdout.splitlines():
@@ -215,14 +213,11 @@ def _run(
     check: bool = True,
     cwd: str | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    env = {key: value for key, value in os.environ.items() if not _JOB_VARIABLES.fullmatch(key)}
-    if "SLURM_JOB_ID" in os.environ:
-        env.pop("TMPDIR", None)  # often private to this job
     try:
         result = subprocess.run(
             command,
             input=stdin,
-            env=env,
+            env=environment.for_commands(),
             cwd=cwd,
             capture_output=True,
             text=True,

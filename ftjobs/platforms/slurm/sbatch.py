@@ -21,6 +21,14 @@ _PLACEMENT = (
 _RESERVED = ("job-name", "nodes", "ntasks", "ntasks-per-node", "requeue", "array", "wrap", "wait")
 _GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
 _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
+_SRUN_FLAGS = (
+    # srun would otherwise end the other nodes' agents, which have a report to make first.
+    *("--kill-on-bad-exit=0", "--wait=0"),
+    # In a job that was submitted with --export=NONE, the step would not even get a PATH.
+    "--export=ALL",
+    # A site's MPI plugin would make all of a node's workers look like one MPI rank.
+    "--mpi=none",
+)
 _NODE_NUMBER = "\0"  # stands in for $SLURM_NODEID while the command is quoted
 
 
@@ -48,10 +56,15 @@ def asks_for_gpus(config: RunConfig) -> bool:
     return any(key in user_options(config.slurm.sbatch, "sbatch") for key in _GPU_OPTIONS)
 
 
+def asks_for_memory(config: RunConfig) -> bool:
+    chosen = user_options(config.slurm.sbatch, "sbatch")
+    return bool(config.resources.memory_mb) or any(key in chosen for key in _MEMORY_OPTIONS)
+
+
 def cluster_flags(config: RunConfig) -> list[str]:
     """Sends a command to the cluster that the groups' jobs go to."""
     chosen = user_options(config.slurm.sbatch, "sbatch")
-    name = chosen.get("clusters") or chosen.get("cluster") or os.environ.get("SBATCH_CLUSTERS")
+    name = chosen.get("clusters") or chosen.get("cluster")
     if name and ("," in name or name == "all"):
         raise UsageError("slurm.sbatch.clusters: name one cluster, because a run cannot span them")
     return [f"--clusters={name}"] if name else []
@@ -150,6 +163,5 @@ def _script(app: specs.AppDef, srun_flags: list[str], shell: str) -> str:
     if role.name == apps.RUNNER_ROLE:
         return f"#!/bin/{shell}\nexec {command}\n"
     per_node = "exec " + command.replace(_NODE_NUMBER, "'\"$SLURM_NODEID\"'")
-    # srun would otherwise end the other nodes' agents, which have a report to make first.
-    srun = ["srun", "--kill-on-bad-exit=0", "--wait=0", *srun_flags, shell, "-c", per_node]
+    srun = ["srun", *_SRUN_FLAGS, *srun_flags, shell, "-c", per_node]
     return f"#!/bin/{shell}\nexec {shlex.join(srun)}\n"

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchx.specs import AppState
 
+from ftjobs import platforms
 from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import apps
 from ftjobs.model.config import RunConfig
-from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.model.errors import RejectedForNowError, UnreachableError, UsageError
 from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.platforms.slurm.backend import SlurmBackend, wants_gpus
 from ftjobs.platforms.slurm.sbatch import batch_request
@@ -81,7 +82,7 @@ def test_options_pass_through_and_control_jobs_take_only_the_placement():
         "srun": {
             "container-image": "/images/a b.sqsh",
             "container_mounts": "/a:/a,/b:/b",
-            "mpi": "none",
+            "hint": "nomultithread",
         },
         "control_sbatch": {"partition": "cpu"},
     }
@@ -99,9 +100,10 @@ def test_options_pass_through_and_control_jobs_take_only_the_placement():
     assert {"--account=ml", "--qos=high", "--partition=cpu"} <= set(lighthouse.options)
     assert wanted & set(lighthouse.options) == {"--no-requeue"}
     assert not [o for o in lighthouse.options if o.startswith("--exclude")]
-    assert "--mpi=none" in group.script and "'--container-image=/images/a b.sqsh'" in group.script
+    assert "--hint=nomultithread" in group.script
+    assert "'--container-image=/images/a b.sqsh'" in group.script
     assert (
-        "--container-mounts=/a:/a,/b:/b" in lighthouse.script and "--mpi" not in lighthouse.script
+        "--container-mounts=/a:/a,/b:/b" in lighthouse.script and "--hint" not in lighthouse.script
     )
 
 
@@ -146,3 +148,23 @@ def test_a_shell_hands_the_agent_its_directory_as_typed(tmp_path):
         "--launch=0",
         "--node=3",
     ]
+
+
+@pytest.mark.parametrize("variable", ["SLURM_CLUSTERS", "SBATCH_CLUSTERS"])
+def test_the_cluster_of_the_users_own_sbatch_is_recorded(monkeypatch, variable):
+    monkeypatch.setenv(variable, "far")
+    for chosen, cluster in [({}, "far"), ({"clusters": "near"}, "near")]:
+        config = RunConfig(scheduler="slurm", resources={"gpu": 0}, slurm={"sbatch": chosen})
+        assert platforms.settle(config)[0].slurm.sbatch == {"clusters": cluster}
+
+
+@pytest.mark.parametrize(
+    "words", ["Rate limit exceeded, please retry momentarily", "System submissions disabled"]
+)
+def test_a_refusal_that_passes_by_itself_is_not_final(tmp_path, monkeypatch, words):
+    (tmp_path / "sbatch").write_text(f"#!/bin/sh\necho 'sbatch: error: {words}' >&2; exit 1")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    run, config = RunDir(tmp_path), RunConfig(scheduler="slurm")
+    with pytest.raises(RejectedForNowError, match=words):
+        SlurmBackend(run, config).launch(apps.launch_app(run, config, 0, 0))
