@@ -20,11 +20,10 @@ class Kubernetes(Platform):
 
     def with_defaults(self, config: RunConfig) -> RunConfig:
         from ftjobs.platforms.kubernetes.cluster import Cluster, pinned
-        from ftjobs.platforms.kubernetes.pods import restricted
+        from ftjobs.platforms.kubernetes.pods import for_security_level
 
         settings = pinned(config.kubernetes)
-        if Cluster(settings).is_restricted():
-            settings = settings.model_copy(update={"pod_patch": restricted(settings.pod_patch)})
+        settings = for_security_level(settings, Cluster(settings).security_level())
         config = config.model_copy(update={"kubernetes": settings})
         unset = config.resources.gpu is None
         return config.with_a_gpu_per_worker() if unset and config.uses_nccl else config

@@ -101,12 +101,13 @@ class Cluster:
             return self.request("GET", f"{self._path(kind)}/{name}")
         return None
 
-    def is_restricted(self) -> bool:
-        """Whether the namespace is known to enforce the `restricted` level of Pod Security."""
+    def security_level(self) -> str:
+        """The level of Pod Security that the namespace is known to enforce."""
+        labels: Object = {}
         with contextlib.suppress(FtjobsError):
             metadata = self.request("GET", f"/api/v1/namespaces/{self.namespace}")["metadata"]
-            return bool(metadata.get("labels", {}).get(_ENFORCED_LEVEL) == "restricted")
-        return False
+            labels = metadata.get("labels", {})
+        return str(labels.get(_ENFORCED_LEVEL, "privileged"))
 
     def listing(self, kind: str, **query: str) -> Object:
         return self.request("GET", self._path(kind), query=query)

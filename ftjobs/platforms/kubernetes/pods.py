@@ -1,14 +1,16 @@
 """From a TorchX role to a pod template, with the user's settings and patches."""
 
 import copy
+import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from torchx import specs
 
 from ftjobs.jobs import apps
-from ftjobs.model.config import RunConfig
+from ftjobs.model.config import Kubernetes, RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.platforms.kubernetes import layout
 from ftjobs.platforms.kubernetes.cluster import Object, as_json
@@ -23,6 +25,9 @@ _RUNNER_EXIT_SECS = 10
 _DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _DEAD_NODE_SECS = 60
 _RUNNER_DEAD_NODE_SECS = 5
+_DEFAULT_SECCOMP = {"type": "RuntimeDefault"}
+# A resource's name as a key in JSON, such as rdma/hca or nvidia.com/rdma_sriov.
+_RDMA_DEVICE = re.compile(r'"(rdma/[\w.-]+|[\w.-]+/(rdma|hostdev|mlnx|roce|efa)[\w.-]*)":')
 
 
 def labels(run_id: str, role: str | None = None) -> dict[str, str]:
@@ -30,14 +35,24 @@ def labels(run_id: str, role: str | None = None) -> dict[str, str]:
     return own | {layout.ROLE_LABEL: role} if role else own
 
 
-def restricted(patch: Object) -> Object:
-    """Adds what the `restricted` level of Pod Security demands to a user's patch, which wins."""
-    container = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-    spec = {
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "containers": [{"name": layout.CONTAINER, "securityContext": container}],
-    }
-    return dict(merged({"spec": spec}, patch, keep_nulls=True))
+def for_security_level(settings: Kubernetes, level: str) -> Kubernetes:
+    """Adds what this level of Pod Security demands or allows to the user's patches, which win."""
+    if level == "restricted":
+        context = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        pod = {"securityContext": {"runAsNonRoot": True, "seccompProfile": _DEFAULT_SECCOMP}}
+        patch = _beneath(settings.pod_patch, context, pod)
+        return settings.model_copy(update={"pod_patch": patch})
+    patches = json.dumps([settings.pod_patch, settings.group_pod_patch], default=str)
+    if level == "privileged" and _RDMA_DEVICE.search(patches) and '"capabilities"' not in patches:
+        # RDMA locks the memory that it sends from, beyond a container's usual limit.
+        patch = _beneath(settings.group_pod_patch, {"capabilities": {"add": ["IPC_LOCK"]}}, {})
+        return settings.model_copy(update={"group_pod_patch": patch})
+    return settings
+
+
+def _beneath(patch: Object, security_context: Object, pod: Object) -> Object:
+    container = {"name": layout.CONTAINER, "securityContext": security_context}
+    return dict(merged({"spec": pod | {"containers": [container]}}, patch, keep_nulls=True))
 
 
 def pod_template(run_id: str, config: RunConfig, role: specs.Role, secret: bool = True) -> Object:
@@ -95,6 +110,8 @@ def _from_torchx(run_id: str, config: RunConfig, role: specs.Role) -> Object:
     node_name = {"fieldRef": {"fieldPath": "spec.nodeName"}}
     container["env"].append({"name": config.platform.node_name_variable, "valueFrom": node_name})
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    # Karpenter would evict a pod that trains, only to pack the cluster's nodes more tightly.
+    template["metadata"].setdefault("annotations", {})["karpenter.sh/do-not-disrupt"] = "true"
     grace_secs = math.ceil(config.recovery.stop_grace_secs) + _AGENT_EXIT_SECS
     template["spec"] |= {
         "automountServiceAccountToken": False,

@@ -13,6 +13,7 @@ from ftjobs.model.errors import UnreachableError, UsageError
 from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.model.job_names import job_name
 from ftjobs.platforms.kubernetes.checks import client_rules
+from ftjobs.platforms.kubernetes.cluster import Cluster
 from ftjobs.platforms.kubernetes.pods import merged
 from ftjobs.runner.plan import PlannedRun
 from tests.harness import ROOT
@@ -76,6 +77,32 @@ def test_plain_keys_reach_the_pods_that_they_are_for():
         assert {"name": "volume-0", "nfs": {"server": "s", "path": "/"}} in spec["volumes"]
         mount = {"name": "volume-0", "mountPath": "/data", "readOnly": True}
         assert mount in spec["containers"][0]["volumeMounts"]
+
+
+def test_karpenter_leaves_the_pods_alone_unless_a_patch_says_otherwise():
+    key = "karpenter.sh/do-not-disrupt"
+    patch = f"kubernetes.group_pod_patch={{metadata: {{annotations: {{{key}: null}}}}}}"
+    found = [each["metadata"]["annotations"].get(key) for each in templates(patch)]
+    assert found == ["true", "true", None]
+
+
+@pytest.mark.parametrize(
+    ("level", "container", "added"),
+    [
+        ("privileged", "resources: {limits: {rdma/hca: 1}}", ["IPC_LOCK"]),
+        ("privileged", "resources: {limits: {vpc.amazonaws.com/efa: 4}}", ["IPC_LOCK"]),
+        ("privileged", "resources: {limits: {example.com/fpga: 1}}", None),
+        ("baseline", "resources: {limits: {rdma/hca: 1}}", None),
+        ("privileged", "resources: {limits: {rdma/a: 1}}, securityContext: {capabilities: }", None),
+    ],
+)
+def test_a_group_with_rdma_may_lock_memory_where_that_is_allowed(
+    monkeypatch, level, container, added
+):
+    monkeypatch.setattr(Cluster, "security_level", lambda _: level)
+    patch = f"kubernetes.group_pod_patch={{spec: {{containers: [{{name: ftjobs, {container}}}]}}}}"
+    contexts = [e["spec"]["containers"][0].get("securityContext", {}) for e in templates(patch)]
+    assert [each.get("capabilities", {}).get("add") for each in contexts] == [None, None, added]
 
 
 def test_only_the_groups_wait_in_a_queue():
