@@ -25,6 +25,7 @@ from ftjobs.model.events import (
 )
 
 _LAG_MEMORY_STEPS = 20
+AVOID_HOST_SECS = 600
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,7 @@ class Attempt:
     last_step: int = 0
     # The script's own minimum of groups for a step.
     min_groups: int = 1
+    lost_guarantees: list[str] = field(default_factory=list)
     # The latest time that it was left behind, and whether it has yet to come back from that.
     left_behind: LeftBehind | None = None
     is_away: bool = False
@@ -401,6 +403,9 @@ class RunState:
         """Whether it could outlive one of its nodes. Until all have started, it cannot."""
         has_started = len(launch.hosts) == self.plan.nodes or bool(launch.stand_ins)
         return self.plan.spare_nodes > 0 and launch.group >= 0 and has_started
+
+    def avoided_hosts(self, now: float) -> set[str]:
+        return {host for host, at in self.bad_hosts.items() if now - at < AVOID_HOST_SECS}
 
     def idle_spares(self) -> list[Launch]:
         return [each for each in self.pool.launches if not (each.serves or each.retired)]

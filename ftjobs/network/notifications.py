@@ -21,7 +21,11 @@ _TIMEOUT_SECS = 20
 _APPRISE = """
 import json, sys, apprise
 url, title, body = json.load(sys.stdin)
-sys.exit(not apprise.Apprise(url).notify(body, title, body_format=apprise.NotifyFormat.TEXT))
+receivers = apprise.Apprise(url)
+if "overflow=" not in url:  # by default it sends a long text whole, and the service refuses it
+    for each in receivers:
+        each.overflow_mode = apprise.OverflowMode.SPLIT
+sys.exit(not receivers.notify(body, title, body_format=apprise.NotifyFormat.TEXT))
 """
 
 

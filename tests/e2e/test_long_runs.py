@@ -15,6 +15,9 @@ import yaml
 
 from ftjobs import api
 from ftjobs.model import events as ev
+from ftjobs.model.config import Notify
+from ftjobs.model.notifications import Notification
+from ftjobs.network.notifications import deliver
 from tests.harness import TRAINER, wait_for
 
 HALF_SAVED = "VERSION = ("
@@ -140,6 +143,15 @@ def webhook():
         threading.Thread(target=server.serve_forever).start()
         yield f"json://127.0.0.1:{server.server_port}", posts
         server.shutdown()
+
+
+def test_a_notice_too_long_for_its_receiver_arrives_in_parts(webhook):
+    url, posts = webhook
+    error = "".join(f"line {number} of the traceback\n" for number in range(2000))
+    long = Notification(event="ended", run_id="run", name="run", message="failed", error=error)
+    assert deliver(Notify(urls=[url]), long, None) == []
+    assert max(len(post["message"]) for post in posts) <= 32768  # Apprise's limit for this kind
+    assert sum(post["message"].count("traceback") for post in posts) == 2000
 
 
 def test_a_half_saved_file_is_noticed_told_of_and_recovered_from(local, webhook):

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from ftjobs.control.policy.budget import may_restart
 from ftjobs.control.policy.failures import give_up_nodes, retire
-from ftjobs.control.state import Group, RunState
+from ftjobs.control.state import AVOID_HOST_SECS, Group, RunState
 from ftjobs.model import events as ev
 
-_AVOID_HOST_SECS = 600
 _STARVED_SECS = 60
 _FAILURES_PER_LAUNCH = 3
 # By then an unheard holder has been found lost, or is alive and will be in the next quorum.
@@ -15,7 +14,7 @@ _UNHEARD_SECS = 70
 
 
 def request(state: RunState, group: Group, now: float) -> ev.LaunchRequested:
-    avoid = sorted(host for host, at in state.bad_hosts.items() if now - at < _AVOID_HOST_SECS)
+    avoid = sorted(state.avoided_hosts(now))
     return ev.LaunchRequested(
         group=group.number, launch=group.launch_count, exclude=[] if group.starved else avoid
     )
@@ -62,7 +61,7 @@ def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch.may_exclude_hosts and launch.running_since is None and not launch.retired:
             # Going back to where the script crashed could cost the group its restart budget.
             can_wait = launch.group != ev.SPARES and state.groups[launch.group].strikes
-            patience = _AVOID_HOST_SECS if can_wait and state.holders() else _STARVED_SECS
+            patience = AVOID_HOST_SECS if can_wait and state.holders() else _STARVED_SECS
             # A new runner needs a moment to learn whether the job has started.
             if now > max(launch.requested_at + patience, launch.contact_changed_at + _STARVED_SECS):
                 yield retire(launch, "requeued", "it no longer avoids any node")

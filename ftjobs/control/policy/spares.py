@@ -34,7 +34,7 @@ def release_used_spares(state: RunState, now: float) -> Iterator[ev.Event]:
 
 def swap_harmful_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
     """Slow and poisonous nodes still train, so they go only when a spare is there for them."""
-    if all(spare.hosts[0] in state.bad_hosts for spare in state.ready_spares()):
+    if {spare.hosts[0] for spare in state.ready_spares()} <= state.avoided_hosts(now):
         return
     if any(launch.vacant and not launch.retired for launch in state.launches()):
         return
@@ -73,7 +73,7 @@ def fill_vacancies(state: RunState, now: float) -> Iterator[ev.Event]:
             if since is not None and (group.setback or now - since > _QUEUED_SECS):
                 nodes = list(range(state.plan.nodes))
             if 0 < len(nodes) <= len(ready):
-                ready.sort(key=lambda spare: _drawbacks(state, spare))
+                ready.sort(key=lambda spare: _drawbacks(state, spare, now))
                 whose = {"group": launch.group, "launch": launch.number}
                 for node, spare in zip(nodes, ready, strict=False):
                     yield ev.SpareTaken(**whose, node=node, spare=spare.number, host=spare.hosts[0])
@@ -137,8 +137,8 @@ def _may_be_in_use(state: RunState, spare: Launch) -> bool:
     return bool(is_inherited) and not (is_queued or state.is_ready(spare))
 
 
-def _drawbacks(state: RunState, spare: Launch) -> tuple[bool, float]:
-    return spare.hosts[0] in state.bad_hosts, -(spare.expires_at or math.inf)
+def _drawbacks(state: RunState, spare: Launch, now: float) -> tuple[bool, float]:
+    return spare.hosts[0] in state.avoided_hosts(now), -(spare.expires_at or math.inf)
 
 
 def _expires_soon(spare: Launch, now: float) -> bool:

@@ -149,6 +149,13 @@ def test_a_lasting_straggler_is_swapped_once_and_only_for_a_ready_spare():
     assert report(run).incidents[0].planned and run.state.failures == 0
 
 
+def test_a_spare_on_a_bad_host_is_forgiven_after_ten_minutes():
+    run = training()
+    run.state.bad_hosts["spare0"] = run.now
+    assert straggle(run) == ([], [])
+    assert "node_dropped" in kinds(run.after(550))
+
+
 def test_a_straggler_gets_a_minute_and_is_then_handed_to_the_administrators():
     run = training()
     early, late = straggle(run)
