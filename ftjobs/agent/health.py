@@ -78,16 +78,18 @@ class Health:
             tell("command", await command_problem(place))
 
     def _gpu_problem(self, place: Placement) -> str | None:
-        self._used_at_first = nvml.used_bytes(place.own_gpus) | self._used_at_first
-        return nvml.first_problem(place.own_gpus, _gpus_asked_for(place)) or self._leftovers
+        gpus = _gpus_to_check(place)
+        self._used_at_first = nvml.used_bytes(gpus) | self._used_at_first
+        return nvml.first_problem(gpus, _gpus_asked_for(place)) or self._leftovers
 
     def _memory_held(self, place: Placement, pids: Collection[int]) -> str | None:
-        if holders := nvml.processes(place.own_gpus).intersection(pids):
+        gpus = _gpus_to_check(place)
+        if holders := nvml.processes(gpus).intersection(pids):
             return f"process {min(holders)} of the last attempt still holds GPU memory"
         # In a container NVML lists other pids than ours, so only the amount can tell. On one
         # machine it cannot, because groups may share a GPU.
         if not place.config.platform.one_machine:
-            for gpu, used in nvml.used_bytes(place.own_gpus).items():
+            for gpu, used in nvml.used_bytes(gpus).items():
                 if (left := used - self._used_at_first.get(gpu, used)) > _LEFTOVER_BYTES:
                     return f"GPU {gpu} still holds {left / 1e9:.1f} GB of the last attempt's memory"
         return None
@@ -120,6 +122,10 @@ async def command_problem(place: Placement) -> str | None:
         lines = place.redact(output.read().decode(errors="replace")).splitlines()
     words = "; ".join([line.strip() for line in lines if line.strip()][-_LAST_LINES:])
     return ": ".join(filter(None, [f"health_check {outcome}", words[-_MAX_CHARACTERS:]]))
+
+
+def _gpus_to_check(place: Placement) -> list[str]:
+    return nvml.identifiable(place.own_gpus, place.node_env().get("CUDA_DEVICE_ORDER"))
 
 
 def _gpus_asked_for(place: Placement) -> int:

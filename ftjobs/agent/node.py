@@ -71,10 +71,11 @@ class Agent:
 
     def _become(self, key: wire.AgentKey) -> None:
         """A spare takes a node's place, and says hello again as that node."""
-        (group, launch, node), env = key, self._place.node_env()
+        (group, launch, node), spare = key, self._place
         log.info("taking the place of node %d of group %d", node, group)
-        self._place = dataclasses.replace(self._place, group=group, launch=launch, node=node)
-        if self._place.node_env() != env:  # torch may have read a variable that has changed
+        place = self._place = dataclasses.replace(spare, group=group, launch=launch, node=node)
+        # A preloaded module may have read a variable or an argument that has changed.
+        if (place.node_env(), place.preloaded_argv()) != (spare.node_env(), spare.preloaded_argv()):
             self._serving_forks.cancel()
             self._start_fork_server()
         self._serving.cancel()

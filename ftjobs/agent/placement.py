@@ -95,10 +95,18 @@ class Placement:
             preload = ["torch"] if self.node == 0 else []  # for the store
         return {
             "preload": preload,
+            "argv": self.preloaded_argv(),
             "code": asdict(self.code()),
             "title": self.title,
             "log_limit_bytes": None if self.standalone else self.config.log_limit_mb << 20,
         }
+
+    def preloaded_argv(self) -> list[str] | None:
+        """What the user's preloaded modules find in `sys.argv`, if there are any."""
+        if self.group == LIGHTHOUSE or not (self.starts_warm and self.config.recovery.preload):
+            return None
+        command = self.command(self.config.replica_count)
+        return [command.target, *command.args]
 
     def hook_settings(self) -> messages.HookSettings:
         config = self.config
@@ -191,6 +199,8 @@ class Placement:
             env["FTJOBS_NUM_FRAGMENTS"] = str(config.num_fragments)
         if self.workers > 1 or config.platform.one_machine:
             env["OMP_NUM_THREADS"] = "1"
+        if not gpus.were_chosen_by_hand(config):
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as Slurm and the health check number them
         if gpus.are_shared(config, self.visible_gpus, self.group, self.node):
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts. That
             # also turns NVLink and shared memory off, so it is not done otherwise.

@@ -13,6 +13,7 @@ from ftjobs.cli._options import (
     script_argument,
 )
 from ftjobs.model.errors import EXIT_FAILED
+from ftjobs.model.findings import NOTE
 
 
 @click.command(cls=ScriptCommand)
@@ -31,7 +32,9 @@ def doctor(wait_secs: float, **options: Any) -> int:
     failed = False
     for subject, advice in api.doctor(config_from(options), wait_secs=wait_secs):
         mark = click.style("FAIL", fg="red") if advice else click.style("ok  ", fg="green")
-        click.echo(f"{mark}  {subject}")
+        if subject.startswith(NOTE):
+            mark = click.style("note", fg="yellow")
+        click.echo(f"{mark}  {subject.removeprefix(NOTE)}")
         if advice:
             click.echo(textwrap.indent(advice, " " * 6))
             failed = True

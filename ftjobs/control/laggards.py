@@ -24,6 +24,8 @@ class _Lag:
     rank: int
     secs: float
     silent: bool
+    step: int
+    queued_on_gpu: int
 
 
 def find(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftBehind]:
@@ -44,10 +46,11 @@ def find(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftB
     by_rank: dict[int, list[_Lag]] = {}
     for group, pace in paces:
         for rank, secs in pace.lags.items():
-            by_rank.setdefault(rank, []).append(_Lag(group, rank, secs, rank in pace.silent))
+            lag = _Lag(group, rank, secs, rank in pace.silent, *pace.positions.get(rank, (0, 0)))
+            by_rank.setdefault(rank, []).append(lag)
     # A group's other ranks can look busy while they wait for its laggard, or for one that waits
     # for it. Those are then busy in every group.
-    lags = min(by_rank.values(), key=len, default=[])
+    lags = min(map(_not_blocked_by_the_gpu, by_rank.values()), key=len, default=[])
     if not lags or not _can_do_without(state, members, {lag.group for lag in lags}):
         return []
     if any(lag.secs <= _allowed_secs(state, members, paces, lag) for lag in lags):
@@ -65,6 +68,15 @@ def find(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftB
         )
         for lag in lags
     ]
+
+
+def _not_blocked_by_the_gpu(lags: list[_Lag]) -> list[_Lag]:
+    """On a GPU an allreduce returns at once, and the script waits for it later, as in `.item()`.
+
+    Such a rank looks busy. But if it has queued an allreduce that another has not, it is waiting.
+    """
+    last = min((lag.step, lag.queued_on_gpu) for lag in lags)
+    return [lag for lag in lags if not lag.queued_on_gpu or (lag.step, lag.queued_on_gpu) == last]
 
 
 def _can_do_without(state: RunState, members: dict[int, Attempt], laggards: set[int]) -> bool:

@@ -87,6 +87,8 @@ def _warnings(state: RunState) -> Iterator[str]:
     yield from (record.overruled for record in state.checks.values() if record.overruled)
     if (setback := state.pool.setback) and state.pool.setbacks > 1 and not state.ready_spares():
         yield f"spares keep failing: {setback.detail or setback.cause}"
+    attempts = [group.attempt for group in state.trainers() if group.attempt]
+    yield from dict.fromkeys(loss for attempt in attempts for loss in attempt.lost_guarantees)
     yield from code_changes.warnings(state)
     if releases := sorted({each.release or state.release for each in launches} - {state.release}):
         yield releases_differ(state.release, "some agents have", " and ".join(releases))

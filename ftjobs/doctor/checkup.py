@@ -1,5 +1,6 @@
 """All the checks, in the order in which a run would meet the problems."""
 
+import contextlib
 import socket
 from collections.abc import Iterator
 
@@ -8,14 +9,17 @@ from ftjobs.doctor.probe import check_nodes
 from ftjobs.doctor.software import check_software
 from ftjobs.doctor.timeouts import check_timeouts
 from ftjobs.jobs import preflight
+from ftjobs.jobs.workload import workspace_of
+from ftjobs.model import guarantees
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError, UnreachableError
-from ftjobs.model.findings import Finding
+from ftjobs.model.findings import Finding, note
 from ftjobs.network.notifications import deliver_test
 
 
 def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
     yield from check_timeouts(config)
+    yield from map(note, guarantees.foreseen_losses(config, _script_text(config)))
     if config.snapshot:
         yield _check_snapshot(config)
     if config.platform.remote:
@@ -41,6 +45,14 @@ def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
         yield Finding(
             "the job can be submitted", f"{error}\ncorrect that in the flags or the job file"
         )
+
+
+def _script_text(config: RunConfig) -> str:
+    """Empty if the script is not on this machine."""
+    if config.script and not config.no_python:
+        with contextlib.suppress(OSError):
+            return (workspace_of(config) / config.script).read_text(errors="replace")
+    return ""
 
 
 def _check_snapshot(config: RunConfig) -> Finding:

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 
 from ftjobs.model.config import RunConfig
 from ftjobs.model.findings import Finding
+from ftjobs.model.tested_versions import TESTED, untested
 
-_LIST_DISTRIBUTIONS = """
+# It imports nothing of ftjobs, which this interpreter may lack.
+_LIST_DISTRIBUTIONS = f"""
 from importlib.metadata import distributions
-for name in ("torchft", "torchft-nightly"):
-    print(*{f"{name}=={found.version}" for found in distributions(name=name)})
+for name in {list(TESTED)}:
+    print(*{{name + "==" + found.version for found in distributions(name=name)}})
 """
 
 
@@ -29,13 +31,15 @@ def check_software(config: RunConfig) -> Iterator[Finding]:
         advice = f"{error}; {remedy}"
     yield Finding("torchft imports", advice)
 
-    found = _run_python(_LIST_DISTRIBUTIONS, config).stdout.split()
+    releases = _run_python(_LIST_DISTRIBUTIONS, config).stdout.split()
+    found = [release for release in releases if release.startswith("torchft")]
     advice = (
         "they overwrite each other's files; run `pip uninstall torchft torchft-nightly`, "
         "then install one of them"
     )
     subject = f"only one distribution of torchft is installed: {', '.join(found) or 'none'}"
     yield Finding(subject, advice if len(found) > 1 else None)
+    yield from untested(releases)
 
 
 def _run_python(code: str, config: RunConfig) -> subprocess.CompletedProcess[str]:

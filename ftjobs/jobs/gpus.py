@@ -1,7 +1,9 @@
 """A node's GPUs, found without torch so that no process of ours touches CUDA."""
 
 import os
+import re
 from collections.abc import Mapping
+from itertools import takewhile
 
 from ftjobs.jobs import nvml
 from ftjobs.model.config import RunConfig
@@ -13,8 +15,15 @@ def visible_gpus(config: RunConfig) -> list[str]:
     env: Mapping[str, str] = {**os.environ, **config.env}
     if "CUDA_VISIBLE_DEVICES" in env:
         names = [name.strip() for name in env["CUDA_VISIBLE_DEVICES"].split(",")]
-        return [name for name in names if name not in ("", "-1", "NoDevFiles")]
+        # CUDA stops at the first entry that cannot name a GPU, such as -1.
+        return list(takewhile(re.compile(r"\d+|(GPU|MIG)-.+").fullmatch, names))
     return [str(index) for index in range(nvml.count())]
+
+
+def were_chosen_by_hand(config: RunConfig) -> bool:
+    """If so, their numbers are in CUDA's own order, and another order would mean other cards."""
+    inherited = os.environ if config.platform.one_machine else {}
+    return "CUDA_VISIBLE_DEVICES" in {**inherited, **config.env}
 
 
 def workers_per_node(config: RunConfig, gpus: list[str]) -> int:

@@ -18,8 +18,6 @@ _CANNOT_TELL = (
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_INVALID_ARGUMENT,
-    # CUDA takes the start of a UUID, and NVML only a whole one.
-    pynvml.NVML_ERROR_NOT_FOUND,
     # The GPUs are another maker's.
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
 )
@@ -38,6 +36,20 @@ def count() -> int:
     asking.start()
     asking.join(_START_SECS)
     return answer[-1]
+
+
+def identifiable(gpus: Sequence[str], order: str | None) -> list[str]:
+    """Those whose names mean the same card to CUDA and to NVML, under this CUDA_DEVICE_ORDER.
+
+    NVML numbers cards by their place on the bus. By default CUDA puts the fastest model first.
+    """
+    with contextlib.suppress(pynvml.NVMLError):
+        _start()
+        every_gpu = _all_gpus()
+        models = {name for _, name in _ask_each(every_gpu, pynvml.nvmlDeviceGetName)}
+        if order != "PCI_BUS_ID" and len(models) > 1 and not {*every_gpu} <= {*gpus}:
+            return [gpu for gpu in gpus if not gpu.isdecimal()]
+    return list(gpus)
 
 
 def processes(gpus: Sequence[str]) -> set[int]:
@@ -59,11 +71,15 @@ def first_problem(gpus: Sequence[str], at_least: int = 0) -> str | None:
     if all(gpu.isdecimal() for gpu in gpus) and present < (wanted := max(at_least, len({*gpus}))):
         return f"it has only {present} of its {wanted} GPUs"
     for gpu in gpus:
+        if gpu.isdecimal() and int(gpu) >= present:
+            return f"GPU {gpu} is missing"
         for look in (_answers, _memory_errors, _remaps):
             try:
                 if problem := look(_handle(gpu)):
                     return f"GPU {gpu} {problem}"
             except pynvml.NVMLError as error:
+                if error.value == pynvml.NVML_ERROR_NOT_FOUND:
+                    return f"GPU {gpu} is missing"
                 if error.value not in _CANNOT_TELL:
                     return f"GPU {gpu} does not answer: {error}"
     return None
@@ -98,7 +114,16 @@ def _ask_each(gpus: Sequence[str], question: Callable[[Any], Any]) -> Iterator[t
 def _handle(gpu: str) -> Any:
     if gpu.isdecimal():
         return pynvml.nvmlDeviceGetHandleByIndex(int(gpu))
-    return pynvml.nvmlDeviceGetHandleByUUID(gpu.encode())
+    if "/" in gpu:  # an old driver's name for a MIG instance, which begins with its GPU's UUID
+        gpu = gpu.removeprefix("MIG-").partition("/")[0]
+    # CUDA takes the start of a UUID, and NVML only a whole one.
+    uuids = (uuid for _, uuid in _ask_each(_all_gpus(), pynvml.nvmlDeviceGetUUID))
+    whole = next((uuid for uuid in uuids if uuid.startswith(gpu)), gpu)
+    return pynvml.nvmlDeviceGetHandleByUUID(whole.encode())
+
+
+def _all_gpus() -> list[str]:
+    return [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
 
 
 @functools.cache

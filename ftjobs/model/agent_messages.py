@@ -142,6 +142,7 @@ class Pace(BaseModel):
     # By rank, from each one's Pulse.
     busy_secs: dict[int, float] = {}
     sizes: dict[int, dict[int, float]] = {}
+    positions: dict[int, tuple[int, int]] = {}
 
 
 class Vitals(BaseModel):

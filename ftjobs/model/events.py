@@ -357,6 +357,8 @@ class HooksInstalled(AttemptEvent):
     hooks: list[str]
     versions: dict[str, str]
     min_replica_size: int = 1
+    # What the user has lost with the hooks that could not be turned on, in plain words.
+    losses: list[str] = []
 
 
 class CheckpointLoaded(AttemptEvent):

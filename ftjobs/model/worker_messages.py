@@ -35,6 +35,7 @@ class Hooked:
     hooks: list[str]
     versions: dict[str, str]
     min_replica_size: int = 1
+    losses: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -57,6 +58,8 @@ class Pulse:
     busy_secs: float | None = None
     # For some recent steps, the size of the largest value that it gave to an allreduce.
     sizes: list[tuple[int, float]] = field(default_factory=list)
+    # Its step, and how many allreduces it has queued on a GPU since its last vote.
+    position: tuple[int, int] = (0, 0)
 
 
 @dataclass
@@ -156,6 +159,11 @@ class RaiseFault:
 
 
 @dataclass
+class SetHangTimeout:
+    secs: float
+
+
+@dataclass
 class DumpFlightRecorder:
     path: str
 
@@ -176,7 +184,7 @@ FromWorker = (
     | Warned
     | Failing
 )
-ToWorker = GiveUpQuorum | RaiseFault | DumpFlightRecorder
+ToWorker = GiveUpQuorum | RaiseFault | SetHangTimeout | DumpFlightRecorder
 
 _BY_NAME = {kind.__name__: kind for kind in get_args(FromWorker | ToWorker)}
 

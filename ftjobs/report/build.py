@@ -45,6 +45,7 @@ class _Run:
         self._requested = [(header.at, header.replica_count)]
         self._versions: defaultdict[str, set[str]] = defaultdict(set)
         self._hooks: set[str] = set()
+        self._lost_guarantees: set[str] = set()
         self._changes: list[str] = []
         self._last_at = header.at
 
@@ -81,6 +82,7 @@ class _Run:
                 )
         elif event.type == "hooks_installed":
             self._hooks.update(event.hooks)
+            self._lost_guarantees.update(event.losses)
             for package, version in event.versions.items():
                 self._versions[package].add(version)
         else:
@@ -145,6 +147,7 @@ class _Run:
                 for host in sorted(ledger.shared_hosts)
                 if not shares_one_machine(header.scheduler)
             ]
+            + sorted(self._lost_guarantees)
             + [*self._broken_checks.values(), *self._changes[-_MAX_CODE_CHANGES:]],
             timeline=Timeline(
                 spans=[

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import socket
 import sys
 import threading
@@ -35,36 +34,31 @@ class AgentLink:
         self.send(messages.Warned(text))
 
     def listen(self, handle: Callable[[object], None], pulse: Callable[[], messages.Pulse]) -> None:
-        """Takes orders and sends pulses from a thread.
+        """Takes orders in one thread and sends pulses from another.
 
-        The thread needs the GIL, so the pulses stop for a held GIL as well as for a frozen process.
+        An order can block, as NCCL's abort does, and the rank must not look frozen for that. The
+        pulses need the GIL, so they stop for a held GIL as well as for a frozen process.
         """
-        thread = threading.Thread(target=self._serve, args=(handle, pulse), name="ftjobs")
-        thread.daemon = True
-        thread.start()
+        threading.Thread(target=self._obey, args=[handle], name="ftjobs", daemon=True).start()
+        threading.Thread(target=self._pulse, args=[pulse], name="ftjobs-pulse", daemon=True).start()
 
-    def _serve(self, handle: Callable[[object], None], pulse: Callable[[], messages.Pulse]) -> None:
+    def _obey(self, handle: Callable[[object], None]) -> None:
         with contextlib.suppress(OSError):
             with self._lock:
                 connection = self._connected()
-            poller = select.poll()
-            poller.register(connection, select.POLLIN)
             unread = b""
-            next_pulse = 0.0
-            while True:
-                if time.monotonic() >= next_pulse:
-                    self.send(pulse())
-                    next_pulse = time.monotonic() + PULSE_SECS
-                if not poller.poll(PULSE_SECS * 1000):
-                    continue
-                if not (data := connection.recv(1 << 16)):
-                    return
+            while data := connection.recv(1 << 16):
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
                     try:
                         handle(messages.decode(line)[1])
                     except Exception:
                         traceback.print_exc()
+
+    def _pulse(self, pulse: Callable[[], messages.Pulse]) -> None:
+        while True:
+            self.send(pulse())
+            time.sleep(PULSE_SECS)
 
     def _connected(self) -> socket.socket:
         if self._socket is None:

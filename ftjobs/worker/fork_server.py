@@ -37,7 +37,9 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     processes.adopt_orphans()
     processes.set_title(f"{settings['title']} fork server")
-    preloaded = warm_start.Preloaded(settings["preload"], Code(**settings["code"]))
+    preloaded = warm_start.Preloaded(
+        settings["preload"], Code(**settings["code"]), settings["argv"]
+    )
     task = _Server(agent, settings["log_limit_bytes"]).serve(preloaded.warnings)
     if task["run"] != "worker":
         processes.set_title(task["title"])

@@ -37,7 +37,7 @@ def start(task: dict[str, Any], preloaded: warm_start.Preloaded) -> NoReturn:
         _report_code(task, link, [os.path.abspath(task["target"])])
     if task["kind"] == "program":
         _exec([task["target"], *task["args"]])
-    if not (task["warm"] and preloaded.fits(code)):
+    if not (task["warm"] and preloaded.fits(code, task["args"], link.warn)):
         os.environ[_TASK_VARIABLE] = json.dumps(task)
         _exec([*processes.interpreter_command(__name__, "start_cold"), task["title"]])
     warm_start.refresh_after_fork(link.warn)
@@ -84,7 +84,7 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
         messages.HookSettings(**task["hooks"]),
         on_manager=lambda: _report_code(task, link, code.loaded_files()),
     )
-    sys.argv = [task["target"], *task["args"]]
+    sys.argv[:] = [task["target"], *task["args"]]
     sys.excepthook = _show_only_the_scripts_frames
     # The existing module, because multiprocessing has already aliased it as __mp_main__.
     main = vars(sys.modules["__main__"])

@@ -21,23 +21,31 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 class Preloaded:
     """Imports modules. One that fails here fails again in the worker, with its traceback."""
 
-    def __init__(self, modules: list[str], code: Code) -> None:
+    def __init__(self, modules: list[str], code: Code, argv: list[str] | None) -> None:
+        """`argv` is the script's, for modules of the user's that read it as they are imported."""
         unfrozen = list(sys.path)
         sys.path[:] = searched = code.search_path(unfrozen)
-        self.warnings = _preload(modules)
+        sys.argv[:] = argv or sys.argv
+        self.warnings = preload(modules)
         sys.path[:] = [*unfrozen, *(entry for entry in sys.path if entry not in searched)]
-        self._code = code
+        self._code, self._argv = code, argv
         self._own = code.digests(code.loaded_files(), with_snapshot=True)
 
-    def fits(self, code: Code) -> bool:
-        """Whether a fork of this process would run the code that a fresh one would."""
+    def fits(self, code: Code, args: list[str], warn: Callable[[str], None]) -> bool:
+        """Whether this fork would behave as a fresh process does. Ask it after the fork."""
+        if (torch := sys.modules.get("torch")) and torch.cuda._is_in_bad_fork():
+            warn("a preloaded module touched the CUDA driver, so workers start cold")
+            return False
+        if self._argv and self._argv[1:] != args:
+            warn("the script's arguments have changed since the preload, so workers start cold")
+            return False
         if not self._own:
-            return can_fork_workers()
+            return True
         now = code.digests(code.loaded_files(), with_snapshot=True)
-        return can_fork_workers() and (code, now) == (self._code, self._own)
+        return (code, now) == (self._code, self._own)
 
 
-def _preload(modules: list[str]) -> list[str]:
+def preload(modules: list[str]) -> list[str]:
     warnings = []
     # Otherwise an import that asks whether CUDA is available would start the driver, and no
     # forked child could use it.
@@ -54,14 +62,7 @@ def _preload(modules: list[str]) -> list[str]:
     gc.enable()
     if not chosen_by_user:
         del os.environ[_NVML_CHECK]
-    if not can_fork_workers():
-        warnings.append("a module in recovery.preload started CUDA, so workers start cold")
     return warnings
-
-
-def can_fork_workers() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is None or not torch.cuda.is_initialized()
 
 
 def refresh_after_fork(warn: Callable[[str], None]) -> None:

@@ -13,6 +13,10 @@ def test_a_broken_installation_and_missing_gpus_are_explained(local):
     second = local.directory / "torchft-0.2.0.dist-info"
     second.mkdir()
     (second / "METADATA").write_text("Name: torchft\nVersion: 0.2.0\n")
+    newer = local.directory / "torch-2.110.0.dist-info"
+    newer.mkdir()
+    (newer / "METADATA").write_text("Name: torch\nVersion: 2.110.0\n")
+    (local.directory / "own.py").write_text("dist.init_process_group(enable_reconfigure = True)")
     (local.directory / "torchft.py").write_text("raise ImportError('opentelemetry is too new')")
     flags = [
         f"--env=PYTHONPATH={local.directory}",
@@ -20,7 +24,7 @@ def test_a_broken_installation_and_missing_gpus_are_explained(local):
         "--set=resources.gpu=1",
         "--set=health_check=no-such-tool",
     ]
-    result = local.cli("doctor", "--scheduler=local", *flags, code=1)
+    result = local.cli("doctor", "own.py", "--scheduler=local", *flags, code=1)
     assert [subject.split(":")[0] for subject in failures(result)] == [
         "torchft imports",
         "only one distribution of torchft is installed",
@@ -28,6 +32,12 @@ def test_a_broken_installation_and_missing_gpus_are_explained(local):
         "the compute nodes see their GPUs",
     ]
     assert "pip install 'opentelemetry-sdk<1.46'" in result.stdout
+    notes = [line[6:] for line in result.stdout.splitlines() if line.startswith("note")]
+    assert [each.split(",")[0] for each in notes] == [
+        "survivors wait for a lost group until their process group's timeout",
+        "survivors drop the step in which a group is lost",
+        "torch 2.110.0 is untested; ftjobs has run on 2.11",
+    ]
     assert not list(local.home.iterdir())
 
 

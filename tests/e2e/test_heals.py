@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from ftjobs.model import events as ev
+from ftjobs.worker.hooks.heal_board import SILENCE_SECS
 from tests.harness import NO_TIMEOUT, Orders
 
 # 4 MiB at a time, so the ballast takes longer than the timeout and never stalls for that long.
@@ -40,6 +41,20 @@ def test_a_heal_outlasts_every_timeout(local, quorum):
     assert (heal["group"], heal["step"]) == (1, started.step)
     assert 160e6 < heal["bytes"] < 161e6 and heal["secs"] > 3
     assert heal["bytes_per_sec"] == pytest.approx(heal["bytes"] / heal["secs"])
+
+
+def test_running_workers_wait_for_a_heal_as_long_as_ftjobs_set_says(local):
+    orders = Orders(local)
+    flags = ["--min-replicas=2", "--set=recovery.hang_timeout_secs=2"]
+    run = local.train(*flags, "--", "--timeout-secs=2", orders.flag)
+    run.wait_training()
+    local.cli("set", "recovery.hang_timeout_secs=600")
+    # Under the old setting the source would stop its pulses, and the healer would give up.
+    orders.give("0-0", f"args.send_delay = {SILENCE_SECS + 6}")
+    orders.wait_taken("0-0")
+    run.punish("kill_one", "--group=1", "--fault=sigkill")
+    run.wait_rejoined(group=1, attempt=1)
+    assert len(run.events(ev.HealStarted, attempt=1)) == 1
 
 
 LOAD_SLOWLY = "args.heal_delay = 3"

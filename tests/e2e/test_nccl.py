@@ -88,8 +88,7 @@ def test_nccl_recovers_and_gives_its_memory_back(local, sharing, process_group):
     run.punish("kill_one", "--group=1", f"--fault={fault}")
     run.wait_event(ev.FaultSurvived)
     assert run.events(ev.StepFailed)
-    # A Baby group starts a new interpreter at each reconfigure, so it gets fewer turns.
-    kills = 6 if process_group == NCCL else 2
+    kills = 6
     for attempt in range(1, kills + 1):
         run.punish("kill_one", "--group=2", "--fault=sigkill")
         run.wait_rejoined(group=2, attempt=attempt)
@@ -240,6 +239,53 @@ def test_a_survivor_outlives_a_death_during_the_reconfigure(local, process_group
         run.wait_event(ev.FaultSurvived)
         assert run.restarts() == [0, 2]
     assert_passes(run)
+
+
+# A failed work is freed only by the garbage collector, which can run long after the reconfigure.
+COLLECT_LATE = "import gc; gc.disable()"
+
+
+@pytest.mark.parametrize(
+    "process_group", ["baby-gloo", pytest.param(f"baby-{NCCL}", marks=ON_GPU, id="baby-nccl")]
+)
+def test_a_baby_group_trains_on_cleanly_long_after_its_faults(local, process_group):
+    orders = Orders(local)
+    orders.give("0-0-start", COLLECT_LATE)
+    gpus = GPUS[:1] if process_group == "baby-nccl" else []
+    flags = ["--replica-count=3", f"--process-group={process_group}"]
+    run = start_example(local, orders, "train_ddp", *flags, args=["--step-secs=0"], gpus=gpus)
+    run.wait_training()
+    for attempt, fault in enumerate(["sigkill", "exception"], 1):
+        run.punish("kill_one", "--group=2", f"--fault={fault}")
+        run.wait_rejoined(group=2, attempt=attempt)
+    for group, fault in [(1, "collective-error"), (0, "kill-comms-process")]:
+        run.punish("kill_one", f"--group={group}", f"--fault={fault}")
+        run.wait(lambda n=2 - group: len(run.events(ev.FaultSurvived)) == n, f"surviving {fault}")
+    run.wait_training()
+
+    failures = len(run.events(ev.StepFailed))
+    orders.give("0-0", "gc.collect()")
+    run.wait_training(steps=300)
+    assert len(run.events(ev.StepFailed)) == failures and run.restarts() == [0, 0, 2]
+    loss = "survivors drop the step in which a group is lost, because the process group is not"
+    assert [each.startswith(loss) for each in run.status().warnings] == [True]
+    assert assert_passes(run)["warnings"][0].startswith(loss)
+
+
+CAPTURE = """
+with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    plain_allreduce(model[0].weight.data)
+"""
+
+
+@on_gpu
+def test_an_allreduce_in_a_cuda_graph_is_a_clear_error(local):
+    if not GPUS:
+        pytest.skip("CUDA graphs need a GPU")
+    local.env["CUDA_VISIBLE_DEVICES"] = GPUS[0]
+    known = KnownRun(local, "ddp", "--device=cuda", flags=["--process-group=nccl"])
+    known.strike(CAPTURE)
+    assert "a CUDA graph is capturing an allreduce" in known.run.events(ev.WorkerFailed)[0].log_tail
 
 
 OVERWRITE_AND_SHOW = f"""{AS_TORCHTITAN_DOES}

@@ -6,6 +6,7 @@ import signal
 import sys
 
 import psutil
+import pytest
 
 from ftjobs.model import events as ev
 from tests.harness import SCRIPTS, is_alive, wait_for
@@ -53,6 +54,36 @@ def test_a_warm_script_sees_what_it_would_under_torchrun(local):
     assert run.lines().count("atexit ran") == 2
     (warning,) = run.events(ev.Notice)
     assert "TORCH_LOGS" in warning.message and "recovery.warm_start=false" in warning.message
+
+
+READS_ARGV = "import sys\nARGS = sys.argv[1:]\n"
+# torch notes in each forked child that its parent has touched the driver.
+TOUCHES_THE_DRIVER = """
+import os, torch
+os.register_at_fork(after_in_child=lambda: setattr(torch.cuda, "_is_in_bad_fork", lambda: True))
+"""
+
+
+@pytest.mark.parametrize("spoils_forks", [False, True])
+def test_a_preloaded_module_sees_the_scripts_arguments_and_spoils_no_worker(local, spoils_forks):
+    (local.directory / "early.py").write_text(READS_ARGV + TOUCHES_THE_DRIVER * spoils_forks)
+    (local.directory / "show.py").write_text(
+        "import signal, sys\n"
+        "warm = 'early' in sys.modules\n"
+        "import early\n"
+        "print(*early.ARGS, 'warm' if warm else 'cold')\n"
+        "signal.pause()\n"
+    )
+    flags = [*local.lean_flags(), "--replica-count=1", "--set=recovery.preload=[early]"]
+    run = local.start("show.py", *flags, "--", "{replica_id}/{replica_count}")
+    run.wait(lambda: said(run, 0), "its arguments")
+    assert said(run, 0) == [f"0/1 {'cold' if spoils_forks else 'warm'}"]
+    local.cli("scale", "--replica-count=2")
+    assert run.wait(lambda: said(run, 1), "the new group")[0].startswith("1/2 ")
+
+
+def said(run, group):
+    return [line for line in run.lines(group) if not line.startswith("ftjobs:")]
 
 
 def test_a_cold_module_gets_its_arguments_and_variables_as_typed(local):

@@ -35,6 +35,16 @@ class Library:
                 return self._gpu(handle._obj, "handle")[0]
         return pynvml.NVML_ERROR_NOT_FOUND
 
+    def nvmlDeviceGetUUID(self, handle, text, size):
+        code, gpu = self._gpu(handle, "uuid")
+        text.value = gpu.get("uuid", f"GPU-{handle.index}").encode()
+        return code
+
+    def nvmlDeviceGetName(self, handle, text, size):
+        code, gpu = self._gpu(handle, "name")
+        text.value = gpu.get("name", "H100").encode()
+        return code
+
     def nvmlDeviceGetMemoryInfo(self, handle, memory):
         code, gpu = self._gpu(handle, "memory")
         memory._obj.used = gpu.get("used", 0)

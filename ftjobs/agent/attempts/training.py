@@ -64,6 +64,8 @@ class TrainingAttempt(Attempt):
         super().assign(assignment)
         if assignment.store_address and not self._store_address.done():
             self._store_address.set_result(assignment.store_address)
+        if assignment.recovery:
+            self._send_hang_timeout()
 
     def learn(self, facts: wire.Facts) -> None:
         if self.relay and not self.exited:
@@ -176,9 +178,11 @@ class TrainingAttempt(Attempt):
                 self.report(events.StateFetched(**self.whose, rank=rank, **vars(message)))
             case messages.Fingerprinted():
                 self.report(wire.Fingerprint(**self.whose, **vars(message)))
-            case messages.Hooked() if rank == 0:
-                self._rounds.hooks_report_rounds = "rounds" in message.hooks
-                self.report(events.HooksInstalled(**self.whose, **vars(message)))
+            case messages.Hooked():
+                self._send_hang_timeout()  # it may have been set since this rank started
+                if rank == 0:
+                    self._rounds.hooks_report_rounds = "rounds" in message.hooks
+                    self.report(events.HooksInstalled(**self.whose, **vars(message)))
             case messages.Failing() if rank in self.workers and not self.stopping:
                 # Python waits for its threads at exit, and torchft's can be waiting for a quorum.
                 grace = wire.Stop.after_failure(self.place.config.recovery).grace_secs
@@ -191,6 +195,9 @@ class TrainingAttempt(Attempt):
                 self.report(events.FaultDelivered(fault=message.fault))
             case _:
                 super().handle_message(rank, message)
+
+    def _send_hang_timeout(self) -> None:
+        self.links.broadcast(messages.SetHangTimeout(self.place.config.recovery.hang_timeout_secs))
 
     def _make_relay(self) -> Relay:
         place = self.place

@@ -85,6 +85,8 @@ def _pace(
         pace.pause_secs = max(pace.pause_secs, round(rank.pulse.pause_secs, 3))
         if rank.pulse.busy_secs is not None:
             pace.busy_secs[number] = rank.pulse.busy_secs
+        step, queued = rank.pulse.position
+        pace.positions[number] = step, queued
         if rank.pulse.sizes:
             pace.sizes[number] = dict(rank.pulse.sizes)
         if states[number] == "running":

@@ -146,7 +146,7 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
         case ev.ServiceReady():
             attempt.address = event.address
         case ev.HooksInstalled():
-            attempt.min_groups = event.min_replica_size
+            attempt.min_groups, attempt.lost_guarantees = event.min_replica_size, event.losses
         case ev.CodeSeen():
             state.code |= event.files
             if event.changed:

@@ -12,6 +12,7 @@ from ftjobs.jobs import apps
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError
 from ftjobs.model.findings import Finding
+from ftjobs.model.tested_versions import untested
 from ftjobs.platforms.kubernetes import layout, manifests, probe_pod, states, teardown
 from ftjobs.platforms.kubernetes.backend import KubernetesBackend
 from ftjobs.platforms.kubernetes.bridge import Question
@@ -71,6 +72,7 @@ def check_cluster(settle: Callable[[], RunConfig], wait_secs: float) -> Iterator
     for key, subject in _PROBES.items():
         if problems := [report[key] for report in reports if key in report]:
             yield Finding(subject, next(filter(None, problems), None))
+    yield from untested(reports[0].get("releases", "").split())
     if config.notify.has_receivers:
         yield Finding("a pod can send a test notification", _send_test(backend))
 

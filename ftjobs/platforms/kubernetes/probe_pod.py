@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ftjobs.model import tested_versions
 from ftjobs.platforms.kubernetes import layout
 
 PREFIX = "findings: "
@@ -21,6 +22,7 @@ _PORT = 29400
 
 def examine(name: str, index: int, gpus: int) -> dict[str, str | None]:
     findings = {"imports": _python("import torchft", "install torchft in the image")}
+    findings["releases"] = " ".join(tested_versions.installed())
     if gpus:
         code = "import torch; torch.zeros(1, device='cuda')"
         findings["gpus"] = _python(code, "use a CUDA build of torch that suits the nodes' driver")

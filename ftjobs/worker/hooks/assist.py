@@ -32,22 +32,6 @@ def abort_after_failed_commit(manager: Any) -> None:
     patching.after_commit(manager, abort)
 
 
-def fail_with_the_child(manager: Any) -> None:
-    """On a GPU, a Baby group's wait returns once its child has queued the collective.
-
-    If the child dies after that, torchft sees no error and commits half-reduced gradients.
-    """
-    group = patching.innermost_group(manager)
-
-    def errored(original: Callable[[], Exception | None]) -> Exception | None:
-        if group._p is not None and not group._p.is_alive():
-            return RuntimeError("the process group's child process has died")
-        return original()
-
-    if hasattr(group, "_p"):
-        patching.wrap(group, "errored", errored)
-
-
 def wait_patiently_for_quorums(manager: Any) -> None:
     """A quorum timeout kills the healthy groups for a peer that is hung or still queued.
 

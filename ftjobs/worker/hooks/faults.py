@@ -17,6 +17,7 @@ _SPIKE = 10_000
 
 class InProcessFaults:
     def __init__(self, manager: Any, link: AgentLink) -> None:
+        patching.require_torchfts_group(manager)
         self._link, self._manager = link, manager
         self._group = patching.innermost_group(manager)
         self._armed: dict[str, list[messages.RaiseFault]] = {}

@@ -24,6 +24,7 @@ import torch
 import torchft
 from torch.distributed import ReduceOp
 
+from ftjobs.model import guarantees
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.hooks import patching
 from ftjobs.worker.hooks.doom import DoomedQuorums
@@ -57,16 +58,14 @@ class _Round:
     veto: Exception | None = None
 
 
-def fits(manager: Any, setting: bool | None) -> bool:
+def require_a_fitting_group(manager: Any, setting: bool | None) -> None:
+    patching.require_torchfts_group(manager)
     group = manager._pg
-    is_gloo = isinstance(group, torchft.ProcessGroupGloo)
-    is_known = is_gloo or isinstance(group, torchft.ProcessGroupNCCL)
-    is_plain = is_known and type(group).allreduce is torchft.ProcessGroupGloo.allreduce
-    if setting and not is_plain:
-        raise TypeError(
-            f"it needs ProcessGroupGloo or ProcessGroupNCCL, not {type(group).__name__}"
-        )
-    return is_plain and (is_gloo if setting is None else setting)
+    is_known = isinstance(group, torchft.ProcessGroupGloo | torchft.ProcessGroupNCCL)
+    if not is_known or type(group).allreduce is not torchft.ProcessGroupGloo.allreduce:
+        raise patching.UnsuitedError(guarantees.NOT_A_PLAIN_GROUP)
+    if isinstance(group, torchft.ProcessGroupNCCL) and not setting:
+        raise patching.UnsuitedError(guarantees.NEVER_RUN_ON_NCCL)
 
 
 class FinishStep:

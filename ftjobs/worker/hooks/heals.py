@@ -45,7 +45,11 @@ _ROLES = (
 
 class WholeHeals:
     def __init__(
-        self, manager: Any, doomed: DoomedQuorums, transfers: Transfers, patience_secs: float
+        self,
+        manager: Any,
+        doomed: DoomedQuorums,
+        transfers: Transfers,
+        patience_secs: Callable[[], float],
     ) -> None:
         patching.require(manager, "_store", "_init_sync", "_pending_state_dict", "_quorum_future")
         patching.require(manager, "_async_quorum", "_apply_pending_state_dict", "_use_async_quorum")
@@ -152,7 +156,7 @@ class WholeHeals:
     def _vote(self, vote: Callable[..., bool], *args: Any, timeout: timedelta) -> bool:
         """The vote waits for all of the group's ranks, and one may still be loading."""
         if self._heal:
-            timeout = max(timeout, timedelta(seconds=self._patience_secs))
+            timeout = max(timeout, timedelta(seconds=self._patience_secs()))
         return vote(*args, timeout=timeout)
 
 
@@ -166,7 +170,7 @@ class _Heal:
         group_prefix: str,
         doomed: DoomedQuorums,
         transfers: Transfers,
-        patience_secs: float,
+        patience_secs: Callable[[], float],
     ) -> None:
         self._transfers = transfers
         self._patience_secs = patience_secs
@@ -242,6 +246,6 @@ class _Heal:
         while not resting.wait(_PULSE_SECS):
             if received != self._transfers.bytes_received:
                 received, moved_at = self._transfers.bytes_received, time.monotonic()
-            if time.monotonic() - moved_at < self._patience_secs:
+            if time.monotonic() - moved_at < self._patience_secs():
                 self.members.pulse()
                 self._group.pulse()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ftjobs.model import guarantees
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.hooks import assist, fingerprints, interface, nccl, patching, progress
@@ -49,7 +50,8 @@ class _Hooks:
         self._guard = GradientGuard(link)
         self._checkpoints = CheckpointWatch(link, settings.oldest_file)
         self._handlers: dict[type, Callable[[Any], None]] = {
-            messages.DumpFlightRecorder: nccl.dump_flight_recorder
+            messages.DumpFlightRecorder: nccl.dump_flight_recorder,
+            messages.SetHangTimeout: self._set_hang_timeout,
         }
         self._listening = False
 
@@ -70,26 +72,31 @@ class _Hooks:
             kwargs["hostname"] = self._settings.host
         self._on_manager()
         init(manager, *args, **kwargs)
-        names = []
+        names, losses = [], []
         for name, attach in self._wanted().items():
             try:
                 if attach(manager) is not False:
                     names.append(name)
+            except patching.UnsuitedError as reason:
+                losses.append(guarantees.loss(name, str(reason)))
             except (AttributeError, ImportError, TypeError) as error:
                 self._link.warn(f"the {name} hook does not fit this torchft, and is off: {error}")
-        self._link.send(
-            messages.Hooked(names, _versions(), getattr(manager, "_min_replica_size", 1))
-        )
+                losses.append(guarantees.loss(name, "ftjobs does not fit this torchft"))
+        min_replica_size = getattr(manager, "_min_replica_size", 1)
+        self._link.send(messages.Hooked(names, _versions(), min_replica_size, losses))
         if not self._listening:
             self._listening = True
             self._link.listen(self._handle, self._pulse)
+
+    def _set_hang_timeout(self, order: messages.SetHangTimeout) -> None:
+        self._settings = dataclasses.replace(self._settings, hang_timeout_secs=order.secs)
 
     def _pulse(self) -> messages.Pulse:
         busy_secs, sizes = self._stopwatch.busy_secs, self._guard.sizes
         return dataclasses.replace(self._activity.pulse(), busy_secs=busy_secs, sizes=sizes)
 
     def _wanted(self) -> dict[str, Callable[[Any], object]]:
-        """Each hook wraps those before it. One that returns False has chosen to stay off."""
+        """Each hook wraps those before it. One that returns False has nothing to do."""
         link, settings, doomed = self._link, self._settings, DoomedQuorums()
         transfers = Transfers(link, doomed)
 
@@ -97,13 +104,23 @@ class _Hooks:
             self._handlers[messages.GiveUpQuorum] = Interrupts(manager, doomed, transfers).interrupt
 
         def attach_finish_step(manager: Any) -> bool:
-            from ftjobs.worker.hooks.finish_step import FinishStep, fits
+            from ftjobs.worker.hooks.finish_step import FinishStep, require_a_fitting_group
 
-            interrupt = self._handlers.get(messages.GiveUpQuorum)
-            if not (interrupt and fits(manager, settings.finish_step)):
+            if settings.finish_step is False:
                 return False
+            require_a_fitting_group(manager, settings.finish_step)
+            if not (interrupt := self._handlers.get(messages.GiveUpQuorum)):
+                raise patching.UnsuitedError("they cannot be interrupted")
             self._handlers[messages.GiveUpQuorum] = FinishStep(manager, interrupt).hear
             return True
+
+        def attach_whole_heals(manager: Any) -> None:
+            WholeHeals(manager, doomed, transfers, lambda: self._settings.hang_timeout_secs)
+
+        def attach_baby(manager: Any) -> bool:
+            from ftjobs.worker.hooks import baby
+
+            return baby.attach(manager)
 
         hooks: dict[str, Callable[[Any], object]] = {
             "rounds": lambda manager: progress.RoundReporter(manager, link),
@@ -113,15 +130,14 @@ class _Hooks:
         if host := settings.host:
             hooks["interface"] = lambda manager: interface.advertise(manager, host)
         if settings.assist:
-            patience = settings.hang_timeout_secs
             hooks |= {
                 "abort-after-failed-commit": assist.abort_after_failed_commit,
                 "interrupts": attach_interrupts,
-                "whole-heals": lambda manager: WholeHeals(manager, doomed, transfers, patience),
+                "whole-heals": attach_whole_heals,
                 "finish-step": attach_finish_step,
                 "patient-quorum": assist.wait_patiently_for_quorums,
                 "ddp-survives-errors": assist.let_ddp_survive_errors,
-                "fail-with-the-child": assist.fail_with_the_child,
+                "baby-groups": attach_baby,
                 "nccl-settings": lambda manager: nccl.keep_settings(manager, self._nccl_settings),
             }
         if settings.guard_gradients:
@@ -131,6 +147,7 @@ class _Hooks:
         hooks["phases"] = self._activity.watch
         if settings.verify_every:
             hooks["fingerprints"] = lambda manager: fingerprints.attach(manager, link, settings)
+        hooks["no-cuda-graphs"] = nccl.refuse_allreduces_under_capture
         # Last, so that it is outermost: a rank that it holds up must not look as if it waits.
         hooks["faults"] = self._attach_faults
         return hooks

@@ -28,6 +28,7 @@ class Interrupts:
         import torchft.manager
         import torchft.process_group
 
+        patching.require_torchfts_group(manager)
         patching.require(manager, "_quorum_id", "_checkpoint_transport")
         self._manager = manager
         self._doomed = doomed

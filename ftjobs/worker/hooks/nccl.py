@@ -25,6 +25,21 @@ def keep_settings(manager: Any, settings: dict[str, str]) -> None:
     patching.before(manager, "start_quorum", restore)
 
 
+def refuse_allreduces_under_capture(manager: Any) -> None:
+    def allreduce(reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "ftjobs: a CUDA graph is capturing an allreduce between groups. Its replays would "
+                "bypass torchft, and use a communicator that the next failure destroys. Keep the "
+                "allreduce out of the graph, or turn CUDA graphs off."
+            )
+        return reduce(tensor, *args, **kwargs)
+
+    patching.wrap(manager, "allreduce", allreduce)
+
+
 def survive_a_full_disk(manager_class: type) -> None:
     """torchft makes a directory for flight-recorder dumps at its start and each reconfigure."""
 

@@ -6,7 +6,13 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
+from ftjobs.model import guarantees
+
 _ORIGINALS: dict[tuple[object, str], Any] = {}
+
+
+class UnsuitedError(Exception):
+    """A hook cannot work with what the script has chosen. The message says what that is."""
 
 
 class Patchable:
@@ -77,6 +83,13 @@ def require(owner: Any, *names: str) -> None:
     """Raises AttributeError now, where it turns one hook off, and not in the middle of training."""
     for name in names:
         getattr(owner, name)
+
+
+def require_torchfts_group(manager: Any) -> None:
+    from torchft.process_group import ProcessGroup
+
+    if not isinstance(manager._pg, ProcessGroup):
+        raise UnsuitedError(guarantees.TORCHS_OWN_GROUP)
 
 
 def innermost_group(manager: Any) -> Any:

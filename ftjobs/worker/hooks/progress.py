@@ -64,6 +64,8 @@ class Activity:
         self._joined_at = 0.0
         # The longest of this round, and of each of the two before it.
         self._pauses = collections.deque([0.0], maxlen=3)
+        self._current_step: Callable[[], int] = lambda: 0
+        self._queued_on_gpu = 0
 
     def watch(self, manager: Any) -> None:
         import torchft.manager
@@ -77,14 +79,27 @@ class Activity:
         # LocalSGD and DiLoCo call this at every inner step, however far apart their syncs are.
         patching.before(manager, "allow_state_dict_read", self._touch)
         patching.around(manager, "_async_quorum", self._joining)
-        patching.after_commit(manager, lambda _: self._pauses.append(0.0))
+        patching.wrap(manager, "allreduce", self._count_on_gpu)
+        patching.after_commit(manager, self._end_round)
+        self._current_step = manager.current_step
         self._last_active = time.monotonic()
 
     def pulse(self) -> messages.Pulse:
         now = time.monotonic()
         waiting = self._waits > 0 and now < self._stuck_after
         lag = 0 if waiting else max(0, now - max(self._last_active, self._joined_at))
-        return messages.Pulse(now - self._last_active, waiting, lag, max(list(self._pauses)))
+        pause, position = max(list(self._pauses)), (self._current_step(), self._queued_on_gpu)
+        return messages.Pulse(now - self._last_active, waiting, lag, pause, position=position)
+
+    def _count_on_gpu(
+        self, reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._queued_on_gpu += tensor.is_cuda
+        return reduce(tensor, *args, **kwargs)
+
+    def _end_round(self, committed: bool) -> None:
+        self._pauses.append(0.0)
+        self._queued_on_gpu = 0
 
     @contextlib.contextmanager
     def _joining(self) -> Iterator[None]:

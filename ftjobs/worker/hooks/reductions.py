@@ -57,6 +57,7 @@ class Reductions:
         # The first this many have been started on the current line, and have their result.
         self._started = self._finished = 0
         self._replaced: list[Work | Exception | None] = []
+        self._to_host_stream: Any = None
 
     def make_copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """Takes the last round's if it fits, because touching new memory is slow."""
@@ -93,6 +94,8 @@ class Reductions:
 
     def results(self) -> list[torch.Tensor]:
         """The sums that are in, waited for or not. Call it with the lock."""
+        if self._to_host_stream:
+            self._to_host_stream.synchronize()
         for each in self._all[self._finished :]:
             if self._on_gpu or not isinstance(each.work, Work) or not each.work.is_completed():
                 break
@@ -146,7 +149,17 @@ class Reductions:
             torch.div(reduction.copy, reduction.contributors, out=tensor)
         else:
             tensor.copy_(reduction.copy).div_(reduction.contributors)
-        reduction.tensor, reduction.copy = None, reduction.copy.cpu()
+        reduction.tensor, reduction.copy = None, self._to_host(reduction.copy)
+
+    def _to_host(self, result: torch.Tensor) -> torch.Tensor:
+        """Frees the GPU's memory. The copy goes to pinned memory, beside the script's own work."""
+        if not result.is_cuda:
+            return result
+        stream = self._to_host_stream = self._to_host_stream or torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        result.record_stream(stream)
+        with torch.cuda.stream(stream):
+            return result.to("cpu", non_blocking=True)
 
     def _start_the_rest(self) -> None:
         for each in self._all[self._started :]:

@@ -18,12 +18,15 @@ class Stopwatch:
         self._waited_secs = 0.0
         # The CPU runs ahead of a GPU, so there the waits are timed by events in the stream.
         self._gpu_waits: list[tuple[Any, Any]] = []
+        self._last_side_wait: list[tuple[Any, Any]] = []
+        self._compute_stream: Any = None
         self._recent: collections.deque[float] = collections.deque(maxlen=_ROUNDS)
         self.busy_secs: float | None = None
 
     def attach(self, manager: Any) -> None:
         manager._client = patching.Patchable(manager._client)
         patching.around(manager._client, "should_commit", self._waiting)
+        patching.before(manager, "start_quorum", self._note_compute_stream)
         patching.around(manager, "wait_quorum", self._waiting)
         patching.wrap(manager, "allreduce", self._allreduce)
         patching.after_commit(manager, self._end_round)
@@ -41,20 +44,40 @@ class Stopwatch:
         finally:
             self._waited_secs += time.monotonic() - began_at
 
+    def _note_compute_stream(self) -> None:
+        import torch
+
+        if torch.cuda.is_initialized():
+            self._compute_stream = torch.cuda.current_stream()
+
     @contextlib.contextmanager
     def _waiting_on_the_gpu(self) -> Iterator[None]:
+        """FSDP2 waits on a side stream while the backward pass goes on.
+
+        Only the last such wait holds the computation up, from when that has got as far.
+        """
         import torch
 
         stream = torch.cuda.current_stream()
-        start = stream.record_event(torch.cuda.Event(enable_timing=True))
+        computing = self._compute_stream or stream
+        start = computing.record_event(torch.cuda.Event(enable_timing=True))
         yield
-        self._gpu_waits.append((start, stream.record_event(torch.cuda.Event(enable_timing=True))))
+        wait = start, stream.record_event(torch.cuda.Event(enable_timing=True))
+        if stream == computing:
+            self._gpu_waits.append(wait)
+        else:
+            self._last_side_wait = [wait]
 
     def _end_round(self, committed: bool) -> None:
         now = time.monotonic()
         if committed and self._began_at is not None:
-            on_gpu = sum(start.elapsed_time(end) for start, end in self._gpu_waits if end.query())
+            on_gpu = sum(
+                max(0, start.elapsed_time(end))
+                for start, end in self._gpu_waits + self._last_side_wait
+                if start.query() and end.query()
+            )
             self._recent.append(max(0, now - self._began_at - self._waited_secs - on_gpu / 1000))
             if len(self._recent) == _ROUNDS:
                 self.busy_secs = round(statistics.median(self._recent), 4)
-        self._began_at, self._waited_secs, self._gpu_waits = now, 0.0, []
+        self._began_at, self._waited_secs = now, 0.0
+        self._gpu_waits, self._last_side_wait = [], []

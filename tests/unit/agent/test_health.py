@@ -65,17 +65,29 @@ def test_what_makes_a_gpu_unfit(tmp_path, gpus, gpu, problem):
     assert Node(tmp_path).problems() == {"gpus": problem}
 
 
-def test_only_the_nodes_own_gpus_count_by_index_or_by_uuid(tmp_path, gpus):
+@pytest.mark.parametrize(
+    ("visible", "problem"),
+    [
+        *((name, None) for name in ("0", "GPU-aa", "GPU-a", "MIG-GPU-aa/1/0", "0,-1,1")),
+        *((name, "has had 1 uncorrected") for name in ("1", "GPU-bb", "GPU-b")),
+        *((name, "is missing") for name in ("2", "GPU-cc", "MIG-cc")),
+    ],
+)
+def test_only_the_nodes_own_gpus_count_by_index_or_by_uuid(tmp_path, gpus, visible, problem):
     gpus.set({"uuid": "GPU-aa"}, {"uuid": "GPU-bb", "uncorrected": 1})
-    for visible, fit in {
-        "0": True,
-        "1": False,
-        "GPU-aa": True,
-        "GPU-bb": False,
-        "GPU-a": True,
-    }.items():
-        node = Node(tmp_path, env={"CUDA_VISIBLE_DEVICES": visible})
-        assert (node.problems() == {"gpus": None}) == fit, visible
+    found = Node(tmp_path, env={"CUDA_VISIBLE_DEVICES": visible}).problems()["gpus"]
+    assert found.startswith(f"GPU {visible} {problem}") if problem else found is None
+
+
+def test_among_mixed_gpus_no_card_is_taken_for_another(tmp_path, gpus, monkeypatch):
+    gpus.set({"name": "T4", "uncorrected": 1}, {"name": "H100"})
+    # To CUDA, the user's GPU 0 is the H100.
+    assert Node(tmp_path, env={"CUDA_VISIBLE_DEVICES": "0"}).problems() == {"gpus": None}
+    assert Node(tmp_path, env={"CUDA_VISIBLE_DEVICES": "0,1"}).problems()["gpus"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # as Slurm sets it
+    node = Node(tmp_path)
+    assert node.place.node_env()["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID" and node.problems()["gpus"]
+    assert "CUDA_DEVICE_ORDER" not in Node(tmp_path, scheduler="local").place.node_env()
 
 
 def test_a_missing_gpu_and_a_dead_or_stuck_driver(tmp_path, gpus, monkeypatch):

@@ -8,7 +8,7 @@ from tests.unit.control.driver import Driver
 LONG_SECS = 500
 
 
-def first_left(run, busy, silent=False, pause_secs=0.0):
+def first_left(run, busy, silent=False, pause_secs=0.0, positions=None):
     """`busy` has each group's ranks that do not wait in torchft. Returns who goes, and when."""
     for secs in range(LONG_SECS):
         vitals = []
@@ -17,6 +17,7 @@ def first_left(run, busy, silent=False, pause_secs=0.0):
             pace = Pace(
                 lags=dict.fromkeys(ranks, secs), silent=ranks * silent, pause_secs=pause_secs
             )
+            pace.positions = {0: positions[group]} if positions else {}
             attempt = run.attempt(group)["attempt"]
             each = Vitals(attempt=attempt, rank=0, idle_secs=0, state="running", waiting=False)
             vitals.append((group, each.model_copy(update={"pace": pace})))
@@ -50,6 +51,20 @@ def test_how_long_the_others_wait(recovery, options, secs):
 )
 def test_nobody_is_left_behind(settings, busy):
     assert first_left(Driver(groups=3, **settings).train(), busy) is None
+
+
+@pytest.mark.parametrize(
+    ("positions", "left"),
+    [
+        ([(10, 4), (10, 0), (10, 4)], ([1], 6)),
+        ([(11, 1), (10, 4), (11, 1)], ([1], 6)),  # they reduce their loss after the commit
+        ([(10, 4), (10, 4), (10, 4)], None),
+        ([(11, 0), (10, 4), (11, 0)], None),
+    ],
+)
+def test_ranks_that_the_gpu_blocks_outside_torchft_count_as_waiting(positions, left):
+    all_look_busy = {0: [0], 1: [0], 2: [0]}
+    assert first_left(Driver(groups=3).train(), all_look_busy, positions=positions) == left
 
 
 def test_the_scripts_own_minimum_holds():
