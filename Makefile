@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+TORCHTITAN := .venv-torchtitan
 # Tests mostly wait, so this can be more than the cores.
 WORKERS ?= 3
 KIT_PYTHON ?= 3.12
 IMAGE_PYTHON ?= $(BIN)/python
 
 .PHONY: install bytecode demo lint test test-unit test-local test-slurm test-kubernetes test-gpu test-torchtitan docs
-.PHONY: gpu-kit test-gpu-kit
+.PHONY: gpu-kit test-gpu-kit torchtitan test-torch-versions
 
 install: $(INSTALLED)
 
@@ -16,6 +17,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(PIP_ARGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+torchtitan: $(TORCHTITAN)/.installed
+
+$(TORCHTITAN)/.installed: $(INSTALLED) tests/torchtitan/install.sh tests/torchtitan/make_checkout.py
+	tests/torchtitan/install.sh $(BIN)/python $(TORCHTITAN)
 
 demo: install
 	$(BIN)/ftjobs demo
@@ -34,7 +40,7 @@ bytecode: install
 
 # Tests whose cluster or GPU is missing skip, and say why. pytest exits with 5 if none is selected.
 define run_tests
-	$(BIN)/pytest -n $(WORKERS) --dist loadgroup -m '($(1)) and not alone' $(PYTEST_ARGS) || [ $$? = 5 ]
+	$(BIN)/pytest -n $(WORKERS) --dist loadgroup -m '($(1)) and not (alone or long)' $(PYTEST_ARGS) || [ $$? = 5 ]
 	$(BIN)/pytest -m '($(1)) and alone' $(PYTEST_ARGS) tests/e2e || [ $$? = 5 ]
 endef
 
@@ -55,8 +61,11 @@ test-slurm test-kubernetes: bytecode
 test-gpu: install
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
 
-test-torchtitan: install
-	tests/torchtitan/check.sh
+test-torchtitan: bytecode torchtitan
+	$(BIN)/pytest -m 'torchtitan and not gpu' tests/e2e/test_torchtitan.py $(PYTEST_ARGS)
+
+test-torch-versions:
+	PYTHON=$(PYTHON) tests/torch_versions.sh
 
 gpu-kit: install
 	$(BIN)/python -m gpu_kit.build $(KIT_PYTHON) dist

@@ -7,6 +7,8 @@ from torchtitan.experiments.torchft.checkpoint import TorchFTCheckpointManager
 from torchtitan.experiments.torchft.trainer import FaultTolerantTrainer
 from torchtitan_recipes.torchft.llama3 import llama3_torchft_replica_0
 
+from ftjobs.worker.titan.v0_4 import adapt
+
 STEPS_PER_SYNC = 5
 
 
@@ -46,4 +48,4 @@ def join_run(config: FaultTolerantTrainer.Config) -> FaultTolerantTrainer.Config
         config.checkpointer or TorchFTCheckpointManager.Config(last_save_model_only=False),
         folder=os.path.abspath(os.environ["FTJOBS_CHECKPOINT_DIR"]),
     )
-    return replace(config, fault_tolerance=fault_tolerance, checkpointer=checkpointer)
+    return adapt(replace(config, fault_tolerance=fault_tolerance, checkpointer=checkpointer))

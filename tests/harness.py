@@ -253,12 +253,12 @@ class WatchedRun:
         target = self.status().step + steps
         self.wait(settled, "every group training")
 
-    def wait_rejoined(self, group, attempt):
+    def wait_rejoined(self, group, attempt, steps=5):
         self.wait(
             lambda: any(e.attempt >= attempt for e in self.events(ev.StateHeld, group=group)),
             f"group {group} training again",
         )
-        self.wait_training()
+        self.wait_training(steps)
 
     def wait_ended(self):
         wait_for(lambda: self.status().ended, lambda: f"the end\n{self.diagnosis()}")

@@ -24,6 +24,7 @@ def assignment_for(state: RunState, group_number: int, launch_number: int, node:
     attempt = state.owner(group_number).live_attempt
     if attempt and attempt.launch is launch:
         assignment.attempt, assignment.snapshot = attempt.number, attempt.snapshot
+        assignment.will_heal = floor(state) != HOLD
         assignment.store_address = attempt.address
         assignment.stand_ins = {node: spare.number for node, spare in launch.stand_ins.items()}
         if attempt.stopping:

@@ -204,6 +204,8 @@ class Assignment(BaseModel):
     # The attempt's nodes that are spares, and which spare each is.
     stand_ins: dict[int, int] = {}
     snapshot: int = 0
+    # False while the run has yet to choose the step that it starts or goes on from.
+    will_heal: bool = True
     # What `ftjobs set` has changed.
     recovery: dict[str, Any] = {}
 

@@ -1,5 +1,6 @@
 """Importing before the fork, and undoing what a fresh interpreter would not have inherited."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -71,6 +72,9 @@ def refresh_after_fork(warn: Callable[[str], None]) -> None:
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    # Triton lists its objects that are alive at exit as leaks, and would bury the script's error.
+    if "triton" in sys.modules:
+        atexit.register(gc.unfreeze)
     _warn_of_late_variables(warn)
 
 

@@ -317,11 +317,20 @@ def test_a_full_queue_is_waited_for_and_a_strangers_job_is_left_alone(slurm):
 
 
 SITE_DEFAULTS = {
-    "SBATCH_EXPORT": "NONE", "SBATCH_ARRAY_INX": "0-2", "SBATCH_WAIT": "1",
-    "SBATCH_GRES": "gpu:4", "SBATCH_GPUS_PER_NODE": "4", "SBATCH_CPUS_PER_GPU": "2",
-    "SBATCH_EXCLUSIVE": "exclusive", "SBATCH_ERROR": "/nowhere/log", "SBATCH_MEM_PER_GPU": "99",
-    "SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "600",
-    "PMIX_RANK": "3", "PMI_SIZE": "4", "MINE": "kept",
+    "SBATCH_EXPORT": "NONE",
+    "SBATCH_ARRAY_INX": "0-2",
+    "SBATCH_WAIT": "1",
+    "SBATCH_GRES": "gpu:4",
+    "SBATCH_GPUS_PER_NODE": "4",
+    "SBATCH_CPUS_PER_GPU": "2",
+    "SBATCH_EXCLUSIVE": "exclusive",
+    "SBATCH_ERROR": "/nowhere/log",
+    "SBATCH_MEM_PER_GPU": "99",
+    "SBATCH_PARTITION": "urgent",
+    "SBATCH_TIMELIMIT": "600",
+    "PMIX_RANK": "3",
+    "PMI_SIZE": "4",
+    "MINE": "kept",
 }
 
 

@@ -1,4 +1,4 @@
-"""Loads what ftjobs generates with the installed torchtitan's loader. check.sh runs it."""
+"""Loads what ftjobs generates with the installed torchtitan's loader."""
 
 import importlib
 import itertools
@@ -10,12 +10,13 @@ from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
+from stand_in import IS_0_4 as USES_RECIPES
+
 from ftjobs.jobs.torchtitan import RECIPE_MODULE, command
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 
 VERSION = version("torchtitan")
-USES_RECIPES = VERSION != "0.2.2"
 CHECKPOINTS = Path("/runs/llama 3/checkpoints")
 GROUP, GROUPS, MIN_GROUPS = 3, 5, 2
 
@@ -62,6 +63,7 @@ def check_every_mode(workspace):
         assert not checkpoint.last_save_model_only
         if USES_RECIPES:
             assert ft.timeout_ms < 1000 * loaded.comm.train_timeout_seconds
+            assert loaded.training.disable_cuda_graphs == (method is None)
         else:
             assert checkpoint.enable
 
@@ -123,19 +125,8 @@ def check_own_file_and_flags(workspace):
     assert (ft.replica_id, ft.semi_sync_method, ft.sync_steps) == (GROUP, None, 40)
 
 
-def allow_import_on_older_torch():
-    """torchtitan 0.4 imports two names that torch 2.13 lacks, for pipelined MoE models."""
-    from torch.distributed import pipelining
-
-    for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
-        if not hasattr(pipelining, name):
-            setattr(pipelining, name, type(name, (), {}))
-
-
 def main():
     logging.disable(logging.WARNING)  # the loaders repeat advice about their own defaults
-    if USES_RECIPES:
-        allow_import_on_older_torch()
     own_settings = check_own_recipe if USES_RECIPES else check_own_file_and_flags
     with tempfile.TemporaryDirectory() as directory:
         # The package comes from the wheel; this stands in for the rest of a checkout.

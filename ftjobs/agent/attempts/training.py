@@ -45,6 +45,7 @@ class TrainingAttempt(Attempt):
         assert assignment.attempt is not None
         super().__init__(place, forks, health, report, assignment.attempt)
         self._replica_count, self._snapshot = assignment.replica_count, assignment.snapshot
+        self._will_heal = assignment.will_heal
         self._store_address: asyncio.Future[str] = asyncio.Future()
         self._curves = CurveReader(
             LogReader(place.run, place.group, self.number, rank=0),
@@ -114,7 +115,7 @@ class TrainingAttempt(Attempt):
                 "release": __version__,
                 **asdict(command),
                 "rank": rank,
-                "env": env | timer_env,
+                "env": env | timer_env | {"FTJOBS_WILL_HEAL": str(int(self._will_heal))},
                 "socket": self.links.address,
                 "code": asdict(code),
                 "title": f"{self.place.title} rank {rank}: {os.path.basename(command.target)}",

@@ -1,0 +1,1 @@
+"""Makes torchtitan heal and resume rightly, with no edit to its checkout."""

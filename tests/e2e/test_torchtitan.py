@@ -1,0 +1,146 @@
+"""Real torchtitan, judged by its own weights. Without a GPU, its device is a stand-in.
+
+CI runs the one case that is not marked `long`. `make test-torchtitan` runs them all.
+"""
+
+import statistics
+import sys
+
+import pytest
+
+from ftjobs.model import events as ev
+from tests.clusters.slurm_site import skip_or_fail
+from tests.e2e.test_nccl import GPUS
+from tests.harness import ROOT
+from tests.titan_run import (
+    CHECKPOINT_EVERY,
+    HELPERS,
+    INSTALLED,
+    Titan,
+    assert_the_loss_is_a_mean,
+    seen,
+)
+
+pytestmark = [pytest.mark.torchtitan, pytest.mark.timeout(900)]
+LONG = pytest.mark.long
+VERSIONS = ["0.2.2", "0.4.0"]
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="no GPU is visible")]
+STEPS_PER_COMMIT = {None: 1, "diloco": 5, "local_sgd": 5}
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    if not (INSTALLED / ".installed").exists():
+        skip_or_fail("torchtitan is not installed; run `make torchtitan`")
+
+
+def cases():
+    for version in VERSIONS:
+        for method in STEPS_PER_COMMIT:
+            name, is_short = (
+                f"{version}-{method or 'per-step'}",
+                (version, method) == ("0.4.0", None),
+            )
+            yield pytest.param(version, method, False, id=name, marks=[] if is_short else LONG)
+            yield pytest.param(version, method, True, id=f"{name}-nccl", marks=ON_GPU)
+
+
+@pytest.mark.parametrize(("version", "method", "on_gpu"), list(cases()))
+def test_it_trains_through_a_kill_a_total_loss_and_a_stop(local, version, method, on_gpu):
+    titan, per_commit = Titan(local, version, on_gpu), STEPS_PER_COMMIT[method]
+    semi_sync = [f"--semi-sync-method={method}"] if method else []
+    run = local.start(*titan.flags(), *semi_sync, *titan.arguments(steps=1000))
+    checkpoints = run.dir.checkpoints
+    run.wait(lambda: list(checkpoints.glob("step-*/.metadata")), "a checkpoint")
+    run.wait_training(steps=2)
+    run.punish("kill_one", "--group=0", "--fault=sigkill")
+    run.wait_rejoined(group=0, attempt=1, steps=2)
+    assert run.events(ev.HealStarted, group=0, attempt=1) and run.restarts() == [1, 0]
+    titan.assert_right(run)
+
+    run.punish("kill_all")
+    resumed = run.wait_event(ev.RollbackEnded).step
+    run.wait_training(steps=2)
+    run.stop()
+    lost = run.events(ev.RollbackStarted)[0].step - resumed
+    assert resumed > 0 and resumed * per_commit % CHECKPOINT_EVERY == 0
+    report = run.report()
+    assert (report["steps_lost"], report["verdict"]["result"]) == (lost, "pass")
+    assert_the_loss_is_a_mean(run)
+
+    # Group 1 comes back from a checkpoint of the very step that group 0 is at, and does not heal.
+    saved = max(int(path.parent.name[5:]) for path in checkpoints.glob("step-*/.metadata"))
+    steps = saved + 2 * CHECKPOINT_EVERY
+    flags = ["--min-replicas=2", "--env=DIE_AFTER_CHECKPOINT=1"]
+    # Semi-sync trains on until its next sync.
+    arguments = titan.arguments(steps - 2 * bool(method))
+    later = local.watch(local.spawn("ftjobs", "continue", run.id, *flags, *arguments))
+    assert later.exit_code() == 0, later.diagnosis()
+    assert later.events(ev.GroupsGathered)[0].step * per_commit == saved
+    assert later.restarts() == [0, 1] and not later.events(ev.HealStarted)
+    titan.assert_right(run, later)
+    titan.assert_same_end(later, steps)
+    assert later.report()["verdict"]["result"] == "pass"
+
+    assert not [line for line in later.lines() if "leaked" in line]
+    assert (checkpoints / f"step-{steps}" / ".metadata").exists()
+    assert not list(checkpoints.glob("ft-replicat-*"))
+    assert len(list(checkpoints.glob("data-positions/group-0*/rank-0*/*"))) <= 4
+
+
+SAVED_RATES = """
+import sys, torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+dcp_to_torch_save(sys.argv[1], "whole.pt")
+saved = torch.load("whole.pt", weights_only=False)["optimizer"]
+print(*{value for key, value in saved.items() if key.endswith(".lr")})
+"""
+
+
+@LONG
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_checkpoint_has_the_schedules_rate_and_starts_a_fine_tuning(local, version):
+    titan = Titan(local, version)
+    first = local.start(*titan.flags(), *titan.arguments(steps=12))
+    assert first.exit_code() == 0
+    checkpoint = first.dir.checkpoints / "step-10"
+    (at_ten,) = (row for row in seen(first, 0) if row["step"] == 10)
+    rates = local.execute(sys.executable, "-c", SAVED_RATES, checkpoint).stdout
+    assert float(rates) == pytest.approx(at_ten["scheduled"])
+
+    tuning = local.start(*titan.flags(), *titan.arguments(steps=2, pretrained=checkpoint))
+    assert tuning.exit_code() == 0
+    starts = [seen(tuning, group)[0] for group in (0, 1)]
+    assert [(each["step"], each["weights"]) for each in starts] == [(0, at_ten["weights"])] * 2
+
+    # The data is split anew for another number of groups.
+    flags = ["--replica-count=1", *titan.arguments(steps=14)]
+    alone = local.watch(local.spawn("ftjobs", "continue", first.id, *flags))
+    assert alone.exit_code() == 0 and alone.status().step == 14
+
+
+@LONG
+@pytest.mark.parametrize("version", VERSIONS)
+def test_its_own_loader_reads_our_settings_in_every_mode(local, version):
+    env = local.env | Titan(local, version).env
+    local.execute(sys.executable, HELPERS / "check_loader.py", env=env)
+
+
+@LONG
+@pytest.mark.slurm
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_headline_commands_take_it_through_ten_faults_on_slurm(slurm, version):
+    titan, steps = Titan(slurm, version), 600
+    command = [sys.executable, ROOT / "runner.py", *titan.flags(), *titan.arguments(steps)]
+    run = slurm.watch(slurm.spawn(*command))
+    run.wait_training()
+    loop = ["kill_loop", "--num-failures=10", "--mtbf-secs=2", "--seed=0"]
+    punisher = slurm.spawn(sys.executable, ROOT / "punisher.py", *loop)
+    assert punisher.wait(600) == 0, punisher.log.read_text()
+    assert run.process.wait(600) == 0, run.diagnosis()
+    assert len(run.events(ev.FaultDelivered)) == 10
+    titan.assert_right(run)
+    titan.assert_same_end(run, steps)
+    losses = assert_the_loss_is_a_mean(run)
+    assert statistics.mean(losses[-20:]) < statistics.mean(losses[:20]) - 1
+    assert not slurm.cluster.queue()
