@@ -11,8 +11,8 @@ from torchft.local_sgd import LocalSGD
 class LastAverage:
     """The weights at the last commit.
 
-    Healing happens just before a sync, when the groups' own weights have drifted apart. Each rank
-    may heal from a different group, so handing over those would leave a group's ranks unequal.
+    Healing happens just before a sync, when the groups' own weights have drifted apart. On stock
+    torchft each rank may heal from another group, so those would leave a group's ranks unequal.
     """
 
     def __init__(self, model: nn.Module) -> None:

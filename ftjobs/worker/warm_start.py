@@ -79,11 +79,11 @@ def refresh_after_fork(warn: Callable[[str], None]) -> None:
 
 
 def _warn_of_late_variables(warn: Callable[[str], None]) -> None:
-    putenv = os.putenv
+    putenv, at_import = os.putenv, dict(os.environ)
 
     def watched_putenv(key: bytes | str, value: bytes | str) -> None:
         name = os.fsdecode(key)
-        if _IMPORT_TIME_VARIABLES.fullmatch(name) and os.environ.get(name) != os.fsdecode(value):
+        if _IMPORT_TIME_VARIABLES.fullmatch(name) and at_import.get(name) != os.fsdecode(value):
             warn(
                 f"the script sets {name}, but torch was imported before the script started; "
                 "pass it with --env, or use --set recovery.warm_start=false"

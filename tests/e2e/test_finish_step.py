@@ -19,6 +19,7 @@ plain_allreduce = lambda *a, **k: (quick(*a, **k), time.sleep(calls == 3))[0]
 """
 
 
+@pytest.mark.smoke
 def test_ddp_loses_no_step_to_a_kill_before_inside_or_after_any_bucket(local):
     known = KnownRun(local, "ddp")
     for bucket in range(3):

@@ -245,6 +245,7 @@ def test_a_survivor_outlives_a_death_during_the_reconfigure(local, process_group
 COLLECT_LATE = "import gc; gc.disable()"
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     "process_group", ["baby-gloo", pytest.param(f"baby-{NCCL}", marks=ON_GPU, id="baby-nccl")]
 )
@@ -305,3 +306,33 @@ def test_neither_the_scripts_nccl_settings_nor_its_dump_directory_harm_torchft(l
     run = local.train("--replica-count=1", "--", "--steps=3", orders.flag)
     assert run.exit_code() == 0
     assert "made with 0 0" in run.lines() and not run.events(ev.StepFailed)
+
+
+TORCHS_OWN_GROUP = """
+import torch.distributed as dist
+def make_group(timeout):
+    store = dist.PrefixStore("own", dist.TCPStore("127.0.0.1", {port}, is_master=False))
+    own = dist.ProcessGroup(store, group, 2)
+    backend = dist.ProcessGroupGloo(store, group, 2, enable_reconfigure=True)
+    own._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    own._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return own
+torchft.ProcessGroupGloo = make_group
+"""
+
+
+@pytest.mark.smoke
+def test_what_is_lost_with_one_of_torchs_own_groups_is_said(local):
+    store = pytest.importorskip("torch", "2.14").distributed.TCPStore(
+        "127.0.0.1", 0, is_master=True
+    )
+    orders = Orders(local)
+    for group in (0, 1):
+        orders.give(f"{group}-0-start", TORCHS_OWN_GROUP.format(port=store.port))
+    run = local.train("--", orders.flag)
+    run.wait_training()
+    run.assert_equal_weights()
+    for said in (local.cli("status").stdout, local.cli("report").stdout):
+        said = " ".join(said.split())
+        assert "survivors drop the step in which a group is lost, because the process" in said
+        assert "survivors wait for a lost group until their process group's timeout" in said

@@ -80,7 +80,8 @@ def test_it_trains_through_a_kill_a_total_loss_and_a_stop(local, version, method
     assert later.restarts() == [0, 1] and not later.events(ev.HealStarted)
     titan.assert_right(run, later)
     titan.assert_same_end(later, steps)
-    assert later.report()["verdict"]["result"] == "pass"
+    # Under semi-sync, so few syncs cannot tell the verdict which entries differ by design.
+    assert later.report()["verdict"]["result"] == ("unknown" if method else "pass")
 
     assert not [line for line in later.lines() if "leaked" in line]
     assert (checkpoints / f"step-{steps}" / ".metadata").exists()

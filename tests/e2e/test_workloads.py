@@ -19,6 +19,7 @@ WORKLOADS = {
 }
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_bundled_workload_survives_and_passes(local, name):
     flags, faults = WORKLOADS[name]

@@ -88,6 +88,8 @@ class TrainingAttempt(Attempt):
             queueing = self.relay is None or self.relay.asking or self._rounds.healing
             quorum_id = self._rounds.quorum_id
             self._last_vitals = vitals.summarise(self.number, live, queueing, quorum_id)
+            if self._last_vitals and len(live) < len(self._vitals):
+                self._last_vitals.pace = None  # a rank that has exited waits for no laggard
         return self._last_vitals
 
     async def start(self) -> None:
