@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+from ftjobs import PROTOCOL
 from ftjobs.agent.runner_link import RunnerLink
 from ftjobs.history.run_dir import RunDir
 from ftjobs.model import events as ev
@@ -18,7 +19,7 @@ FAILURE_GAP_SECS = 5
 
 class SimulatedAgent:
     def __init__(self, run: RunDir, group: int, count: int) -> None:
-        hello = Hello(group=group, launch=0, node=0, host=f"host-{group}")
+        hello = Hello(group=group, launch=0, node=0, host=f"host-{group}", protocol=PROTOCOL)
         self._link = RunnerLink(run, hello, run.header().recovery.node_timeout_secs)
         self._group, self._count = group, count
         self._attempt = -1

@@ -3,4 +3,7 @@
 The public Python surface is `ftjobs.api` and `ftjobs.components`. Every other module is private.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
+# Raise it for any change to what a run's processes say to each other that an older one would
+# misread. See model/protocol.py.
+PROTOCOL = 1

@@ -13,7 +13,7 @@ import traceback
 from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 
-from ftjobs import __version__
+from ftjobs import PROTOCOL
 from ftjobs.agent import probes
 from ftjobs.agent.node import Agent
 from ftjobs.agent.placement import Placement
@@ -21,6 +21,7 @@ from ftjobs.agent.runner_link import RunnerLink
 from ftjobs.agent.standalone import StandaloneLink
 from ftjobs.history.run_dir import RunDir, home
 from ftjobs.jobs import handoff
+from ftjobs.model import protocol
 from ftjobs.model.agent_messages import AgentKey, Hello
 from ftjobs.model.errors import FtjobsError
 from ftjobs.model.events import LIGHTHOUSE
@@ -43,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None = None) -> int:
+    protocol.require(run.header())
     config, (group, launch, node) = run.config(), key
     place = Placement(run, config, group, launch, node)
     hello = Hello(
@@ -51,7 +53,7 @@ async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None =
         node=node,
         host=os.environ.get(config.platform.node_name_variable) or socket.gethostname(),
         workers=1 if group == LIGHTHOUSE else place.workers,
-        release=__version__,
+        protocol=PROTOCOL,
         inside=inside,
     )
     link = RunnerLink(run, hello, config.recovery.node_timeout_secs)

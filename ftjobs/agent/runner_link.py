@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 import grpc
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from ftjobs.agent.outbox import Outbox
 from ftjobs.history.run_dir import RunDir, write_atomically
@@ -136,12 +136,7 @@ class RunnerLink:
                 sender.cancel()
 
     def _take(self, body: bytes, obey: Callable[[wire.Order], None]) -> None:
-        try:
-            order = _ORDER.validate_json(body)
-        except ValidationError:
-            self.report(ev.Notice(message="an order is from a newer ftjobs, and was skipped"))
-            return
-        hello = self._hello
+        order, hello = _ORDER.validate_json(body), self._hello
         if isinstance(order, wire.Ack):
             self._outbox.acknowledge(order.through)
             if not self._outbox:

@@ -10,15 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ftjobs import __version__, platforms
+from ftjobs import platforms
 from ftjobs.api import _changing, _continuing, _logs
 from ftjobs.api._attending import Ending, Say, Show, attend, ending_of, request_stop
 from ftjobs.control import fold
 from ftjobs.control.state import RunState
-from ftjobs.control.status import describe, releases_differ
+from ftjobs.control.status import describe
 from ftjobs.history.rank_logs import LogLine, LogReader
 from ftjobs.history.records import HistoryReader, read_history
 from ftjobs.history.run_dir import RunDir, all_runs, find_run, has_ended
+from ftjobs.model import protocol
 from ftjobs.model.client_messages import GetStatus, Hit, RunStatus, ScaleRun
 from ftjobs.model.errors import (
     AmbiguousRunError,
@@ -27,6 +28,7 @@ from ftjobs.model.errors import (
     UnreachableError,
     UsageError,
 )
+from ftjobs.model.events import RunCreated
 from ftjobs.platforms.access import Access
 from ftjobs.punisher.loop import WARM_UP_STEPS, Punisher
 from ftjobs.punisher.mixes import parse_mix
@@ -95,6 +97,10 @@ class Run:
     def _access(self) -> Access:
         return platforms.of_run(self._dir).access(self._dir)
 
+    @cached_property
+    def _header(self) -> RunCreated:
+        return self._dir.header()
+
     @property
     def id(self) -> str:
         return self._dir.run_id
@@ -111,17 +117,15 @@ class Run:
 
     def status(self) -> RunStatus:
         """From the runner if it answers, and otherwise from the history."""
-        try:
-            if status := self._access.call(GetStatus()).status:
-                if status.release != __version__:
-                    status.warnings.append(
-                        releases_differ(status.release, "this command has", __version__)
-                    )
+        obstacle = protocol.obstacle(self._header)
+        # Someone else's token cannot be read.
+        with contextlib.suppress(UnreachableError, UsageError):
+            if not obstacle and (status := self._access.call(GetStatus()).status):
                 return status
-        except (UnreachableError, UsageError):  # someone else's token cannot be read
-            pass
         state = self._replayed()
         status = describe(state, runner_alive=False, now=time.time())
+        if obstacle and not state.ended:
+            status.warnings.append(obstacle)
         if (
             state.generation == 0
             and not state.ended
@@ -173,6 +177,7 @@ class Run:
         `say` gets the run's story and group 0's output, and `show` its status a few times a
         second. SIGINT stops the run. After SIGHUP it returns None, and the run goes on.
         """
+        protocol.require(self._header)
         return attend(self._access, self.status, say, show)
 
     def scale(self, replica_count: int) -> None:
@@ -294,6 +299,7 @@ class Run:
     def _require_live(self) -> RunStatus:
         if (status := self.status()).ended:
             raise UsageError(f"{self.id} is over: it has {status.state}")
+        protocol.require(self._header)
         return status
 
     def _replayed(self) -> RunState:

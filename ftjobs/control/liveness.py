@@ -146,14 +146,12 @@ class Liveness:
             for key, contact in self.contacts.items()
             if 0 <= now - contact.heard_at < self._timeout / 2 and not contact.hung_up
         ]
-        able = {self._host(key): key for key in heard if self._address(key)}
+        able = {self._host(key): key for key in heard}
         addresses = []
         for key in due:
             self.contacts[key].probed_at = now
             if able and (address := self._address(key)):
                 addresses.append((key, address))
-            elif heard:  # agents of release 0.1 take no part in probes
-                self.contacts[key].missed_at = now
         probe = Probe(asked_at=now, timeout_secs=probe_secs, addresses=addresses)
         return [(key, probe) for key in list(able.values())[-_MAX_WITNESSES:] if addresses]
 

@@ -10,7 +10,6 @@ from typing import Any
 from ftjobs.model.agent_messages import AgentKey
 from ftjobs.model.causes import Cause
 from ftjobs.model.events import (
-    FIRST_RELEASE,
     LIGHTHOUSE,
     SPARES,
     BadGradients,
@@ -60,7 +59,6 @@ class Launch:
     # Where each node's agent answers probes.
     addresses: dict[int, str] = field(default_factory=dict)
     workers_per_node: int = 1
-    release: str | None = None
     # Nodes whose agent the current runner can hear, and when that last changed.
     connected: set[int] = field(default_factory=set)
     contact_changed_at: float = 0.0
@@ -300,10 +298,11 @@ class CheckRecord:
 class RunState:
     plan: RunCreated
     replica_count: int
+    # Of ftjobs, in the latest runner.
+    release: str
     groups: dict[int, Group] = field(default_factory=dict)
     pool: Group = field(default_factory=lambda: Group(SPARES))
     generation: int = 0
-    release: str = FIRST_RELEASE
     step: int = 0
     step_at: float = 0.0
     # The highest step ever. Progress means passing it, so a crash loop cannot hide in rollbacks.
@@ -348,7 +347,7 @@ class RunState:
 
     @classmethod
     def new(cls, plan: RunCreated) -> RunState:
-        state = cls(plan, plan.replica_count, release=plan.release)
+        state = cls(plan, plan.replica_count, plan.release)
         first = 0 if plan.external_lighthouse else LIGHTHOUSE
         state.groups = {number: Group(number) for number in range(first, plan.replica_count)}
         return state

@@ -90,12 +90,6 @@ def _warnings(state: RunState) -> Iterator[str]:
     attempts = [group.attempt for group in state.trainers() if group.attempt]
     yield from dict.fromkeys(loss for attempt in attempts for loss in attempt.lost_guarantees)
     yield from code_changes.warnings(state)
-    if releases := sorted({each.release or state.release for each in launches} - {state.release}):
-        yield releases_differ(state.release, "some agents have", " and ".join(releases))
-
-
-def releases_differ(runners: str, others_have: str, theirs: str) -> str:
-    return f"the runner has ftjobs {runners}, and {others_have} {theirs}"
 
 
 def _run_state(state: RunState, groups: list[GroupStatus]) -> Any:

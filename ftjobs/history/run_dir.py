@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ftjobs import __version__
+from ftjobs import PROTOCOL, __version__
 from ftjobs.history.records import encode, read_history
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import AmbiguousRunError, DiskError, UsageError
@@ -187,6 +187,7 @@ def header_for(run_id: str, config: RunConfig) -> RunCreated:
     return RunCreated(
         at=time.time(),
         release=__version__,
+        protocol=PROTOCOL,
         run_id=run_id,
         name=config.name or run_id,
         scheduler=config.scheduler,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import BaseModel, Field
 
 from ftjobs.model import events
 from ftjobs.model.config import Recovery
@@ -55,8 +55,6 @@ class Interrupt(events.AttemptEvent):
     quorum_id: int
     regroup: Regroup | None = None
     left_out: bool = False
-    # Agents of release 0.1 send and need this, and a newer runner can take over their run.
-    peers: tuple[str, ...] = ()
 
 
 class Probed(events.BaseEvent):
@@ -65,15 +63,6 @@ class Probed(events.BaseEvent):
     type: Literal["probed"] = "probed"
     asked_at: float
     reached: list[tuple[AgentKey, bool]]
-
-
-def _skip_if_unknown(report: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return validate(report)
-    except ValidationError as error:
-        if error.errors()[0]["type"] != "union_tag_invalid":
-            raise
-        return events.Notice(message="an agent's report is from a newer ftjobs, and was skipped")
 
 
 Report = Annotated[
@@ -101,7 +90,6 @@ Report = Annotated[
     | events.FaultMissed
     | events.Notice,
     Field(discriminator="type"),
-    WrapValidator(_skip_if_unknown),
 ]
 
 
@@ -111,7 +99,7 @@ class Hello(BaseModel):
     node: int
     host: str
     workers: int = Field(1, ge=1)
-    release: str = events.FIRST_RELEASE
+    protocol: int = 0
     # Where it answers probes.
     address: str | None = None
     # The group and launch whose job it runs in, if it has none of its own.

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from ftjobs.model.config import Changes, Seconds
-from ftjobs.model.events import FIRST_RELEASE, FaultKind
+from ftjobs.model.events import FaultKind
 
 
 class GroupStatus(BaseModel):
@@ -67,7 +67,7 @@ class RunStatus(BaseModel):
     lighthouse: GroupStatus | None
     lighthouse_address: str | None
     # Of ftjobs, in the latest runner.
-    release: str = FIRST_RELEASE
+    release: str
     warnings: list[str] = []
     secs_since_commit: float | None = None
     # While no step is being committed.

@@ -33,11 +33,6 @@ SemiSyncMethod = Literal["diloco", "local_sgd"]
 NotifyEvent = Literal["ended", "given-up", "rollback", "verdict", "stall"]
 
 
-def _new_key(default: object = None) -> Any:
-    """It is written out only if set, because an image with an older release refuses it."""
-    return Field(default, exclude_if=lambda value: value == default)
-
-
 def _scalar_as_text(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
@@ -195,9 +190,9 @@ class Recovery(Section):
     """How long a rank may keep the others waiting, and how long rounds may keep failing."""
     node_timeout_secs: Seconds = 3
     """How long nobody can reach an agent before its node counts as lost."""
-    spare_wait_secs: Seconds = _new_key(3600)
+    spare_wait_secs: Seconds = 3600
     """With `spare_nodes`, how long a group keeps its healthy nodes while no spare is ready."""
-    health_check_secs: Seconds = _new_key(120)
+    health_check_secs: Seconds = 120
     """How long `health_check` may take before the node counts as unfit."""
     stop_grace_secs: Seconds = 30
     """Time from SIGTERM to SIGKILL."""
@@ -211,11 +206,11 @@ class Recovery(Section):
     """Go on from step 0 when every group is lost and no checkpoint is offered."""
     assist: bool = True
     """Off: torchft's recovery paths run untouched."""
-    finish_step: bool | None = _new_key()
+    finish_step: bool | None = None
     """Survivors finish a step without a member that is gone. Unset: on for Gloo, off for NCCL."""
-    leave_behind_secs: Seconds | None = _new_key()
+    leave_behind_secs: Seconds | None = None
     """How long the others wait for a laggard. Unset: from the run's own step and heal times."""
-    guard_gradients: bool = _new_key(True)
+    guard_gradients: bool = True
     """Commit no step in which a group's gradients are NaN or infinite."""
     warm_start: bool = True
     """Off: every attempt is a fresh interpreter."""
@@ -260,11 +255,11 @@ class RunConfig(Section):
     """Variables for the workers. `{replica_id}` and `{replica_count}` are filled in."""
     workspace_dir: Line | None = None
     """The workers' working directory. Unset: the job file's directory, or the current one."""
-    snapshot: bool = _new_key(False)
+    snapshot: bool = False
     """Copy the workspace's code at the start, and run every attempt from that copy."""
-    checkpoint_dir: Line | None = _new_key()
+    checkpoint_dir: Line | None = None
     """The workers' `$FTJOBS_CHECKPOINT_DIR`. Unset: inside the run's directory."""
-    setup: list[Text] = _new_key([])
+    setup: list[Text] = []
     """Lines of bash, such as `module load cuda`. What they export reaches the workers."""
     python: Line | None = None
     """The interpreter on the nodes. Unset: the current one, or `python` on Kubernetes."""
@@ -274,9 +269,9 @@ class RunConfig(Section):
     """Groups needed for a step."""
     nodes: int = Field(1, ge=1, le=MAX_NODES)
     """Nodes per group."""
-    spare_nodes: Annotated[int, Field(ge=0, le=MAX_NODES)] = _new_key(0)
+    spare_nodes: Annotated[int, Field(ge=0, le=MAX_NODES)] = 0
     """Idle nodes for the whole run, each ready to take the place of one that fails."""
-    health_check: Annotated[Text, _must_match(r"(?s).*\S.*", "a command")] | None = _new_key()
+    health_check: Annotated[Text, _must_match(r"(?s).*\S.*", "a command")] | None = None
     """Bash that exits with 0 on a fit node. It runs at a node's start and after each failure."""
     nproc_per_node: WorkerCount = 1
     """Workers per node: a number, `auto`, `cpu` or `gpu`."""
@@ -294,9 +289,9 @@ class RunConfig(Section):
     """Compare the groups' state, for the report's verdict."""
     verify_every: int = Field(50, ge=1)
     """Steps between comparisons, besides those after each change of membership."""
-    verify_ignore: list[Line] = _new_key([])
+    verify_ignore: list[Line] = []
     """Globs of state entries that are local by design, which the verdict leaves out."""
-    curves: Curves = _new_key({})
+    curves: Curves = {}
     """Numbers for the report to draw, 16 at most: a name, and a pattern such as `loss=(\\S+)`."""
     log_limit_mb: int = Field(256, ge=1)
     """Size at which a rank's log is rotated. One older part is kept."""
@@ -308,7 +303,7 @@ class RunConfig(Section):
     network: Network = Network.model_construct()
     lighthouse: Lighthouse = Lighthouse.model_construct()
     recovery: Recovery = Recovery.model_construct()
-    notify: Notify = _new_key(Notify.model_construct())
+    notify: Notify = Notify.model_construct()
 
     @model_validator(mode="after")
     def _check_combinations(self) -> RunConfig:

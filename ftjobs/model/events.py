@@ -17,7 +17,7 @@ from ftjobs.model.causes import Cause
 from ftjobs.model.config import Recovery
 
 FORMAT = 2
-# Records and messages that name no release come from the first one.
+# Records that name no release come from the first one.
 FIRST_RELEASE = "0.1.0"
 
 # The lighthouse is launched and restarted like a group, so it has a group number.
@@ -83,6 +83,7 @@ class RunCreated(BaseEvent):
     type: Literal["run_created"] = "run_created"
     format: int = FORMAT
     release: str = FIRST_RELEASE
+    protocol: int = 0
     run_id: str
     name: str
     scheduler: str
@@ -230,7 +231,6 @@ class AgentConnected(LaunchEvent):
     node: int
     host: str
     workers: int = 1
-    release: str = FIRST_RELEASE
     # Where it answers other agents' probes.
     address: str | None = None
     # Groups' attempt numbers that it has heard of and that the history lacks.

@@ -2,6 +2,7 @@
 
 import grpc
 
+from ftjobs import PROTOCOL
 from ftjobs.model.client_messages import Reply, Request
 from ftjobs.model.errors import UnreachableError, UsageError
 
@@ -9,6 +10,7 @@ SERVICE = "ftjobs.Runner"
 ATTACH = f"/{SERVICE}/Attach"
 CALL = f"/{SERVICE}/Call"
 TOKEN_KEY = "ftjobs-token"
+PROTOCOL_KEY = "ftjobs-protocol"
 MAX_MESSAGE_BYTES = 16 << 20
 
 CHANNEL_OPTIONS = [
@@ -41,13 +43,9 @@ def call_runner(address: str, token: str, request: Request, timeout_secs: float 
             body = channel.unary_unary(CALL)(
                 request.model_dump_json().encode(),
                 timeout=timeout_secs,
-                metadata=[(TOKEN_KEY, token)],
+                metadata=[(TOKEN_KEY, token), (PROTOCOL_KEY, str(PROTOCOL))],
             )
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise UsageError(
-                    "the run's runner is of an older ftjobs, which cannot do that"
-                ) from None
             raise UnreachableError(
                 f"the runner at {address} does not answer ({error.code().name})"
             ) from None

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
+from ftjobs import PROTOCOL
 from ftjobs.control import adoption, assignments, code_changes
 from ftjobs.control.fingerprint_comparer import Comparer
 from ftjobs.control.journal import Journal
 from ftjobs.control.liveness import Contact, Liveness
 from ftjobs.control.round_merger import RoundMerger
-from ftjobs.control.status import releases_differ
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events as ev
+from ftjobs.model import protocol
 from ftjobs.model.agent_messages import AgentKey
 
 _ACK_EVERY_REPORTS = 20
@@ -91,6 +92,11 @@ class AgentHub:
     def attach(self, hello: wire.Hello, update: wire.Update) -> Session:
         state, key = self._state, hello.key
         session = Session(key, hello)
+        if hello.protocol != PROTOCOL:
+            if not state.ending:
+                self._journal.record(ev.Notice(message=protocol.refusal(hello.host)))
+            session.send(wire.Assignment(leave=True))
+            return session
         self._record_all(adoption.adopt_launch(state, hello.group, hello.launch, hello.inside))
         launch = state.find_launch(hello.group, hello.launch)
         is_ours = launch and launch.inside == hello.inside
@@ -109,9 +115,6 @@ class AgentHub:
             report.at = round(self._journal.now() - max(0, update.sent - report.at), 4)
             self._take(key, report)
         self.receive(session, update)
-        if hello.release != state.release:
-            message = releases_differ(state.release, "some agents have", hello.release)
-            self._journal.record(ev.Notice(message=message))
         session.send(assignments.current_facts(state))
         self._changed_groups.add(hello.group)
         return session
@@ -200,7 +203,7 @@ class AgentHub:
     def _note_connected(self, hello: wire.Hello) -> None:
         launch = self._state.find_launch(hello.group, hello.launch)
         if launch and hello.node not in launch.connected and hello.node not in launch.lost:
-            fields = {"group", "launch", "node", "host", "workers", "release", "address"}
+            fields = {"group", "launch", "node", "host", "workers", "address"}
             used = adoption.attempts_used(self._state, hello)
             self._journal.record(
                 ev.AgentConnected(**hello.model_dump(include=fields), attempts_used=used)

@@ -8,6 +8,7 @@ from ftjobs import platforms
 from ftjobs.control.narration import Narrator
 from ftjobs.history.run_dir import RunDir, has_ended, home
 from ftjobs.jobs import handoff
+from ftjobs.model import protocol
 from ftjobs.model.errors import EXIT_FAILED, DiskError, FtjobsError, UnreachableError
 from ftjobs.model.terminal import printable, say
 from ftjobs.platforms.backend import Backend
@@ -25,6 +26,7 @@ def serve(run_dir: Path) -> int:
     run = RunDir(run_dir)
     if has_ended(run):
         return 0
+    protocol.require(run.header())
     backend = platforms.of_run(run).backend(run, run.config())
     collect_garbage_rarely()
     return host(take_over(backend))

@@ -12,10 +12,11 @@ from ftjobs.control.hangs import Hang, HangWatchdog
 from ftjobs.control.journal import Journal
 from ftjobs.control.outliers import Outliers
 from ftjobs.control.policy import ending
-from ftjobs.control.status import describe, releases_differ
+from ftjobs.control.status import describe
 from ftjobs.history.records import HistoryReader, HistoryWriter
 from ftjobs.history.run_dir import RunDir
 from ftjobs.model import events as ev
+from ftjobs.model import protocol
 from ftjobs.model.agent_messages import DumpStacks, Update
 from ftjobs.model.client_messages import (
     ChangeSettings,
@@ -78,10 +79,8 @@ class Runner:
         self.chores: list[Coroutine[Any, Any, None]] = []
         if not self.state.ended:
             self.journal.record(ev.RunnerStarted(generation=generation, release=__version__))
-            if (theirs := self.state.plan.release) != __version__:
-                message = releases_differ(__version__, "the run was started by", theirs)
-                self.journal.record(ev.Notice(message=message))
-            self._take_backlogs(run)
+            if not protocol.obstacle(self.state.plan):  # or else it is here only to stop the run
+                self._take_backlogs(run)
 
     def stop(self, message: str, insist: bool = False) -> None:
         """With `insist`, stopping a run that is stopping already kills its workers at once."""
@@ -229,7 +228,8 @@ class Runner:
             return await self._injector.inject(request)
         if isinstance(request, StopRun):
             self.stop("stopped by request")
-        elif not isinstance(request, GetStatus):
+            return Reply()  # which a client of any protocol can read
+        if not isinstance(request, GetStatus):
             granted = requests.grant(self.state, request)
             if isinstance(request, ChangeSettings) and "notify" in request.changes:
                 self._backend.run.change_notify(request.changes["notify"])

@@ -8,8 +8,10 @@ from typing import Any
 import grpc
 from pydantic import TypeAdapter, ValidationError
 
+from ftjobs import PROTOCOL
+from ftjobs.model import protocol
 from ftjobs.model.agent_messages import Update
-from ftjobs.model.client_messages import Reply, Request
+from ftjobs.model.client_messages import Reply, Request, StopRun
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError
 from ftjobs.network import addresses, rpc
@@ -56,6 +58,9 @@ class ControlPort:
 
     async def _call(self, body: bytes, context: Any) -> bytes:
         await self._authorise(context)
+        spoken = dict(context.invocation_metadata()).get(rpc.PROTOCOL_KEY)
+        if spoken != str(PROTOCOL) and body != StopRun().model_dump_json().encode():
+            return Reply(error=protocol.refusal("this shell")).model_dump_json().encode()
         try:
             reply = await self._handle(_REQUEST.validate_json(body))
         except ValidationError:

@@ -5,15 +5,12 @@ import importlib.machinery
 import json
 import os
 import runpy
-import signal
 import sys
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NoReturn
 
-import psutil
-
-from ftjobs import __version__
+from ftjobs import PROTOCOL
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker import processes, warm_start
 from ftjobs.worker.agent_link import AgentLink
@@ -46,23 +43,9 @@ def start(task: dict[str, Any], preloaded: warm_start.Preloaded) -> NoReturn:
 
 def start_cold() -> NoReturn:
     task = json.loads(os.environ.pop(_TASK_VARIABLE))
-    if task.get("release") != __version__:
-        _replace_the_job()
+    if task.get("protocol") != PROTOCOL:
+        sys.exit("ftjobs was upgraded under this run; `ftjobs stop` it, and `ftjobs continue` it")
     _run(task, AgentLink(task["socket"], task["rank"]))
-
-
-def _replace_the_job() -> NoReturn:
-    """ftjobs was upgraded under a live agent, whose messages this new process may not understand.
-
-    An agent that is told to leave is replaced at no cost to the restart budget.
-    """
-    print(
-        f"ftjobs is now {__version__}, so this job is replaced by one of that release", flush=True
-    )
-    _fork_server, agent = psutil.Process().parents()[:2]
-    agent.terminate()
-    signal.pause()
-    sys.exit(1)
 
 
 def _exec(argv: list[str]) -> NoReturn:

@@ -7,7 +7,7 @@ import time
 import grpc
 import pytest
 
-from ftjobs import api
+from ftjobs import PROTOCOL, api
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Hello, Update
 from ftjobs.model.client_messages import GetStatus, Inject, ScaleRun, StopRun
@@ -26,7 +26,7 @@ if "ftjobs.agent" in sys.orig_argv:
 
 
 def refusal(channel, method, body, token):
-    metadata = [(rpc.TOKEN_KEY, token)] if token else []
+    metadata = [(rpc.TOKEN_KEY, token), (rpc.PROTOCOL_KEY, str(PROTOCOL))] if token else []
     with pytest.raises(grpc.RpcError) as error:
         if method == rpc.CALL:
             channel.unary_unary(method)(body, metadata=metadata, timeout=60)
@@ -60,6 +60,13 @@ def test_bad_messages_a_wrong_clock_and_a_log_flood_do_no_harm(local):
             for wrong in (None, token[:-1] + "x"):
                 body = message.model_dump_json().encode()
                 assert refusal(channel, method, body, wrong) == "UNAUTHENTICATED"
+        # Releases up to 0.2 name no protocol.
+        older = {"metadata": [(rpc.TOKEN_KEY, token)], "timeout": 60}
+        reply = channel.unary_unary(rpc.CALL)(requests[2].model_dump_json().encode(), **older)
+        assert b"this shell has an ftjobs of another protocol" in reply
+        stream = channel.stream_stream(rpc.ATTACH)
+        assert b'"leave":true' in next(stream(iter([hello.model_dump_json().encode()]), **older))
+        run.wait(lambda: "elsewhere has an ftjobs of another" in run.output(), "the warning")
         for junk in (b"", b"\xff\xfe", b'{"type": "scale"}', b"[" * 100_000):
             assert {refusal(channel, m, junk, token) for m in (rpc.CALL, rpc.ATTACH)} == {
                 "INVALID_ARGUMENT"
@@ -185,22 +192,6 @@ def test_a_runner_that_keeps_crashing_waits_longer_each_time_and_its_run_can_be_
     run.stop()
     assert run.status().state == "stopped"
     wait_for(lambda: not local.own_processes(), "the supervisor to be cancelled")
-
-
-def test_a_job_whose_ftjobs_was_upgraded_under_it_is_replaced_for_free(local):
-    (local.directory / "sitecustomize.py").write_text(
-        "import sys\n"
-        "if '--launch=0' in sys.orig_argv:\n"
-        "    import ftjobs\n"
-        "    ftjobs.__version__ = '0.0.1'\n"
-    )
-    local.env["PYTHONPATH"] = str(local.directory)
-    flags = ["--replica-count=1", "--max-restarts=0", "--set=recovery.warm_start=false"]
-    (local.directory / "script.py").write_text("print('it ran')")
-    run = local.start("script.py", *flags)
-    assert run.exit_code() == 0 and run.lines(attempt=1) == ["it ran"]
-    assert "and some agents have 0.0.1" in run.output()
-    assert "so this job is replaced" in run.lines(attempt=0)[0]
 
 
 def test_a_hook_that_does_not_fit_turns_itself_off(local):

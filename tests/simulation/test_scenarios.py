@@ -2,7 +2,6 @@
 
 import pytest
 
-from ftjobs.control.liveness import Liveness
 from ftjobs.control.status import describe
 from ftjobs.history.records import read_history
 from ftjobs.model import events as ev
@@ -396,17 +395,3 @@ def test_a_fault_that_the_script_catches_does_not_block_the_punisher(start):
         reply = world.runner.process.start(world.runner._handle(Inject(kind="oom", groups=[1])))
         world.wait(10)
         assert reply.result().wait is None
-
-
-def test_agents_of_another_release_are_named_and_keep_working(start, monkeypatch):
-    """As release 0.1's do, these answer no probes."""
-    monkeypatch.setattr("ftjobs.agent.__main__.__version__", "0.1.0")
-    monkeypatch.setattr(Liveness, "_address", lambda *_: None)
-    world, faults = start()
-    assert ["0.1.0" in warning for warning in status(world).warnings] == [True]
-    assert ["0.1.0" in notice.message for notice in world.recorded(ev.Notice)] == [True]
-    faults.pull_cable(LOGIN, 20)
-    world.wait(40)
-    faults.power_off(world.team(1).job.hosts[0], 1000)
-    world.wait(5)
-    assert restarted(world) == [1]

@@ -1,9 +1,9 @@
-"""What a release offered must stay. `public_surface.txt` lists it, one promise a line.
+"""The public names change only on purpose. `public_surface.txt` lists them, one a line.
 
-Lines are only ever added. `python -m tests.unit.test_public_surface` adds what is new.
+`python -m tests.unit.test_public_surface` rewrites it. A line that goes needs its upgrade step in
+CHANGELOG.md.
 """
 
-import importlib.util
 import inspect
 from pathlib import Path
 
@@ -17,17 +17,7 @@ from ftjobs.model.notifications import Notification
 from ftjobs.report.model import Report
 from ftjobs.simulate.prediction import Prediction
 
-PROMISED = Path(__file__).with_name("public_surface.txt")
-# Queued jobs, and pods with an older image, are started by these names.
-ENTRY_POINTS = [
-    "ftjobs.__main__",
-    "ftjobs.agent.__main__",
-    "ftjobs.runner.__main__",
-    "ftjobs.doctor.probe_node",
-    "ftjobs.examples.torchtitan_recipe",
-    "ftjobs.schedulers.kubernetes.bridge",
-    "ftjobs.schedulers.kubernetes.runner_pod",
-]
+LISTED = Path(__file__).with_name("public_surface.txt")
 
 
 def of_command(command, path):
@@ -92,19 +82,12 @@ def offered():
         *of_model(Notification, "notification "),
         *of_python(api, "api", api.__all__),
         *of_python(components, "components", functions),
-        *(f"module {name}" for name in ENTRY_POINTS if importlib.util.find_spec(name)),
     }
 
 
-def test_nothing_that_was_promised_is_lost():
-    assert sorted(set(PROMISED.read_text().splitlines()) - offered()) == []
-
-
-def test_nothing_becomes_public_unnoticed():
-    new = sorted(offered() - set(PROMISED.read_text().splitlines()))
-    assert new == [], f"if it is meant to stay for ever, run `python -m {__name__}`"
+def test_the_public_names_are_the_listed_ones():
+    assert offered() == set(LISTED.read_text().splitlines()), f"see {__name__}"
 
 
 if __name__ == "__main__":
-    lines = offered().union(PROMISED.read_text().splitlines())
-    PROMISED.write_text("".join(f"{line}\n" for line in sorted(lines)))
+    LISTED.write_text("".join(f"{line}\n" for line in sorted(offered())))

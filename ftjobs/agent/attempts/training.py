@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 
-from ftjobs import __version__
+from ftjobs import PROTOCOL
 from ftjobs.agent.attempts import vitals
 from ftjobs.agent.attempts.base import Attempt
 from ftjobs.agent.attempts.curves import CurveReader
@@ -114,7 +114,7 @@ class TrainingAttempt(Attempt):
             )
             task = {
                 "run": "worker",
-                "release": __version__,
+                "protocol": PROTOCOL,
                 **asdict(command),
                 "rank": rank,
                 "env": env | timer_env | {"FTJOBS_WILL_HEAL": str(int(self._will_heal))},

@@ -22,8 +22,6 @@ class Tag(BaseModel):
     floor: int
     # The manager's own id. The lighthouse may know the member by another.
     replica_id: str
-    # Unused, but a relay of release 0.1 in the same run takes a tag without it for a stranger's.
-    addresses: list[str] = []
     # Its ranks may finish a step without a member that is gone.
     regroups: bool = False
     # The latest step that it was to finish or redo without some who began it, and those groups.

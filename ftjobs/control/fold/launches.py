@@ -107,7 +107,7 @@ def _note_agent(state: RunState, launch: Launch, event: ev.AgentConnected) -> No
     launch.hosts[event.node] = event.host
     if event.address:
         launch.addresses[event.node] = event.address
-    launch.workers_per_node, launch.release = event.workers, event.release
+    launch.workers_per_node = event.workers
     launch.connected.add(event.node)
     launch.contact_changed_at = event.at
     launch.running_since = launch.running_since or event.at

@@ -23,11 +23,10 @@ def request(state: RunState, now: float) -> Iterator[ev.Event]:
             return
     elif not (group.setback and group.setback.cause == "not-submitted"):
         return
-    # An agent with no address is from release 0.1, which takes no guest.
     hosts = [
         launch
         for launch in (each.launch for each in state.trainers())
-        if launch and launch.addresses and state.is_ready(launch)
+        if launch and state.is_ready(launch)
         if state.generation <= 1 or now - launch.contact_changed_at > _SETTLE_SECS
     ]
     if hosts:

@@ -1,4 +1,7 @@
-"""Runs in a pod, under `exec`, and answers a client's requests, one line of JSON each."""
+"""Runs in a pod, under `exec`, and answers a client's requests, one line of JSON each.
+
+A stored run is read through the image that it ran with, so these messages can only gain fields.
+"""
 
 import base64
 import select
@@ -49,8 +52,6 @@ class Answer(BaseModel):
     changes: list[mirroring.Change] = []
     more: bool = False
     has_checkpoints: bool | None = None
-    # An image of release 0.1 ignores a chore, and so does not set this.
-    done: bool = False
     error: str | None = None
 
 
@@ -72,7 +73,7 @@ def answer(run: RunDir, question: Question) -> Answer:
 
 def _do_chore(run: RunDir, question: Question) -> Answer:
     if question.test:
-        return Answer(done=True, error=deliver_test(question.test, socket.gethostname(), None))
+        return Answer(error=deliver_test(question.test, socket.gethostname(), None))
     if part := question.snapshot:
         archive = run.snapshot_archive(part.number)
         with run.writing():
@@ -82,9 +83,9 @@ def _do_chore(run: RunDir, question: Question) -> Answer:
         if part.is_last:
             snapshots.unpack(run, part.number)
             archive.unlink()
-        return Answer(done=True)
+        return Answer()
     kept = run.path.exists() and run.remove(checkpoints=question.remove == "all")
-    return Answer(done=True, has_checkpoints=kept)
+    return Answer(has_checkpoints=kept)
 
 
 def _from_runner(run: RunDir, request: Request, timeout_secs: float) -> Answer:

@@ -30,7 +30,8 @@ class Channel:
     def __init__(self, cluster: Cluster, config: RunConfig, run_id: str, pod: str) -> None:
         self._pod = pod
         self._silent_at = -math.inf
-        command = [config.python or "python", "-m", layout.BRIDGE_MODULE, run_id]
+        code = f"from {bridge.__name__} import main; main()"
+        command = [config.python or "python", "-c", code, run_id]
         opened: futures.Future[Any] = futures.Future()
 
         def connect() -> None:
@@ -73,8 +74,8 @@ class Channel:
 
     def order(self, chore: bridge.Question) -> bridge.Answer:
         answer = self.ask(chore.model_copy(update={"timeout_secs": _CHORE_SECS}))
-        if answer.error or not answer.done:
-            raise FtjobsError(answer.error or "the image has an older ftjobs, which cannot do that")
+        if answer.error:
+            raise FtjobsError(answer.error)
         return answer
 
     def send_snapshot(self, number: int, archive: bytes) -> None:

@@ -15,10 +15,6 @@ PRIVATE_FILES = ("token", "config.json")
 HEADER_FILE = "header.json"
 SETTINGS_FILE = "kubernetes.json"
 
-# What pods are started with. The names never change, because an image may be of another release.
-RUNNER_MODULE = "ftjobs.schedulers.kubernetes.runner_pod"
-BRIDGE_MODULE = "ftjobs.schedulers.kubernetes.bridge"
-
 # Set in the runner's pod alone: the uid of the ConfigMap that owns the run's objects.
 OWNER_VARIABLE = "FTJOBS_OWNER_UID"
 

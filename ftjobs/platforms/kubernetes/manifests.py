@@ -6,7 +6,9 @@ from collections.abc import Mapping
 import yaml
 from torchx import specs
 
+from ftjobs import PROTOCOL
 from ftjobs.jobs import apps
+from ftjobs.model import protocol
 from ftjobs.model.config import RunConfig
 from ftjobs.model.job_names import runner_job_name
 from ftjobs.platforms.kubernetes import layout, pods
@@ -20,6 +22,14 @@ RUNNER_VERBS = {
 }
 # A client deletes its reader. If the client is killed, the reader ends after this long.
 _READER_SECS = 600
+# The check comes with the command, because the image's ftjobs may be too old to make it.
+_START_RUNNER = f"""
+import ftjobs
+if getattr(ftjobs, "PROTOCOL", 0) != {PROTOCOL}:
+    raise SystemExit({protocol.refusal("the image")!r})
+from ftjobs.platforms.kubernetes.runner_pod import main
+main()
+""".strip()
 
 
 def manifest(kind: str, name: str, run_id: str, role: str | None = None, **body: object) -> Object:
@@ -74,7 +84,7 @@ def runner(run_id: str, config: RunConfig, app: specs.AppDef, owner_uid: str) ->
     """A ReplicaSet, because a Job would wait longer before each replacement of its pod."""
     role = dataclasses.replace(
         app.roles[0],
-        args=["-m", layout.RUNNER_MODULE, run_id],
+        args=["-c", _START_RUNNER, run_id],
         env={layout.OWNER_VARIABLE: owner_uid},
     )
     template = pods.pod_template(run_id, config, role)

@@ -227,3 +227,13 @@ def test_the_guide_lists_the_rights_that_the_doctor_asks_for():
     guide = (ROOT / "docs" / "kubernetes.md").read_text()
     for _, resource, verbs in client_rules():
         assert f"| `{resource}` | {', '.join(verbs)} |" in guide
+
+
+def test_an_image_with_an_older_ftjobs_is_refused_in_one_sentence(tmp_path):
+    (tmp_path / "ftjobs.py").write_text("__version__ = '0.2.0'")
+    _python, *arguments = templates()[0]["spec"]["containers"][0]["command"]
+    ran = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 1
+    assert re.fullmatch(
+        r"the image has .* another protocol; install ftjobs \S+ there\n", ran.stderr
+    )

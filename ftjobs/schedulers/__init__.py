@@ -1,1 +1,0 @@
-"""Two entry points under their first names. The code is in `ftjobs.platforms`."""
