@@ -131,9 +131,11 @@ def test_its_own_loader_reads_our_settings_in_every_mode(local, version):
 @pytest.mark.slurm
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_headline_commands_take_it_through_ten_faults_on_slurm(slurm, version):
-    titan, steps = Titan(slurm, version), 600
-    command = [sys.executable, ROOT / "runner.py", *titan.flags(), *titan.arguments(steps)]
-    run = slurm.watch(slurm.spawn(*command))
+    titan, steps = Titan(slurm, version), 280
+    flags = [*titan.flags(), "--env=STEP_SECS=0.8"]  # so that it lasts for all the faults
+    run = slurm.watch(
+        slurm.spawn(sys.executable, ROOT / "runner.py", *flags, *titan.arguments(steps))
+    )
     run.wait_training()
     loop = ["kill_loop", "--num-failures=10", "--mtbf-secs=2", "--seed=0"]
     punisher = slurm.spawn(sys.executable, ROOT / "punisher.py", *loop)

@@ -1,6 +1,7 @@
 """Logs each rank's weights, rate and batches, apart from ftjobs. The workers preload it.
 
 With DIE_AFTER_CHECKPOINT set, group 1's first attempt is killed as soon as it has a new checkpoint.
+STEP_SECS is the least time that a step takes.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ else:
 DRAW = "microbatch_generator" if IS_0_4 else "batch_generator"
 draw_unseen, batches = getattr(Trainer, DRAW), []
 first_commit = last_commit = None
+step_ended_at = 0
 
 
 def digest(tensors):
@@ -46,7 +48,7 @@ def shared_state(manager, weights):
 
 
 def between_steps(trainer, original=Trainer.should_continue_training):
-    global first_commit, last_commit
+    global first_commit, last_commit, step_ended_at
     engine = trainer.engine if IS_0_4 else trainer
     manager, step = engine.ft_manager.manager, engine.state_dict()["step"]
     weights, goes_on = list(engine.model_parts[0].parameters()), original(trainer)
@@ -71,6 +73,8 @@ def between_steps(trainer, original=Trainer.should_continue_training):
             die_if_asked(Path(engine.checkpointer.folder, f"step-{step}", ".metadata"))
         last_commit = commit
         batches.clear()
+    time.sleep(max(0, step_ended_at + float(os.environ.get("STEP_SECS", 0)) - time.monotonic()))
+    step_ended_at = time.monotonic()
     return goes_on
 
 
