@@ -31,6 +31,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tests/private_names.py
 
 # Tests start a thousand interpreters, and those in pods cannot write their bytecode.
 unexport PYTHONDONTWRITEBYTECODE

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves
 from torchft import Manager
 from torchft.checkpointing import HTTPTransport
 
-from ftjobs.worker.hooks.gradient_guard import GradientGuard
-from ftjobs.worker.hooks.reductions import Reductions
-from ftjobs.worker.hooks.stopwatch import Stopwatch
+from ftjobs.worker.step.gradient_guard import GradientGuard
+from ftjobs.worker.step.reductions import Reductions
+from ftjobs.worker.step.stopwatch import Stopwatch
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "train_hf.py"
 _spent_secs: dict[str, float] = collections.defaultdict(float)
@@ -30,30 +30,26 @@ def size_bytes(state: Any) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def _charged(call: Any, sign: int = 1, part: str = "checks") -> Any:
+def _charged(call: Any, part: str = "checks") -> Any:
     def timed(*args: Any, **keys: Any) -> Any:
         started = time.perf_counter()
         try:
             return call(*args, **keys)
         finally:
-            _spent_secs[part] += sign * (time.perf_counter() - started)
+            _spent_secs[part] += time.perf_counter() - started
 
     return timed
 
 
-def _charged_less_inner(hook: Any) -> Any:
-    def refunded(self: Any, inner: Any, *args: Any, **keys: Any) -> Any:
-        return hook(self, _charged(inner, -1), *args, **keys)
-
-    return _charged(refunded)
-
-
 def _time_the_hooks() -> None:
-    """The checks are the gradient guard and the stopwatch, without what they wrap."""
-    hooks = [(GradientGuard, "_allreduce"), (GradientGuard, "_vote"), (Stopwatch, "_allreduce")]
-    for owner, name in hooks:
-        setattr(owner, name, _charged_less_inner(getattr(owner, name)))
-    Stopwatch._end_round = _charged(Stopwatch._end_round)  # type: ignore[method-assign]
+    """The checks are the stages of the gradient guard and the stopwatch."""
+    checks = {
+        GradientGuard: ["mark_if_not_finite", "judge"],
+        Stopwatch: ["time_the_wait", "end_round"],
+    }
+    for owner, names in checks.items():
+        for name in names:
+            setattr(owner, name, _charged(getattr(owner, name)))
     Reductions.start = _charged(Reductions.start, part="copies")  # type: ignore[method-assign]
 
 

@@ -7,7 +7,7 @@ from torchtitan.experiments.torchft.checkpoint import TorchFTCheckpointManager
 from torchtitan.experiments.torchft.trainer import FaultTolerantTrainer
 from torchtitan_recipes.torchft.llama3 import llama3_torchft_replica_0
 
-from ftjobs.worker.titan.v0_4 import adapt
+from ftjobs.worker.adapter.titan.v0_4 import adapt
 
 STEPS_PER_SYNC = 5
 

@@ -26,7 +26,7 @@ from ftjobs.model.agent_messages import AgentKey, Hello
 from ftjobs.model.errors import FtjobsError
 from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.network.addresses import join_host_port
-from ftjobs.worker import processes
+from ftjobs.worker.process import processes
 
 
 def parse_arguments() -> argparse.Namespace:

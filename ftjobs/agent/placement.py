@@ -15,10 +15,11 @@ from ftjobs.model.config import RunConfig
 from ftjobs.model.events import LIGHTHOUSE, group_label
 from ftjobs.model.nccl import SURVIVAL_SETTINGS
 from ftjobs.network import addresses
-from ftjobs.worker.code import Code
+from ftjobs.worker.process.code import Code
 
 # The optimizer's first step imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED = ["torch", "torchft", "torch._dynamo", "torch.distributed.fsdp"]
+_PRELOADED += ["ftjobs.worker.step.hooks"]
 
 
 @dataclass

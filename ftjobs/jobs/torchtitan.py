@@ -35,7 +35,7 @@ def command(
     if version == "0.2.2":
         _check_supported(config)
         flags = _flags_for_0_2(config, group, replica_count, checkpoint_dir)
-        return "ftjobs.worker.titan.v0_2", [*flags, *config.args]
+        return "ftjobs.worker.adapter.titan.v0_2", [*flags, *config.args]
     raise UsageError(
         f"the torchtitan in {workspace} has version {version} (from assets/version.txt), and "
         "ftjobs knows 0.4 and 0.2.2; check out one of those, or name what to run with -m"

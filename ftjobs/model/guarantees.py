@@ -9,16 +9,22 @@ _LOSSES = {
     "interrupts": "survivors wait for a lost group until their process group's timeout",
     "whole-heals": "a heal can time out, or reach only some of a group's ranks",
     "gradient-guard": "one group's NaN gradients can reach every group's weights",
-    "fingerprints": "the groups' state is not compared",
+    "patient-quorum": "groups die if they wait for a quorum for longer than the script allows",
+    "ddp-survives-errors": "on torchft 0.2.0, a failed allreduce kills a DDP script",
+    "baby-groups": "a Baby group's rounds can keep failing after a fault",
+    "transfers": "heals are not measured, and go through any proxy",
+    "checkpoints": "a restart from step 0 cannot name the checkpoint that was loaded",
     "faults": "the punisher cannot raise faults inside a worker",
 }
 NEVER_RUN_ON_NCCL = "recovery.finish_step is off by default for NCCL"
 NOT_A_PLAIN_GROUP = "the process group is not torchft's ProcessGroupGloo or ProcessGroupNCCL"
 TORCHS_OWN_GROUP = "the process group is one of torch's own, and not torchft's"
+UNKNOWN_INTERNALS = "ftjobs does not fit this torch or torchft"
+ALL_LOST = f"recovery is stock torchft's, and nothing is verified, because {UNKNOWN_INTERNALS}"
 
 
 def loss(hook: str, reason: str) -> str:
-    return f"{_LOSSES.get(hook, f'the {hook} hook is off')}, because {reason}"
+    return f"{_LOSSES[hook]}, because {reason}"
 
 
 def foreseen_losses(config: RunConfig, script_text: str) -> Iterator[str]:

@@ -18,7 +18,7 @@ _NOISE = re.compile(
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_INJECTOR = "ftjobs/worker/hooks/faults.py"
+_INJECTOR = "ftjobs/worker/step/faults.py"
 _FATAL = "Fatal Python error"
 _LAST_LINES = 3
 

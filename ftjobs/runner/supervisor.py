@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from ftjobs.model.terminal import say
-from ftjobs.worker.processes import die_with_parent
+from ftjobs.worker.process.processes import die_with_parent
 
 CRASHED = 70
 

@@ -8,7 +8,7 @@ from ftjobs.model import events as ev
 from tests.known_run import ALL_THREE, WITHOUT_0, WITHOUT_2, KnownRun
 
 NO_MEMORY = """
-from ftjobs.worker.hooks.reductions import Reductions
+from ftjobs.worker.step.reductions import Reductions
 make_copy, Reductions.make_copy = Reductions.make_copy, lambda *_: torch.empty(1 << 60)
 """
 # Without Triton torchft sends it as it is, so this runs on a CPU.
@@ -58,7 +58,7 @@ def test_a_step_is_dropped_in_any_doubt(local):
     known.run.wait_training()
 
     # A second death: group 1 answers the roll call, and dies as the survivors reduce again.
-    known.tell(1, "from ftjobs.worker.hooks.survivors import *; SurvivorsGroup.allreduce = die")
+    known.tell(1, "from ftjobs.worker.step.survivors import *; SurvivorsGroup.allreduce = die")
     assert_dropped()
     assert known.run.restarts() == [0, 1, 1]
 

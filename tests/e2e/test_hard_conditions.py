@@ -201,10 +201,15 @@ def test_a_hook_that_does_not_fit_turns_itself_off(local):
         "del torchft.ddp.DistributedDataParallel\n"
         f"runpy.run_path({str(local.trainer())!r}, run_name='__main__')\n"
     )
-    preload = "--set=recovery.preload=[colorsys, nothing_here]"
-    run = local.start(script, "--replica-count=1", preload, "--", "--steps=3")
+    preload = "--set=recovery.preload=[other_torch, nothing_here]"
+    (local.directory / "other_torch.py").write_text(
+        "import torch\ndel torch.amp.GradScaler._lazy_init_scale_growth_tracker\n"
+    )
+    run = local.start(script, "--replica-count=1", "--env=LEAN=1", preload, "--", "--steps=3")
     assert run.exit_code() == 0
     assert "the ddp-survives-errors hook does not fit this torchft, and is off" in run.output()
     assert "could not preload nothing_here" in run.output()
     hooks = run.events(ev.HooksInstalled)[0].hooks
-    assert "interrupts" in hooks and "ddp-survives-errors" not in hooks
+    assert "interrupts" in hooks and not {"ddp-survives-errors", "gradient-guard"} & {*hooks}
+    lost = "one group's NaN gradients can reach every group's weights, because ftjobs does not fit"
+    assert any(warning.startswith(lost) for warning in run.report()["warnings"])

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from ftjobs.model import events as ev
-from ftjobs.worker.hooks.heal_board import SILENCE_SECS
+from ftjobs.worker.state.heal_board import SILENCE_SECS
 from tests.harness import NO_TIMEOUT, Orders
 
 # 4 MiB at a time, so the ballast takes longer than the timeout and never stalls for that long.

@@ -3,7 +3,7 @@
 import json
 import sys
 
-if any("ftjobs.worker.fork_server" in argument for argument in sys.orig_argv):
+if any("ftjobs.worker.process.fork_server" in argument for argument in sys.orig_argv):
     settings = json.loads(sys.argv[2])
     settings["preload"] = [name for name in settings["preload"] if not name.startswith("torch.")]
     sys.argv[2] = json.dumps(settings)

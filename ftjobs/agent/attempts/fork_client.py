@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftjobs.worker.processes import interpreter_command
+from ftjobs.worker.process.processes import interpreter_command
 
 _MAX_LINE_BYTES = 1 << 20
 
@@ -45,7 +45,7 @@ class Child:
 class ForkClient:
     def __init__(self, settings: Mapping[str, Any], env: Mapping[str, str], cwd: Path) -> None:
         self._socket, theirs = socket.socketpair()
-        command = interpreter_command("ftjobs.worker.fork_server", "main")
+        command = interpreter_command("ftjobs.worker.process.fork_server", "main")
         with theirs:
             self._process = subprocess.Popen(  # kept, or its finaliser would warn
                 [*command, str(theirs.fileno()), json.dumps(settings)],

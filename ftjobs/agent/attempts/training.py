@@ -26,7 +26,7 @@ from ftjobs.model import events
 from ftjobs.model import worker_messages as messages
 from ftjobs.model.job_names import job_name
 from ftjobs.network import addresses
-from ftjobs.worker.processes import request_stacks
+from ftjobs.worker.process.processes import request_stacks
 
 _DUMP_SECS = 0.5
 _MAX_ERROR_CHARACTERS = 300

@@ -11,7 +11,7 @@ from ftjobs.agent.relay.quorums import Tag
 from ftjobs.agent.relay.server import Relay
 from ftjobs.model.agent_messages import Facts
 from ftjobs.network import lighthouse, rpc
-from ftjobs.worker.services import _torchft_extension
+from ftjobs.worker.adapter.torch_internals import torchft_extension
 
 # Field 9 of a member, which the relay does not declare: length-delimited, six bytes.
 UNDECLARED = b"\x4a\x06handle"
@@ -19,7 +19,7 @@ UNDECLARED = b"\x4a\x06handle"
 
 @pytest.fixture(scope="module")
 def extension():
-    return sys.modules.get("torchft._torchft") or _torchft_extension()
+    return sys.modules.get("torchft._torchft") or torchft_extension()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from ftjobs.history.run_dir import RunDir, find_run, home
 from ftjobs.model import events as ev
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
-from ftjobs.worker.log_pump import LogPump
+from ftjobs.worker.process.log_pump import LogPump
 from tests.harness import ROOT
 
 # A run in each format, with its paths and host name replaced. Never regenerate one: users have

@@ -56,7 +56,7 @@ def test_0_2_gets_the_current_identity_as_flags(tmp_path):
     module, args = build(
         tmp_path, "0.2.2", enable_semi_sync=True, num_fragments=3, args=["--training.steps=9"]
     )
-    assert module == "ftjobs.worker.titan.v0_2"
+    assert module == "ftjobs.worker.adapter.titan.v0_2"
     assert {
         "--fault_tolerance.replica_id=3",
         "--fault_tolerance.group_size=5",

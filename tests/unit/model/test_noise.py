@@ -27,7 +27,7 @@ def test_the_scripts_own_traceback_is_kept_even_right_after_noise(noise):
 @pytest.mark.parametrize("rank", ["", "[rank0]: "])
 @pytest.mark.parametrize("cut", range(7))
 def test_an_injected_faults_traceback_is_dropped_wherever_a_read_cuts_it(cut, rank):
-    injected = [*TRACE[:3], '  File "/x/ftjobs/worker/hooks/faults.py", line 5', "RuntimeError: x"]
+    injected = [*TRACE[:3], '  File "/x/ftjobs/worker/step/faults.py", line 5', "RuntimeError: x"]
     log = ["before", *(rank + line for line in injected), "after"]
     noise = NoiseFilter()
     assert noise.keep(log[:cut], final=False) + noise.keep(log[cut:]) == ["before", "after"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ftjobs.worker.hooks.fingerprints import fingerprint, not_finite
+from ftjobs.worker.state.fingerprints import fingerprint, not_finite
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int8])

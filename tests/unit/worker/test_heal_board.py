@@ -5,19 +5,19 @@ import threading
 import pytest
 from torch.distributed import HashStore
 
-from ftjobs.worker.hooks import heal_board
-from ftjobs.worker.hooks.doom import DoomedQuorums
+from ftjobs.worker.broken_quorums import BrokenQuorums
+from ftjobs.worker.state import heal_board
 
 
 @pytest.fixture
-def doomed():
-    return DoomedQuorums()
+def broken():
+    return BrokenQuorums()
 
 
 @pytest.fixture
-def board(doomed):
+def board(broken):
     store = HashStore()
-    return lambda: heal_board.Board(lambda: store, "heal", doomed, quorum_id=7)
+    return lambda: heal_board.Board(lambda: store, "heal", broken, quorum_id=7)
 
 
 def test_a_wait_goes_on_while_there_are_pulses_and_ends_with_them(board, monkeypatch):
@@ -29,19 +29,19 @@ def test_a_wait_goes_on_while_there_are_pulses_and_ends_with_them(board, monkeyp
     assert not pulses_left and healer.read("fetching") == 1
 
 
-def test_a_wait_ends_when_its_quorum_is_doomed(board, doomed, monkeypatch):
+def test_a_wait_ends_when_its_quorum_is_broken(board, broken, monkeypatch):
     monkeypatch.setattr(heal_board, "SILENCE_SECS", 3600)
     healer, survivor = board(), board()
     healer.hold("fetching")
     healer.pulse()
-    survivor.wait("fetching", on_pulse=lambda: doomed.add(7))
+    survivor.wait("fetching", on_pulse=lambda: broken.add(7))
     assert survivor.read("fetching") == 0
 
 
-def test_a_store_that_never_answers_holds_nobody_up(doomed, monkeypatch):
+def test_a_store_that_never_answers_holds_nobody_up(broken, monkeypatch):
     monkeypatch.setattr(heal_board, "SILENCE_SECS", 0.05)
     connected = threading.Event()
-    board = heal_board.Board(connected.wait, "heal", doomed, quorum_id=7)
+    board = heal_board.Board(connected.wait, "heal", broken, quorum_id=7)
     board.wait("finished", 2)
     assert not board.agree("whole", True)
     connected.set()

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from torch.distributed import Work
 
-from ftjobs.worker.hooks.reductions import Reductions
-from ftjobs.worker.hooks.survivors import Answer, results_to_keep
+from ftjobs.worker.step.reductions import Reductions
+from ftjobs.worker.step.survivors import Answer, results_to_keep
+from tests.unit.worker.fakes import Adding
 
 
 def at(results, delivered=None, has_voted=False):
@@ -28,25 +28,6 @@ def at(results, delivered=None, has_voted=False):
 )
 def test_all_ranks_keep_the_same_results_or_the_step_is_dropped(by_rank, kept):
     assert results_to_keep(by_rank) == kept
-
-
-class Done(Work):
-    def is_completed(self):
-        return True
-
-    def wait(self):
-        return True
-
-
-class Adding:
-    """A process group whose other members give this much in all."""
-
-    def __init__(self, others):
-        self.others = others
-
-    def allreduce(self, tensors, options):
-        tensors[0].add_(self.others)
-        return Done()
 
 
 def test_a_result_that_is_not_kept_is_reduced_again_from_its_input():

@@ -1,0 +1,1 @@
+"""The only code that names a private part of torch, torchft or torchtitan."""

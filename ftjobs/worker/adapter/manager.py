@@ -1,0 +1,117 @@
+"""A Manager and its process group, with what torchft keeps private under names of our own."""
+
+from datetime import timedelta
+from typing import Any
+
+import torchft
+from torch.distributed import Store
+from torchft.checkpointing import HTTPTransport
+from torchft.process_group import ProcessGroup, ProcessGroupBaby, ProcessGroupWrapper
+
+
+class Group:
+    """A process group between replica groups. `allreduce` and `errored` go through no stage."""
+
+    def __init__(self, group: Any) -> None:
+        self.public = group
+        self.is_torchfts = isinstance(group, ProcessGroup)
+        self.is_gloo = isinstance(group, torchft.ProcessGroupGloo)
+        self.is_nccl = isinstance(group, torchft.ProcessGroupNCCL)
+        self.is_baby = isinstance(group, ProcessGroupBaby)
+        self.allreduce = group.allreduce
+        self.errored: Any = group.errored if self.is_torchfts else None
+
+    @property
+    def timeout(self) -> timedelta | None:
+        timeout = getattr(self.public, "_timeout", None)
+        return timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
+
+    @property
+    def native(self) -> Any:
+        """torch's group for the current quorum."""
+        return self.public._pg
+
+    @property
+    def child(self) -> Any:
+        """The process in which a Baby group runs its collectives, if there is one."""
+        return getattr(self.public, "_p", None)
+
+    def abort(self) -> None:
+        if isinstance(self.public, ProcessGroupWrapper):
+            self.public.abort(errored=False)
+        elif self.child:
+            self.child.kill()
+
+    def sibling(self, store: Store, rank: int, size: int) -> "Group":
+        """Another Gloo or NCCL group like this one, among those that meet in `store`."""
+        kind: Any = torchft.ProcessGroupGloo if self.is_gloo else torchft.ProcessGroupNCCL
+        group = kind(timeout=self.timeout)
+        group._pg = group._create_pg(store, rank, size)
+        return Group(group)
+
+
+class Manager:
+    """One rank's. `public` is torchft's own object, for its public methods."""
+
+    def __init__(self, manager: Any) -> None:
+        self.public = manager
+        self.rank: int = manager._group_rank
+        self.ranks: int = manager._group_world_size
+        self.min_groups: int = manager._min_replica_size
+        self.group = Group(innermost_group(manager))
+        self.heals_over_http = isinstance(manager._checkpoint_transport, HTTPTransport)
+
+    @property
+    def has_plain_group(self) -> bool:
+        """It is Gloo or NCCL, and no wrapper or subclass has a hand in its allreduces."""
+        group, is_known = self.public._pg, self.group.is_gloo or self.group.is_nccl
+        is_own = type(group).allreduce is torchft.ProcessGroupGloo.allreduce
+        return is_known and is_own and group is self.group.public
+
+    @property
+    def quorum_id(self) -> int:
+        return int(self.public._quorum_id)
+
+    @property
+    def timeout(self) -> timedelta:
+        timeout: timedelta = self.public._timeout
+        return timeout
+
+    @property
+    def failed_commits(self) -> int:
+        """In a row."""
+        return int(self.public._commit_failures)
+
+    @property
+    def has_async_quorum(self) -> bool:
+        return bool(self.public._use_async_quorum)
+
+    @property
+    def store(self) -> Any:
+        """The one that the ranks of this replica group share."""
+        return self.public._store
+
+    # torchft's own methods for the next two wait for the quorum, so its thread cannot call them.
+
+    @property
+    def contributes(self) -> bool:
+        return self.public._participating_replica_rank is not None
+
+    @property
+    def contributors(self) -> int:
+        return int(self.public._participating_replica_world_size)
+
+    @contributors.setter
+    def contributors(self, count: int) -> None:
+        self.public._participating_replica_world_size = count
+
+    def discard_fetched_state(self) -> None:
+        self.public._pending_state_dict = None
+
+
+def innermost_group(manager: Any) -> Any:
+    """The process group that owns the connections. Aborting a wrapper would detach the two."""
+    group = manager._pg
+    while isinstance(getattr(group, "_pg", None), ProcessGroup):
+        group = group._pg
+    return group

@@ -1,0 +1,86 @@
+"""What each feature needs of torch and torchft. One that lacks anything stays wholly off."""
+
+import functools
+import inspect
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torchft
+from torchft.checkpointing import HTTPTransport
+
+from ftjobs.worker.adapter.manager import innermost_group
+
+
+def _names(owner: str, names: str) -> list[str]:
+    return [f"{owner}.{name}" for name in names.split()]
+
+
+# By every feature.
+_ALWAYS = [
+    *_names("manager", "_pg _client _checkpoint_transport _async_quorum _timeout _quorum_id"),
+    *_names("manager", "_group_rank _group_world_size _min_replica_size _commit_failures"),
+    *_names("torchft", "manager.synchronize process_group.synchronize"),
+    "manager._client._quorum",
+]
+# A name under `http`, `wrapped` or `baby` is needed only with that transport or process group.
+_BY_FEATURE = {
+    "transfers": ["torchft.checkpointing.http_transport.urllib"],
+    "checkpoints": ["torch.serialization._open_file_like"],
+    "interrupts": [
+        *_names("torchft.process_group", "create_store_client _MonitoredPipe.recv"),
+        *_names("wrapped", "_create_pg _timeout _pg"),
+        "torchft.manager.ManagerClient",
+        "manager._client._checkpoint_metadata",
+    ],
+    "whole-heals": [
+        *_names("manager", "_store _use_async_quorum _manager_state_dict"),
+        *_names("manager", "_pending_state_dict _apply_pending_state_dict"),
+        *_names("http", "_server.RequestHandlerClass _checkpoint_lock._w_lock"),
+    ],
+    "finish-step": _names(
+        "manager", "_store _participating_replica_rank _participating_replica_world_size"
+    ),
+    "patient-quorum": ["manager._quorum_timeout"],
+    "ddp-survives-errors": ["torchft.ddp.DistributedDataParallel._comm_hook"],
+    "baby-groups": _names(
+        "baby",
+        "reconfigure _p _pipe _future_pipe _next_op_id _del _future_handler _futures _futures_lock",
+    ),
+    "gradient-guard": ["torch.amp.GradScaler._lazy_init_scale_growth_tracker"],
+}
+
+
+def first_missing(manager: Any, feature: str | None = None) -> str | None:
+    """Without `feature`, of what all features need. Ask that first."""
+    owners = {"torch": torch, "torchft": torchft, "manager": manager}
+    if feature is None:
+        return next((name for name in _ALWAYS if not has(owners, name)), None)
+    group, transport = innermost_group(manager), manager._checkpoint_transport
+    kinds = torchft.process_group
+    if isinstance(transport, HTTPTransport):
+        owners["http"] = transport
+    if isinstance(group, kinds.ProcessGroupGloo | kinds.ProcessGroupNCCL):
+        owners["wrapped"] = group
+    if isinstance(group, kinds.ProcessGroupBaby):
+        owners["baby"] = group
+    if feature == "finish-step" and not _takes_reduce_op(manager):
+        return "the reduce_op of Manager.allreduce"
+    needed = (name for name in _BY_FEATURE.get(feature, []) if name.partition(".")[0] in owners)
+    return next((name for name in needed if not has(owners, name)), None)
+
+
+def has(owners: dict[str, Any], dotted_name: str) -> bool:
+    try:
+        functools.reduce(getattr, dotted_name.split("."), SimpleNamespace(**owners))
+    except AttributeError:
+        return False
+    return True
+
+
+def _takes_reduce_op(manager: Any) -> bool:
+    try:
+        inspect.signature(manager.allreduce).bind(None, reduce_op=None)
+    except TypeError:
+        return False
+    return True

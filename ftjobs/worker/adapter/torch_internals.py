@@ -1,0 +1,60 @@
+"""What torch tells only through private names. Importing this does not import torch."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ftjobs.worker.adapter import patching
+
+
+def is_cuda_spoilt() -> bool:
+    """Whether this process is a fork of one that had touched the driver."""
+    cuda = sys.modules.get("torch.cuda")
+    return bool(getattr(cuda, "_is_in_bad_fork", bool)())
+
+
+def flight_recorder_dump() -> bytes:
+    """The call can block, and keep the GIL."""
+    import torch
+
+    c10d = vars(torch._C._distributed_c10d)
+    return bytes(c10d["_dump_nccl_trace" if torch.cuda.is_initialized() else "_dump_fr_trace"]())
+
+
+# For the next two, `requirements` turns the feature off if torch lacks the name.
+
+
+def on_loss_scaling(notice: Callable[[], None]) -> None:
+    """Every enabled GradScaler calls this method as it scales its first loss."""
+    import torch
+
+    with contextlib.suppress(AttributeError):
+        patching.before(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", notice)
+
+
+def on_torch_load(notice: Callable[[Any], None]) -> None:
+    """`notice` gets the file. Scripts pickle `torch.load`, so that has to stay what it is."""
+    import torch
+
+    def open_file(original: Callable[..., Any], file: Any, mode: str) -> Any:
+        if "r" in mode:
+            notice(file)
+        return original(file, mode)
+
+    with contextlib.suppress(AttributeError):
+        patching.wrap(torch.serialization, "_open_file_like", open_file)
+
+
+def torchft_extension() -> Any:
+    """torchft's compiled module alone. Its package would first import torch, for seconds."""
+    package = importlib.util.find_spec("torchft")
+    places = package.submodule_search_locations if package else None
+    spec = importlib.machinery.PathFinder.find_spec("torchft._torchft", places) if places else None
+    if spec is None or spec.loader is None:
+        sys.exit(f"torchft is not installed for {sys.executable}")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

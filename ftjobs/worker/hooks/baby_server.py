@@ -1,5 +1,0 @@
-"""What the server that forks a Baby process group's children imports, before its first fork."""
-
-from ftjobs.worker import warm_start
-
-warm_start.preload(["ftjobs.worker.hooks.baby"])

@@ -1,0 +1,1 @@
+"""The fork server, the start of a script, and its logs. Nothing here imports torch at the top."""

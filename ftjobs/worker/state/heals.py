@@ -1,0 +1,214 @@
+"""Lets a heal take as long as it needs, and makes it count for all of a group's ranks or none.
+
+torchft starts its timeouts while a heal is still under way: the healer's as the source gathers
+its state, and everyone else's in their first collective. Here the members wait for each other
+before those clocks start, on counters in the quorum's store:
+
+1. Before the reconfigure, which all members go through together, a source raises `staging/N`,
+   and a healer raises `fetching` and `loading`.
+2. A healer fetches once its source has lowered `staging/N`.
+3. Nobody leaves the quorum call until `fetching` is 0.
+4. Nobody goes on until `loading` is 0. With an asynchronous quorum a healer loads at the commit,
+   so this wait comes before the next quorum, from which a slow healer would be left out.
+
+Each rank heals from the same-numbered rank of its source, so after 3 and 4 a group's ranks also
+wait for each other. A wait lasts only while some rank is at work. Then torchft's timeouts apply.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+from ftjobs.worker.adapter.http_transport import HttpTransfers
+from ftjobs.worker.adapter.manager import Manager
+from ftjobs.worker.adapter.stages import Quorum, Vote
+from ftjobs.worker.broken_quorums import BrokenQuorums
+from ftjobs.worker.state.heal_board import Board, connect
+
+_PULSE_SECS = 0.5
+# A group's ranks see the same heals in the same order, so they count alike.
+_HEAL_NUMBERS = itertools.count()
+
+
+class WholeHeals:
+    """Its methods are stages of a step, and stand in their order."""
+
+    def __init__(
+        self,
+        manager: Manager,
+        broken: BrokenQuorums,
+        transfers: HttpTransfers,
+        patience_secs: Callable[[], float],
+    ) -> None:
+        self._manager, self._broken, self._transfers = manager, broken, transfers
+        self._patience_secs = patience_secs
+        self._heal: _Heal | None = None
+        self._counters: dict[str, int] = {}
+
+    def wait_for_last_heal(self) -> None:
+        if self._heal:
+            self._heal.wait_for_loads()
+        self._heal = None
+
+    def plan(self, quorum: Quorum) -> None:
+        manager = self._manager
+        self._counters = manager.public.state_dict()
+        if quorum.heals and 0 < quorum.step == self._counters["step"]:
+            # The relay has set this group back. It must stay behind if the heal fails.
+            self._counters["step"] -= 1
+            manager.public.load_state_dict(self._counters)
+        if quorum.has_healer:
+            prefix = f"heal/{next(_HEAL_NUMBERS)}"
+            if manager.ranks > 1:
+                self._take_rank_zeros_roles(quorum, f"ftjobs/{prefix}/roles")
+            self._heal = _Heal(
+                manager, quorum, prefix, self._broken, self._transfers, self._patience_secs
+            )
+
+    def _take_rank_zeros_roles(self, quorum: Quorum, key: str) -> None:
+        """torchft gives each rank of a group another source, which can make the ranks differ.
+
+        At step 0 only the source's gradients count, and under LocalSGD each has other weights.
+        """
+        if self._manager.rank == 0:
+            self._manager.store.set(key, json.dumps(quorum.roles))
+        quorum.roles = json.loads(self._manager.store.get(key))
+
+    def announce_staged(self) -> None:
+        if self._heal:
+            self._heal.members.release(self._heal.staging)
+
+    def wait_for_source(self, source: int) -> None:
+        assert self._heal is not None
+        self._heal.wait_for_source(source)
+
+    def note_fetched(self, state: Any) -> None:
+        assert self._heal is not None
+        self._heal.lacks_state = False
+
+    def keep_if_all_ranks_fetched(self, quorum: Quorum) -> None:
+        heal = self._heal
+        if heal is None or heal.finish() or not heal.members.holds("loading"):
+            return
+        heal.members.release("loading")
+        if not heal.lacks_state:
+            # A group's step is that of the rank that asks last. So if this rank kept its shard,
+            # the rank that got none could pass for healed and train on with stale weights.
+            self._manager.discard_fetched_state()
+            torchfts = self._manager.public
+            torchfts.load_state_dict(self._counters)
+            torchfts.report_error(RuntimeError("another rank of this group did not heal"))
+
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        assert self._heal is not None
+        return self._heal.loading()
+
+    def wait_for_loads_if_synchronous(self) -> None:
+        """With a synchronous quorum, healers load before they compute."""
+        if self._heal and not self._manager.has_async_quorum:
+            self._heal.wait_for_loads()
+
+    def wait_for_quorum(self) -> None:
+        """A healer with no collective in its step would otherwise commit without loading."""
+        self._manager.public.num_participants()
+
+    def allow_time_to_load(self, vote: Vote) -> None:
+        """The vote waits for all of the group's ranks, and one may still be loading."""
+        if self._heal:
+            vote.timeout = max(vote.timeout, timedelta(seconds=self._patience_secs()))
+
+
+class _Heal:
+    """This rank's part in one quorum that has a healer, be it source, healer or bystander."""
+
+    def __init__(
+        self,
+        manager: Manager,
+        quorum: Quorum,
+        group_prefix: str,
+        broken: BrokenQuorums,
+        transfers: HttpTransfers,
+        patience_secs: Callable[[], float],
+    ) -> None:
+        self._transfers = transfers
+        self._patience_secs = patience_secs
+        self._ranks = manager.ranks
+        self._resting = threading.Event()
+        self._loaded = False
+        self.lacks_state = quorum.heals
+        self.staging = f"staging/{quorum.position}"
+        # The same-numbered ranks of all members, and then the ranks of this group.
+        prefix = f"{quorum.id}/{quorum.step}/{manager.rank}"
+        self.members = Board(lambda: connect(quorum.store_address), prefix, broken, quorum.id)
+        self._group = Board(lambda: manager.store, group_prefix, broken, None)
+        if quorum.serves:
+            self.members.hold(self.staging)
+        if quorum.heals:
+            self.members.hold("fetching")
+            self.members.hold("loading")
+        self._start_pulsing()
+
+    def wait_for_source(self, source: int) -> None:
+        self._wait_for_members(f"staging/{source}")
+        if self.members.read(f"staging/{source}/failed"):
+            raise RuntimeError("the source could not hand over its state")
+        self._start_pulsing()
+
+    def finish(self) -> bool:
+        """Waits until nobody fetches. True if no rank of this group still lacks the state."""
+        if self.members.holds(self.staging):
+            self.members.add(f"{self.staging}/failed")
+            self.members.release(self.staging)
+        self.members.release("fetching")
+        self._wait_for_members("fetching")
+        if self._ranks == 1:
+            return not self.lacks_state
+        self._group.add("current", not self.lacks_state)
+        self._meet_own_ranks("fetched")
+        return self._group.agree("whole", self._group.read("current") == self._ranks)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        self._start_pulsing()
+        try:
+            yield
+        finally:
+            self._resting.set()
+            self.members.release("loading")
+
+    def wait_for_loads(self) -> None:
+        if not self._loaded:
+            self._loaded = True
+            self._wait_for_members("loading")
+            self._meet_own_ranks("loaded")
+
+    def _wait_for_members(self, name: str) -> None:
+        self._resting.set()
+        self.members.wait(name, on_pulse=self._group.pulse)
+
+    def _meet_own_ranks(self, name: str) -> None:
+        """A rank that went ahead would wait for the others in a call that has a timeout."""
+        if self._ranks > 1:
+            self._group.add(name)
+            self._group.wait(name, self._ranks)
+
+    def _start_pulsing(self) -> None:
+        self._resting = threading.Event()
+        threading.Thread(target=self._pulse, args=[self._resting], daemon=True).start()
+
+    def _pulse(self, resting: threading.Event) -> None:
+        """Only a transfer shows progress, so other work is trusted for a limited time."""
+        received, moved_at = self._transfers.bytes_received, time.monotonic()
+        while not resting.wait(_PULSE_SECS):
+            if received != self._transfers.bytes_received:
+                received, moved_at = self._transfers.bytes_received, time.monotonic()
+            if time.monotonic() - moved_at < self._patience_secs():
+                self.members.pulse()
+                self._group.pulse()

@@ -1,0 +1,54 @@
+"""The one reader and loader of what a script has registered with its Manager."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+
+class RegisteredState:
+    def __init__(self) -> None:
+        self._loaders: dict[str, Callable[[Any], None]] = {}
+        self._readers: dict[str, Callable[[], Any]] = {}
+
+    def register(
+        self,
+        with_torchft: Callable[..., None],
+        key: str,
+        load_state_dict: Callable[[Any], None],
+        state_dict: Callable[[], Any],
+    ) -> None:
+        """Wraps `Manager.register_state_dict_fn`, so that torchft's heals come through here too."""
+        with_torchft(key, functools.partial(self._load, key), functools.partial(self._read, key))
+        self._loaders[key], self._readers[key] = load_state_dict, state_dict
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._readers
+
+    def read(self) -> dict[str, Any]:
+        return {key: self._read(key) for key in self._readers}
+
+    def _read(self, key: str) -> Any:
+        return self._readers[key]()
+
+    def _load(self, key: str, value: Any) -> None:
+        self._loaders[key](value)
+
+
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in a nested state, with its dotted path."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{name}.{key}" if name else str(key))
+    else:
+        yield name, value
+
+
+def local_shard(tensor: Any) -> Any:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def tensor_bytes(state: Any) -> int:
+    return sum(local_shard(leaf).nbytes for _, leaf in leaves(state) if torch.is_tensor(leaf))

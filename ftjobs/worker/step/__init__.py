@@ -1,0 +1,1 @@
+"""What ftjobs does in a step of training. `order.py` shows all of it."""

@@ -1,0 +1,68 @@
+"""Everything that ftjobs does in one step of training, in order."""
+
+from ftjobs.worker.adapter.stages import Span, Stage, Stages
+from ftjobs.worker.step import nccl
+from ftjobs.worker.step.parts import Parts
+
+
+def one_step(parts: Parts) -> Stages:
+    """`Stages` says when each stage runs. The methods of a part that is off are None."""
+    activity, faults, finish, guard = parts.activity, parts.faults, parts.finish, parts.guard
+    heals, interrupts, stopwatch = parts.heals, parts.interrupts, parts.stopwatch
+    return Stages(
+        # The script begins a step.
+        begin=Stage(
+            faults.strike,
+            parts.fingerprints.take_if_due,
+            stopwatch.note_compute_stream,
+            guard.forget_checks,
+            parts.nccl_settings.restore,
+            parts.checkpoints.stop_watching,
+        ),
+        # Its group gets a quorum, and connects to the other members if they have changed.
+        ask=Stage(finish.close_round, heals.wait_for_last_heal),
+        granted=Stage(heals.plan),
+        reconfiguring=Span(interrupts.track_connections),
+        # A member that is behind heals.
+        staged=Stage(heals.announce_staged),
+        fetch=Stage(heals.wait_for_source, parts.heal_meter.start),
+        fetched=Stage(parts.heal_meter.report, heals.note_fetched),
+        joined=Stage(heals.keep_if_all_ranks_fetched, finish.open_round),
+        loading=Span(heals.loading),
+        begun=Stage(heals.wait_for_loads_if_synchronous),
+        # The script reduces its gradients, once or many times.
+        reduce=Stage(
+            nccl.refuse_graph_capture,
+            faults.spoil_gradients,
+            activity.count_on_gpu,
+            stopwatch.time_the_wait,
+            guard.mark_if_not_finite,
+            finish.keep_a_copy,
+        ),
+        before_collective=Stage(faults.fail_collective),
+        collective=interrupts.allreduce,
+        after_collective=Stage(faults.break_communicator),
+        # The ranks of the group vote on the step.
+        computed=Stage(heals.wait_for_quorum),
+        group_error=finish.group_error,
+        vote=Stage(guard.judge, finish.complete, heals.allow_time_to_load),
+        voted=Stage(finish.end_round),
+        # It is committed, or dropped.
+        ended=Stage(
+            parts.rounds.report,
+            parts.abort.after_failed_commit,
+            stopwatch.end_round,
+            activity.end_round,
+            parts.fingerprints.note_round,
+            faults.end_round,
+        ),
+        # These can happen anywhere in it.
+        before_local_step=Stage(parts.fingerprints.take_if_due, guard.note_local_step),
+        after_local_step=Stage(activity.touch),
+        error=Stage(parts.rounds.note_error),
+        in_torchft=Span(activity.in_torchft),
+        joining=Span(activity.joining),
+        waiting_for_groups=Span(stopwatch.waiting),
+        waiting_for_the_gpu=Span(activity.waiting_for_the_gpu),
+        blocking_call=interrupts.abandonable,
+    )

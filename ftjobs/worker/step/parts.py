@@ -1,0 +1,128 @@
+"""The parts of a step for one Manager. Each feature is wholly on, or wholly off with a reason."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from ftjobs.model import guarantees
+from ftjobs.model.worker_messages import HookSettings
+from ftjobs.worker.adapter import baby, corrections, requirements
+from ftjobs.worker.adapter.http_transport import HttpTransfers
+from ftjobs.worker.adapter.manager import Manager
+from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.broken_quorums import BrokenQuorums
+from ftjobs.worker.state.checkpoints import CheckpointWatch
+from ftjobs.worker.state.fingerprints import Fingerprints
+from ftjobs.worker.state.heal_meter import HealMeter
+from ftjobs.worker.state.heals import WholeHeals
+from ftjobs.worker.state.registered import RegisteredState
+from ftjobs.worker.step.activity import Activity
+from ftjobs.worker.step.faults import InProcessFaults
+from ftjobs.worker.step.finish_step import FinishStep
+from ftjobs.worker.step.gradient_guard import GradientGuard, LossScaling
+from ftjobs.worker.step.interrupts import Abort, Interrupts
+from ftjobs.worker.step.nccl import NcclSettings
+from ftjobs.worker.step.rounds import RoundReporter
+from ftjobs.worker.step.stopwatch import Stopwatch
+
+T = TypeVar("T")
+
+
+@dataclass
+class Process:
+    """What has to be there before the script makes a Manager, and serves all that it makes."""
+
+    link: AgentLink
+    settings: HookSettings
+    nccl_settings: NcclSettings
+    checkpoints: CheckpointWatch
+    loss_scaling: LossScaling
+
+
+class _Off:
+    def __getattr__(self, method: str) -> None:
+        return None
+
+
+class Parts:
+    def __init__(self, torchfts: Any, state: RegisteredState, process: Process) -> None:
+        link, settings, assist = process.link, process.settings, process.settings.assist
+        self._torchfts, self._link = torchfts, link
+        self.features: list[str] = []
+        self.losses: list[str] = []
+
+        # First, because the Manager below keeps the group's methods as they are at that time.
+        self._make("baby-groups", assist and baby.is_used(torchfts), baby.correct, torchfts)
+        self._make("patient-quorum", assist, corrections.wait_patiently_for_quorums, torchfts)
+        self._make("ddp-survives-errors", assist, corrections.let_ddp_survive_errors)
+        self._make("interface", settings.host, corrections.advertise, torchfts, settings.host)
+
+        self.manager = manager = Manager(torchfts)
+        broken = BrokenQuorums()
+        transfers = HttpTransfers(manager, broken)
+        foreign = None if manager.group.is_torchfts else guarantees.TORCHS_OWN_GROUP
+
+        self.rounds = self._make("rounds", True, RoundReporter, manager, link, state)
+        self.activity = self._make("phases", True, Activity, manager)
+        self.stopwatch = self._make("stopwatch", True, Stopwatch)
+        self.checkpoints = self._make("checkpoints", True, lambda: process.checkpoints)
+        self.faults = self._make("faults", True, InProcessFaults, manager, link, unless=foreign)
+        self.heal_meter = self._make("transfers", True, HealMeter, manager, link, transfers)
+        self.abort = self._make("abort-after-failed-commit", assist, Abort, manager.group)
+        self.nccl_settings = self._make("nccl-settings", assist, lambda: process.nccl_settings)
+        self.interrupts = self._make(
+            "interrupts", assist, Interrupts, manager, broken, transfers, unless=foreign
+        )
+        self.heals = self._make(
+            "whole-heals",
+            assist,
+            *(WholeHeals, manager, broken, transfers, lambda: process.settings.hang_timeout_secs),
+        )
+        self.finish = self._make(
+            "finish-step",
+            assist and settings.finish_step is not False,
+            *(FinishStep, manager, self.interrupts),
+            unless=foreign or self._why_no_step_can_be_finished(settings),
+        )
+        self.guard = self._make(
+            "gradient-guard",
+            settings.guard_gradients,
+            *(GradientGuard, manager, link, process.loss_scaling),
+        )
+        self.fingerprints = self._make(
+            "fingerprints", settings.verify_every, Fingerprints, manager, link, state, settings
+        )
+        if "transfers" in self.features:
+            transfers.fetch_without_proxies()
+        if "whole-heals" in self.features and manager.heals_over_http:
+            transfers.serve_patiently()
+
+    def _make(
+        self,
+        feature: str,
+        is_wanted: object,
+        make: Callable[..., T],
+        *args: Any,
+        unless: str | None = None,
+    ) -> T:
+        """`unless` is why the script's own choices rule the feature out, if they do."""
+        if (
+            is_wanted
+            and not unless
+            and (name := requirements.first_missing(self._torchfts, feature))
+        ):
+            unless = guarantees.UNKNOWN_INTERNALS
+            self._link.warn(f"the {feature} hook does not fit this torchft, and is off: no {name}")
+        if is_wanted and not unless:
+            self.features.append(feature)
+            return make(*args)
+        if is_wanted and unless:
+            self.losses.append(guarantees.loss(feature, unless))
+        return cast(T, _Off())
+
+    def _why_no_step_can_be_finished(self, settings: HookSettings) -> str | None:
+        if not self.manager.has_plain_group:
+            return guarantees.NOT_A_PLAIN_GROUP
+        if self.manager.group.is_nccl and not settings.finish_step:
+            return guarantees.NEVER_RUN_ON_NCCL
+        return None if "interrupts" in self.features else guarantees.UNKNOWN_INTERNALS

@@ -1,0 +1,206 @@
+"""Each part of a step by itself, with no process group and no lighthouse."""
+
+import math
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.distributed import HashStore, ReduceOp
+
+from ftjobs.model import worker_messages as messages
+from ftjobs.worker.broken_quorums import BrokenQuorums
+from ftjobs.worker.state import heals
+from ftjobs.worker.state.checkpoints import CheckpointWatch
+from ftjobs.worker.state.fingerprints import Fingerprints
+from ftjobs.worker.state.heal_meter import HealMeter
+from ftjobs.worker.state.registered import RegisteredState
+from ftjobs.worker.step.activity import Activity
+from ftjobs.worker.step.faults import InProcessFaults
+from ftjobs.worker.step.finish_step import FinishStep
+from ftjobs.worker.step.gradient_guard import GradientGuard, LossScaling
+from ftjobs.worker.step.interrupts import Abort, Interrupts
+from ftjobs.worker.step.nccl import NcclSettings
+from ftjobs.worker.step.rounds import RoundReporter
+from tests.unit.worker import fakes
+
+NO_TRANSFERS = SimpleNamespace(bytes_received=0, connections=set())
+
+
+@pytest.fixture
+def link():
+    return fakes.Link()
+
+
+def test_torchft_reads_and_loads_the_state_through_its_owner():
+    state, given, weights = RegisteredState(), {}, [1]
+    state.register(
+        lambda key, *calls: given.update({key: calls}), "w", weights.extend, weights.copy
+    )
+    load, read = given["w"]
+    load([2])
+    assert read() == [1, 2] and state.read() == {"w": [1, 2]}
+
+
+@pytest.mark.parametrize(("scales_its_loss", "in_favour"), [(False, False), (True, True)])
+def test_the_guard_carries_an_infinity_to_every_group_and_votes_against(
+    link, scales_its_loss, in_favour
+):
+    scaling, gradients, vote = LossScaling(link), torch.tensor([1, math.inf]), fakes.vote()
+    scaling.is_used = scales_its_loss
+    guard = GradientGuard(fakes.manager(), link, scaling)
+    guard.mark_if_not_finite(fakes.reduction(gradients))
+    guard.judge(vote)
+    assert vote.in_favour == in_favour == gradients[0].isfinite()
+    assert link == [messages.GaveBadGradients(8, 5, lasting=False)] * (not in_favour)
+
+
+def test_the_guard_votes_against_another_groups_nan_and_leaves_metrics_alone(link):
+    guard, gradients, vote = (
+        GradientGuard(fakes.manager(), link, LossScaling(link)),
+        torch.ones(2),
+        fakes.vote(),
+    )
+    guard.mark_if_not_finite(fakes.reduction(torch.full([2], math.inf), ReduceOp.MAX))
+    guard.judge(vote)
+    assert vote.in_favour
+    guard.mark_if_not_finite(fakes.reduction(gradients))
+    gradients[0] = math.nan  # as the allreduce brings it
+    guard.judge(vote)
+    assert not vote.in_favour and not link
+
+
+def test_a_rounds_first_error_is_told_once_rounds_keep_failing(link):
+    manager = fakes.manager()
+    rounds = RoundReporter(manager, link, RegisteredState())
+    for manager.failed_commits in (1, 2, 3):
+        rounds.note_error(OSError("the cause"))
+        rounds.note_error(RuntimeError("a consequence"))
+        rounds.report(committed=False)
+    assert link.of(messages.RoundsFail) == [messages.RoundsFail("OSError: the cause")]
+    assert {(each.step, each.committed) for each in link.of(messages.RoundEnded)} == {(8, False)}
+
+
+def test_a_fault_strikes_once_at_its_own_stage(link):
+    faults, gradients = InProcessFaults(fakes.manager(), link), torch.ones(2)
+    for number, kind in enumerate(["collective-error", "nan", "kill-comms-process"]):
+        faults.receive(messages.RaiseFault(number, kind, secs=0))
+    faults.strike()
+    assert [(each.fault, bool(each.missed)) for each in link] == [(2, True)]
+    faults.spoil_gradients(fakes.reduction(gradients))
+    with pytest.raises(RuntimeError, match="injected"):
+        faults.fail_collective()
+    faults.fail_collective()
+    assert gradients.isnan().any() and [each.fault for each in link] == [2, 1, 0]
+
+
+def test_a_rank_waits_only_inside_torchft_and_not_for_a_gpu_that_is_stuck():
+    activity = Activity(manager := fakes.manager())
+    assert not activity.pulse().waiting
+    with activity.in_torchft():
+        with activity.waiting_for_the_gpu():
+            assert activity.pulse().waiting
+        manager.timeout *= -1
+        with activity.waiting_for_the_gpu():
+            assert not activity.pulse().waiting
+    with activity.joining():
+        assert activity.pulse().lag_secs == 0
+
+
+def test_an_order_aborts_only_the_quorum_that_it_names():
+    manager, aborts = fakes.manager(), []
+    manager.group.is_nccl, manager.group.abort = True, lambda: aborts.append(manager.quorum_id)
+    interrupts = Interrupts(manager, BrokenQuorums(), NO_TRANSFERS)
+    with interrupts.track_connections():
+        interrupts.interrupt(messages.GiveUpQuorum(5))
+        assert not aborts  # there is no communicator yet
+    with pytest.raises(ConnectionAbortedError):
+        interrupts.allreduce([], None)
+    manager.quorum_id = 6
+    with interrupts.track_connections():
+        pass
+    interrupts.interrupt(messages.GiveUpQuorum(5))
+    for committed in (True, False):
+        Abort(manager.group).after_failed_commit(committed)
+    assert aborts == [5, 6]
+
+
+def begin_a_round(manager):
+    finish = FinishStep(manager, fakes.Adding(36))
+    finish.close_round()
+    finish.open_round(fakes.quorum())
+    return finish
+
+
+def test_a_kept_allreduce_is_a_sum_that_we_divide_ourselves():
+    finish, reduction = begin_a_round(fakes.manager()), fakes.reduction(torch.full([2], 6.0))
+    finish.keep_a_copy(reduction)
+    work = reduction.start(None)
+    assert reduction.operation == ReduceOp.SUM and reduction.tensor.tolist() == [6, 6]
+    work.wait()
+    finish.complete(vote := fakes.vote())
+    assert vote.in_favour and reduction.tensor.tolist() == [14, 14]
+
+
+def test_a_sum_is_left_to_torchft_and_a_group_that_was_left_out_votes_against():
+    finish = begin_a_round(manager := fakes.manager())
+    finish.keep_a_copy(reduction := fakes.reduction(torch.ones(2), ReduceOp.SUM))
+    finish.hear(messages.GiveUpQuorum(5, left_out=True))
+    finish.complete(vote := fakes.vote())
+    assert reduction.start is None and not vote.in_favour
+    assert "gone on without this one" in str(manager.public.error)
+
+
+def test_all_ranks_heal_from_rank_zeros_source_and_a_group_set_back_stays_behind(monkeypatch):
+    shared, sources = HashStore(), []
+    monkeypatch.setattr(heals, "connect", lambda _: HashStore())
+    monkeypatch.setattr(heals._Heal, "_start_pulsing", lambda _: None)
+    for rank in (0, 1):
+        monkeypatch.setattr(heals, "_HEAL_NUMBERS", iter([0]))
+        manager = fakes.manager(step=7, rank=rank, ranks=2)
+        manager.store = shared
+        quorum = fakes.quorum(step=7, has_healer=True, heal=True, recover_src_replica_rank=rank)
+        whole = heals.WholeHeals(manager, BrokenQuorums(), NO_TRANSFERS, lambda: 600)
+        whole.plan(quorum)
+        whole.allow_time_to_load(vote := fakes.vote())
+        sources.append(quorum.roles["recover_src_replica_rank"])
+        assert manager.public.step == 6 and vote.timeout.total_seconds() == 600
+    assert sources == [0, 0]
+
+
+def test_a_heal_over_another_transport_is_measured_by_its_tensors(link):
+    meter = HealMeter(fakes.manager(), link, NO_TRANSFERS)
+    meter.start(source=0)
+    meter.report({"user": [torch.ones(3)], "torchft": {"step": 7}})
+    assert [(each.step, each.size_bytes) for each in link] == [(7, 12)]
+
+
+def test_fingerprints_follow_a_change_of_quorum_and_then_their_interval(link, monkeypatch):
+    monkeypatch.setattr("atexit.register", lambda _: None)
+    manager, state = fakes.manager(), RegisteredState()
+    state.register(lambda *_: None, "model", None, lambda: {"w": torch.ones(2), "own": 1})
+    settings = SimpleNamespace(verify_every=10, verify_ignore=["own"])
+    fingerprints = Fingerprints(manager, link, state, settings)
+    for manager.public.step in range(1, 21):
+        fingerprints.note_round(committed=True)
+        fingerprints.take_if_due()
+        fingerprints.take_if_due()
+    assert [each.step for each in link] == [1, 2, 3, 4, 10, 20]
+    assert list(link[0].entries) == ["model.w"]
+
+
+def test_only_a_file_from_this_run_counts_as_its_checkpoint(link, tmp_path):
+    for age, name in enumerate(["pretrained.pt", "config.json", "latest.pt"]):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (age, age))
+    watch = CheckpointWatch(link, str(tmp_path / "config.json"))
+    for name in ("pretrained.pt", "latest.pt", "latest.pt"):
+        watch.note_load(tmp_path / name)
+    assert link == [messages.LoadedCheckpoint("latest.pt")]
+
+
+def test_nccl_settings_are_put_back(monkeypatch):
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    monkeypatch.setenv(name, "3")
+    NcclSettings({name: "0"}).restore()
+    assert os.environ[name] == "0"
