@@ -18,6 +18,7 @@ from ftjobs.agent.health import Health
 from ftjobs.agent.placement import Placement
 from ftjobs.agent.relay.quorums import Tag
 from ftjobs.agent.relay.round_watcher import RoundWatcher
+from ftjobs.agent.relay.rules import Rules
 from ftjobs.agent.relay.server import Relay
 from ftjobs.history.rank_logs import LogReader
 from ftjobs.jobs import workload
@@ -84,8 +85,8 @@ class TrainingAttempt(Attempt):
             live = {r: v for r, v in self._vitals.items() if not self.workers[r].exit.done()}
             for rank in live.values():
                 if self.relay and rank.pulse is None:  # without hooks, quorums are all we see
-                    rank.active_at = max(rank.active_at, self.relay.granted_at)
-            queueing = self.relay is None or self.relay.asking or self._rounds.healing
+                    rank.active_at = max(rank.active_at, self.relay.rules.granted_at)
+            queueing = self.relay is None or self.relay.rules.asking or self._rounds.healing
             quorum_id = self._rounds.quorum_id
             self._last_vitals = vitals.summarise(self.number, live, queueing, quorum_id)
             if self._last_vitals and len(live) < len(self._vitals):
@@ -214,7 +215,7 @@ class TrainingAttempt(Attempt):
         tag.regroups = (
             place.config.recovery.assist and place.config.recovery.finish_step is not False
         )
-        return Relay(tag, alias, self._rounds, place.config.min_replicas)
+        return Relay(Rules(tag, alias, self._rounds, place.config.min_replicas))
 
     async def _start_timers(self) -> dict[str, str]:
         env = {**os.environ, **self.place.config.env}

@@ -76,7 +76,7 @@ class RoundWatcher:
             source = quorum.source_for(replica_id)
             self._report(events.HealStarted(**self._whose, step=quorum.best_step, source=source))
 
-    def doomed(self, order: messages.GiveUpQuorum) -> None:
+    def broken(self, order: messages.GiveUpQuorum) -> None:
         self._interrupt(order)
 
     def round_ended(self, ended: messages.RoundEnded) -> None:

@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from ftjobs.agent.relay.quorums import Tag
+from ftjobs.agent.relay.rules import Rules
 from ftjobs.agent.relay.server import Relay
 from ftjobs.model.agent_messages import Facts
 from ftjobs.network import lighthouse, rpc
@@ -43,7 +44,7 @@ class Manager:
     def __init__(self, group, attempt=0):
         self.name = f"manager-{group}-{attempt}"
         tag = Tag(run_id="run", group=group, attempt=attempt, floor=0, replica_id="", regroups=True)
-        self.relay = Relay(tag, f"alias-{group}", self, min_replicas=1)
+        self.relay = Relay(Rules(tag, f"alias-{group}", self, min_replicas=1))
         self.orders = []
 
     async def start(self, stack, facts):
@@ -70,18 +71,18 @@ class Manager:
 
     async def ask_in_background(self, step):
         asking = asyncio.create_task(self.ask(step))
-        while not (self.relay.asking or asking.done()):
+        while not (self.relay.rules.asking or asking.done()):
             await asyncio.sleep(0.005)
         return asking
 
     def asked(self, step): ...
     def offered(self, step): ...
     def granted(self, quorum, replica_id): ...
-    def doomed(self, order):
+    def broken(self, order):
         self.orders.append(order)
 
     @property
-    def doomed_ids(self):
+    def broken_ids(self):
         return [order.quorum_id for order in self.orders]
 
 
@@ -164,7 +165,7 @@ def test_a_quorum_with_a_dead_member_is_withheld(start_lighthouse):
         facts = Facts(lighthouse=start_lighthouse())
         survivor, dying, before = await pair_in_a_quorum(stack, facts)
         survivor.relay.learn(facts.model_copy(update={"dead": {1: 0}}))
-        assert survivor.doomed_ids == [before.quorum_id]
+        assert survivor.broken_ids == [before.quorum_id]
         asking = await survivor.ask_in_background(6)
         assert names(await dying.ask(6)) == [survivor.name, dying.name]
         successor = await Manager(1, attempt=1).start(stack, facts)
@@ -232,14 +233,14 @@ def test_a_new_lighthouse_gives_new_ids_and_no_quorum_of_one(start_lighthouse):
         asking = await first.ask_in_background(6)
         replaced = Facts(lighthouse=start_lighthouse(), generation=1)
         first.relay.learn(replaced)
-        while not first.doomed_ids:
+        while not first.broken_ids:
             await asyncio.sleep(0.005)
         done, _ = await asyncio.wait([asking], timeout=0.3)  # long enough to be granted one alone
         assert not done
         second.relay.learn(replaced)
         after = await second.ask(6)
         assert names(await asking) == names(after) == [first.name, second.name]
-        assert after.quorum_id >> 32 == 1 and first.doomed_ids == [before.quorum_id]
+        assert after.quorum_id >> 32 == 1 and first.broken_ids == [before.quorum_id]
 
     run(scenario)
 
