@@ -39,25 +39,27 @@ bytecode: install
 	$(BIN)/python -m compileall -q ftjobs examples
 	$(BIN)/python -c 'import torch._dynamo, torchft, ftjobs.agent.__main__, ftjobs.runner.detached'
 
-# Tests whose cluster or GPU is missing skip, and say why. pytest exits with 5 if none is selected.
-define run_tests
-	$(BIN)/pytest -n $(WORKERS) --dist loadgroup -m '($(1)) and not (alone or long)' $(PYTEST_ARGS) || [ $$? = 5 ]
-	$(BIN)/pytest -m '($(1)) and alone' $(PYTEST_ARGS) tests/e2e || [ $$? = 5 ]
-endef
+# Tests whose cluster or GPU is missing skip, and say why.
+side_by_side = $(BIN)/pytest -n $(WORKERS) --dist loadgroup -m '($(1)) and not (alone or long)' $(PYTEST_ARGS)
 
 test: bytecode
-	$(BIN)/pytest -m gpu tests/e2e/test_nccl.py $(PYTEST_ARGS) || [ $$? = 5 ]
-	$(call run_tests,not gpu)
+	$(BIN)/pytest -m gpu tests/e2e/test_nccl.py $(PYTEST_ARGS)
+	$(call side_by_side,not gpu)
+	$(BIN)/pytest -m alone tests/e2e $(PYTEST_ARGS)
 
 test-unit: install
 	$(BIN)/pytest -n 2 tests/unit $(PYTEST_ARGS)
 
 test-local: bytecode
-	$(call run_tests,not (slurm or kubernetes or gpu))
+	$(call side_by_side,not (slurm or kubernetes or gpu))
 
 test-slurm test-kubernetes: export FTJOBS_TEST_CLUSTERS = required
-test-slurm test-kubernetes: bytecode
-	$(call run_tests,$(@:test-%=%))
+test-slurm: bytecode
+	$(call side_by_side,slurm)
+	$(BIN)/pytest -m 'slurm and alone' tests/e2e $(PYTEST_ARGS)
+
+test-kubernetes: bytecode
+	$(call side_by_side,kubernetes)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
