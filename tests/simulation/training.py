@@ -85,7 +85,7 @@ class Links:
         return True
 
     def broadcast(self, message):
-        if self.team:
+        if self.team and isinstance(message, messages.GiveUpQuorum):
             self.team.given_up_quorum = message.quorum_id
 
     async def start(self):

@@ -8,7 +8,7 @@ from ftjobs.history.rank_logs import LogReader
 from ftjobs.history.run_dir import RunDir, home
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
-from ftjobs.worker import log_pump
+from ftjobs.worker.process import log_pump
 
 
 def make(root, files):
