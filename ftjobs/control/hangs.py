@@ -74,11 +74,17 @@ def _verdict(
             return None
         detail = f"rank {vitals.rank} did not start within {recovery.startup_timeout_secs:g} s"
         return ev.HangDetected(
-            group=group, attempt=attempt.number, cause="startup-timeout", detail=detail
+            group=group,
+            attempt=attempt.number,
+            cause="startup-timeout",
+            detail=detail,
+            rank=vitals.rank,
         )
     allowed = max(recovery.hang_timeout_secs, _HEALTHY_GAP_FACTOR * state.longest_recent_gap.secs)
     if blamed_secs <= allowed:
         return None
     how = "was silent" if vitals.state == "silent" else "made no progress"
     detail = f"rank {vitals.rank} {how} for {allowed:.3g} s"
-    return ev.HangDetected(group=group, attempt=attempt.number, cause="hung", detail=detail)
+    return ev.HangDetected(
+        group=group, attempt=attempt.number, cause="hung", detail=detail, rank=vitals.rank
+    )

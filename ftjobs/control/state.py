@@ -32,6 +32,7 @@ class Reason:
     cause: Cause
     detail: str
     at: float
+    rank: int | None = None
 
 
 @dataclass

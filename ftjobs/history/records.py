@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from ftjobs.model.errors import UsageError
-from ftjobs.model.events import FORMAT, Event, RunCreated, StepCommitted
+from ftjobs.model.events import FORMAT, AttemptStopping, Event, RunCreated, StepCommitted
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event, config={"defer_build": True})
 _MAX_UNWRITTEN_STEP_BYTES = 16 << 20
@@ -42,6 +43,8 @@ class HistoryReader:
                         f"{self._path}: the record at byte {self.offset} is damaged, "
                         "or was written by a newer ftjobs"
                     ) from None
+                if event.type == "attempt_stopping" and event.rank is None:
+                    _add_the_rank(event)
                 self.offset += len(line)
                 yield event
 
@@ -66,6 +69,12 @@ class HistoryReader:
                 f"{self._path} is in history format {version}, and this ftjobs reads up to "
                 f"format {FORMAT}; upgrade ftjobs"
             )
+
+
+def _add_the_rank(event: AttemptStopping) -> None:
+    """Releases up to 0.2 named it only in the words."""
+    if named := re.match(r"rank (\d{1,9}) ", event.detail):
+        event.rank = int(named[1])
 
 
 def read_history(path: Path) -> tuple[RunCreated, Iterator[Event]]:

@@ -49,7 +49,7 @@ class Fingerprint(events.AttemptEvent):
 
 
 class Interrupt(events.AttemptEvent):
-    """From a group's relay, through the runner, to its other nodes: this quorum is doomed."""
+    """From a group's relay, through the runner, to its other nodes: this quorum is broken."""
 
     type: Literal["interrupt"] = "interrupt"
     quorum_id: int

@@ -510,6 +510,7 @@ class HangDetected(AttemptEvent):
     type: Literal["hang_detected"] = "hang_detected"
     cause: Literal["hung", "startup-timeout"]
     detail: str
+    rank: int | None = None
 
 
 class WorkerFailed(AttemptEvent):
@@ -518,6 +519,8 @@ class WorkerFailed(AttemptEvent):
     type: Literal["worker_failed"] = "worker_failed"
     node: int
     detail: str
+    # None if one of the attempt's services failed.
+    rank: int | None = None
     log_tail: str = ""
 
 
@@ -527,6 +530,8 @@ class AttemptStopping(AttemptEvent):
     type: Literal["attempt_stopping"] = "attempt_stopping"
     cause: Cause
     detail: str = ""
+    # The rank that the cause lies with, if it lies with one.
+    rank: int | None = None
 
 
 class WorkersExited(AttemptEvent):

@@ -49,6 +49,7 @@ class Stop:
     at: float
     cause: Cause
     detail: str = ""
+    rank: int | None = None
 
 
 @dataclass
@@ -232,7 +233,7 @@ class Ledger:
             case ev.WorkersExited():
                 life.exit_log = life.exit_log or _last_lines(event.log_tail)
             case ev.AttemptStopping() if life.stop is None:
-                life.stop = Stop(event.at, event.cause, event.detail)
+                life.stop = Stop(event.at, event.cause, event.detail, event.rank)
                 if self._running.get(event.group) is life:
                     del self._running[event.group]
                 if event.cause == "completed":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -202,9 +201,8 @@ class _Finder:
 
 
 def _locate(life: Life, stop: Stop, fault: Fault | None) -> tuple[str | None, int | None]:
-    """The host and the rank. Only its words say which rank a failure or a hang was about."""
-    named = re.match(r"rank (\d{1,9}) ", stop.detail)
-    rank, node = int(named[1]) if named else None, life.node
+    """The host and the rank."""
+    rank, node = stop.rank, life.node
     if fault and fault.injected.node is not None:
         rank, node = fault.injected.rank, fault.injected.node
     job = life.launch.ended

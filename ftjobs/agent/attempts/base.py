@@ -154,19 +154,21 @@ class Attempt(abc.ABC):
                     await asyncio.sleep(_SIGNAL_RACE_SECS)
                 if exit.code != 0 or rank in self.prompted:
                     after = " after a signal" if exit.code == 0 else ""
-                    self._fail(f"rank {rank} {exit.describe()}{after}", exit)
+                    self._fail(f"rank {rank} {exit.describe()}{after}", exit, rank)
                     return
         self.completed = bool(self.workers)
         if not self.completed:
             await asyncio.shield(self._stop)
 
-    def _fail(self, detail: str, exit: Exit) -> None:
+    def _fail(self, detail: str, exit: Exit, rank: int | None = None) -> None:
         if self.stopping or self.completed:
             return
         tail = self._shorten(exit.log_tail)
         log.info("attempt %d: %s", self.number, detail)
         self.report(
-            events.WorkerFailed(**self.whose, node=self.place.node, detail=detail, log_tail=tail)
+            events.WorkerFailed(
+                **self.whose, node=self.place.node, detail=detail, rank=rank, log_tail=tail
+            )
         )
         self.stop(Stop.after_failure(self.place.config.recovery))
 

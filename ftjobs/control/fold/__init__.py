@@ -191,11 +191,13 @@ def _apply_to_attempt(state: RunState, event: ev.AttemptEvent) -> bool:
             attempt.heals, attempt.error = 0, ""
             _note_back(attempt, event.step)
         case ev.HangDetected():
-            attempt.trouble = attempt.trouble or Reason(event.cause, event.detail, event.at)
+            attempt.trouble = attempt.trouble or Reason(
+                event.cause, event.detail, event.at, event.rank
+            )
         case ev.WorkerFailed():
             if attempt.trouble or attempt.stopping:
                 return False  # a consequence of the first failure
-            attempt.trouble = Reason("crashed", event.detail, event.at)
+            attempt.trouble = Reason("crashed", event.detail, event.at, event.rank)
             _suspect(attempt, event.node)
             group.log_tail = state.last_log_tail = event.log_tail
         case ev.WorkersExited():

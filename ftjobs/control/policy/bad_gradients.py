@@ -41,7 +41,11 @@ def find_the_cause(state: RunState, now: float) -> Iterator[ev.Event]:
             why = "into its own weights too" if settled[-1].lasting else "not for the first time"
             detail = f"{settled[-1].detail}, {why}"
             yield ev.AttemptStopping(
-                group=group, attempt=attempt.number, cause="bad-gradients", detail=detail
+                group=group,
+                attempt=attempt.number,
+                cause="bad-gradients",
+                detail=detail,
+                rank=settled[-1].rank,
             )
             return
 

@@ -91,8 +91,13 @@ def stop_broken_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
             continue
         launch = attempt.launch
         if why := launch.retired or next(iter(launch.vacant.values()), attempt.trouble):
+            slow = attempt.straggling if why.cause == "straggler" else None
             yield ev.AttemptStopping(
-                group=group.number, attempt=attempt.number, cause=why.cause, detail=why.detail
+                group=group.number,
+                attempt=attempt.number,
+                cause=why.cause,
+                detail=why.detail,
+                rank=slow.rank if slow else why.rank,
             )
 
 

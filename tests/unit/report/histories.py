@@ -99,16 +99,16 @@ class History:
     def answer(self, event, after=0.0, **fields):
         return self.add(event, after, fault=self._faults, **fields)
 
-    def stop(self, group, cause, after=0.0, *, teardown=0.0, detail="", log=""):
+    def stop(self, group, cause, after=0.0, *, teardown=0.0, detail="", log="", rank=None):
         self.members.discard(group)
-        self.attempt(ev.AttemptStopping, group, after, cause=cause, detail=detail)
+        self.attempt(ev.AttemptStopping, group, after, cause=cause, detail=detail, rank=rank)
         self.attempt(ev.WorkersExited, group, teardown, node=0, log_tail=log)
         return self.attempt(ev.AttemptEnded, group)
 
     def crash(self, group, after=0.0, *, detect=0.0, teardown=0.0, log=""):
         detail = "rank 0 was killed by SIGKILL"
         self.attempt(ev.WorkerFailed, group, after, node=0, detail=detail, log_tail=log)
-        return self.stop(group, "crashed", detect, teardown=teardown, detail=detail)
+        return self.stop(group, "crashed", detect, teardown=teardown, detail=detail, rank=0)
 
     def rejoin(self, group, *, start=0.0, join=0.0, heal=1.0):
         """Take a started attempt to its first commit."""
@@ -163,7 +163,8 @@ def eventful(name="toy", log="Traceback (most recent call last):\nRuntimeError: 
     history.inject("oom", 0, delivered=False).answer(ev.FaultMissed, reason="no worker was running")
     history.inject("runner", None, 0.1).train(3).add(ev.RunnerStarted, generation=1).train(5)
     history.inject("deadlock", 2, 0.5).attempt(ev.HangDetected, 2, 5, cause="hung", detail="")
-    history.stop(2, "hung", teardown=0.5, detail="rank 0 is silent", log=log).start(2).train(3)
+    history.stop(2, "hung", teardown=0.5, detail="rank 0 is silent", log=log, rank=0)
+    history.start(2).train(3)
     return history.rejoin(2, join=0.3).compare().train(12).compare().end()
 
 

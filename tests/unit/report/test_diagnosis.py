@@ -81,7 +81,7 @@ def test_each_failure_has_its_own_error_and_counts_against_its_host():
     for group in range(3):
         history.launch(ev.AgentConnected, group, node=0, host=f"gpu-{group}")
     for error in ("OSError: the disk", "RuntimeError: the GPU"):
-        failure = {"detail": "rank 0 exited with code 1"}
+        failure = {"detail": "rank 0 exited with code 1", "rank": 0}
         history.attempt(ev.WorkerFailed, 2, 1, node=0, log_tail=f"{error}\nbye", **failure)
         history.stop(2, "crashed", **failure).start(2)
     report = history.rejoin(2).kill_and_recover(1).report()
