@@ -27,7 +27,7 @@ from ftjobs.history.records import encode
 from ftjobs.history.run_dir import RunDir, home
 from ftjobs.model import events as ev
 from ftjobs.model.config import RunConfig
-from ftjobs.platforms.backend import Job, NamedJobsBackend
+from ftjobs.platforms.backend import JobInfo, NamedJobsBackend
 from ftjobs.report.incidents import percentiles
 from ftjobs.runner.in_process import collect_garbage_rarely, host, run_runner
 from tests.clusters.slurm_site import SlurmCluster, SlurmSite
@@ -46,20 +46,20 @@ class SimulatedScheduler(NamedJobsBackend):
 
     def __init__(self, run: RunDir) -> None:
         super().__init__(run, run.config())
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, JobInfo] = {}
 
     def _submit_dryrun(self, app: specs.AppDef, cfg: Any) -> specs.AppDryRunInfo[str, Any]:
         return specs.AppDryRunInfo(app.name, str)
 
     def schedule(self, dryrun_info: specs.AppDryRunInfo[str, Any]) -> str:
         name = dryrun_info.request
-        self._jobs[name] = Job(name, name, specs.AppState.RUNNING)
+        self._jobs[name] = JobInfo(name, name, specs.AppState.RUNNING)
         return name
 
-    def run_jobs(self) -> list[Job]:
+    def run_jobs(self) -> list[JobInfo]:
         return list(self._jobs.values())
 
-    def find(self, names: Collection[str]) -> list[Job]:
+    def find(self, names: Collection[str]) -> list[JobInfo]:
         return [self._jobs[name] for name in names if name in self._jobs]
 
     def cancel_all(self, job_ids: Collection[str]) -> None:

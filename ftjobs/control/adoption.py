@@ -61,8 +61,8 @@ def missing_milestones(state: RunState, hello: wire.Hello) -> list[wire.Report]:
     known = {
         ev.ServiceReady: attempt.address,
         ev.StepOffered: attempt.has_asked,
-        ev.QuorumJoined: attempt.joined,
-        wire.Round: attempt.committed,
+        ev.QuorumJoined: attempt.has_joined,
+        wire.Round: attempt.has_committed,
         ev.WorkerFailed: attempt.trouble,
         ev.WorkersExited: hello.node in attempt.exited,
     }

@@ -37,7 +37,7 @@ class Alerts:
                 tail = group.log_tail if isinstance(event, ev.GroupAbandoned) else ""
                 self.add("given-up", message, tail)
             case ev.RollbackStarted():
-                causes = [a.stopping for g in state.trainers() if (a := g.attempt) and a.stopping]
+                causes = [a.stop for g in state.trainers() if (a := g.attempt) and a.stop]
                 last = max(causes, key=lambda reason: reason.at, default=None)
                 why = f"; the last went because {last.detail or last.cause}" if last else ""
                 message = f"no group holds step {event.step} any more, so it rolls back{why}"

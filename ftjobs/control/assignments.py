@@ -3,7 +3,7 @@
 from ftjobs.control.policy.failures import stop_order
 from ftjobs.control.state import RunState
 from ftjobs.model.agent_messages import HOLD, Assignment, Facts, Stop, to_ranges
-from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.lifecycle import Phase
 
 # Relays remember dead attempts, so after one full list they are told only of recent ones.
 _RECENT_SECS = 10
@@ -18,17 +18,17 @@ def assignment_for(state: RunState, group_number: int, launch_number: int, node:
     assignment.leave = launch.retired is not None or node in launch.vacant
     assignment.become = launch.serves
     assignment.recovery = dict(state.changed_recovery)
-    for guest in state.groups[LIGHTHOUSE].launches if LIGHTHOUSE in state.groups else ():
-        if guest.inside == (group_number, launch_number) and not guest.hosts:
+    for guest in state.guests_in(launch):
+        if guest.lacks_agents:
             assignment.guest = guest.number
     attempt = state.owner(group_number).live_attempt
     if attempt and attempt.launch is launch:
         assignment.attempt, assignment.snapshot = attempt.number, attempt.snapshot
         assignment.will_heal = floor(state) != HOLD
         assignment.store_address = attempt.address
-        assignment.stand_ins = {node: spare.number for node, spare in launch.stand_ins.items()}
-        if attempt.stopping:
-            assignment.stop = stop_order(attempt.stopping.cause, state.plan.recovery)
+        assignment.stand_ins = launch.stand_ins
+        if attempt.stop:
+            assignment.stop = stop_order(attempt.stop.cause, state.plan.recovery)
         if state.killing:
             assignment.stop = Stop.at_once()
     return assignment
@@ -53,13 +53,12 @@ def current_facts(state: RunState, now: float | None = None) -> Facts:
         left_behind={
             number: left.quorum_id
             for number, group in state.groups.items()
-            if group.attempt and (left := group.attempt.left_behind)
-            if group.attempt.is_away or (now and now - left.at < _RECENT_SECS)
+            if group.attempt and (left := group.attempt.lags.latest)
+            if not group.attempt.is_member or (now and now - left.at < _RECENT_SECS)
         },
         members=to_ranges(
             number
-            for number, group in state.groups.items()
-            if (attempt := group.attempt) and attempt.running
-            if attempt.has_asked and not attempt.is_away
+            for number, attempt in state.running_attempts().items()
+            if attempt.has_asked and attempt.phase is not Phase.BEHIND
         ),
     )

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ftjobs.control.state import Attempt, RunState
+from ftjobs.control.attempts import Attempt
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
+from ftjobs.model.lifecycle import Phase
 
 _HEALTHY_GAP_FACTOR = 3
 
@@ -41,7 +43,7 @@ class HangWatchdog:
             and attempt.running
         ]
         someone_waits = any(
-            each.waiting and (attempt.holds or (state.step == 0 and attempt.joined))
+            each.waiting and (attempt.holds or (state.step == 0 and attempt.has_joined))
             for _, attempt, each in current
         )
         blamed = {}
@@ -59,7 +61,7 @@ class HangWatchdog:
 
 
 def _is_to_blame(attempt: Attempt, vitals: Vitals, someone_waits: bool) -> bool:
-    left_behind = attempt.is_away or (attempt.committed and not attempt.holds)
+    left_behind = attempt.phase is Phase.BEHIND or (attempt.has_committed and not attempt.holds)
     if vitals.state == "running":
         return someone_waits or left_behind
     return vitals.state == "silent" or (vitals.state == "blocked" and left_behind)

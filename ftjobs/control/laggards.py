@@ -7,9 +7,11 @@ busy in the script while its counterparts wait in torchft.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ftjobs.control.state import Attempt, RunState
+from ftjobs.control.attempts import Attempt
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Pace, Vitals
+from ftjobs.model.lifecycle import Phase
 
 _RUNNING_SECS = 5
 _SILENT_SECS = 2.5
@@ -31,11 +33,7 @@ class _Lag:
 def find(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftBehind]:
     if not state.plan.recovery.assist or state.ending or state.lighthouse()[0] is None:
         return []
-    members = {
-        number: attempt
-        for number, group in state.groups.items()
-        if (attempt := group.attempt) and attempt.running and attempt.joined and not attempt.is_away
-    }
+    members = {group: each for group, each in state.running_attempts().items() if each.is_member}
     paces = [
         (group, each.pace)
         for group, each in vitals
@@ -81,7 +79,9 @@ def _not_blocked_by_the_gpu(lags: list[_Lag]) -> list[_Lag]:
 
 def _can_do_without(state: RunState, members: dict[int, Attempt], laggards: set[int]) -> bool:
     """Before its first commit a group is still warming up, and so perhaps are the laggards."""
-    rest = [a for group, a in members.items() if group not in laggards and a.holds and a.committed]
+    rest = [
+        a for group, a in members.items() if group not in laggards and a.holds and a.has_committed
+    ]
     needed = max(state.plan.min_replicas, *(attempt.min_groups for attempt in members.values()))
     return len(rest) >= max(needed, len(laggards))
 
@@ -98,6 +98,6 @@ def _allowed_secs(
     if (patience := state.plan.recovery.leave_behind_secs) is None:
         usual = _SILENT_SECS if lag.silent else max(_RUNNING_SECS, _PAUSE_FACTOR * pause)
         patience = max(usual, state.heal_secs)
-    if lag.silent and any(attempt.healing for attempt in members.values()):
+    if lag.silent and any(attempt.phase is Phase.HEALING for attempt in members.values()):
         patience = max(patience, _SILENT_IN_A_HEAL_SECS)
-    return pause + max(patience, pause) * 2.0 ** members[lag.group].recent_lags(state.step)
+    return pause + max(patience, pause) * 2.0 ** members[lag.group].lags.recent(state.step)

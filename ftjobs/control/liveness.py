@@ -8,7 +8,8 @@ answers the runner, and then they miss it again.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ftjobs.control.state import Launch, RunState
+from ftjobs.control.launches import Launch, Role, Slot
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import AgentKey, Probe, Probed, Vitals
 
@@ -81,7 +82,7 @@ class Liveness:
         for key in quiet:
             contact, (group, launch, node) = self.contacts[key], key
             is_silent = now - contact.heard_at > self._patience(key)
-            if is_silent and node in self._launch(key).connected:
+            if is_silent and self._slot(key).connected:
                 findings.events.append(ev.AgentSilent(group=group, launch=launch, node=node))
         missed = [key for key in suspects if self.contacts[key].missed_at > self._seen_at(key)]
         lost = [key for key in missed if self._is_lost(key, now, polled_from, findings)]
@@ -120,7 +121,9 @@ class Liveness:
         """Some losses would cost so much that they need more evidence."""
         groups = {group for group, _, _ in suspects}
         agents = set(filter(self._matters, self.contacts))
-        all_hosts, reachable = ({*map(self._host, keys)} for keys in (agents, agents - {*suspects}))
+        all_hosts, reachable = (
+            {self._slot(key).host for key in keys} for keys in (agents, agents - {*suspects})
+        )
         # The larger part of a split cluster trains on, if it has the lighthouse.
         may_train_on = ev.LIGHTHOUSE in groups or self._state.plan.external_lighthouse
         if may_train_on and 2 * len(reachable) < len(all_hosts):
@@ -146,11 +149,11 @@ class Liveness:
             for key, contact in self.contacts.items()
             if 0 <= now - contact.heard_at < self._timeout / 2 and not contact.hung_up
         ]
-        able = {self._host(key): key for key in heard}
+        able = {self._slot(key).host: key for key in heard}
         addresses = []
         for key in due:
             self.contacts[key].probed_at = now
-            if able and (address := self._address(key)):
+            if able and (address := self._slot(key).address):
                 addresses.append((key, address))
         probe = Probe(asked_at=now, timeout_secs=probe_secs, addresses=addresses)
         return [(key, probe) for key in list(able.values())[-_MAX_WITNESSES:] if addresses]
@@ -159,7 +162,7 @@ class Liveness:
         """The latest sign of life. A group that the others commit with is alive."""
         contact, group = self.contacts[key], self._state.owner(key[0])
         takes_part = group.has_attempt_in(self._launch(key)) and (
-            group.holds_state or group.number == ev.LIGHTHOUSE
+            group.holds_state or group.role is Role.LIGHTHOUSE
         )
         committed_at = self._state.step_at if takes_part and not contact.hung_up else 0
         return max(contact.heard_at, contact.reached_at, committed_at)
@@ -168,16 +171,13 @@ class Liveness:
         return min(self._timeout, _REDIAL_SECS) if self.contacts[key].hung_up else self._timeout
 
     def _matters(self, key: AgentKey) -> bool:
-        launch = self._launch(key)
-        is_wanted = not (launch.retired or launch.serves or key[2] in launch.vacant)
+        launch, slot = self._launch(key), self._slot(key)
+        is_wanted = not (launch.retired or launch.serves or slot.dropped)
         in_use = is_wanted or self._state.owner(key[0]).has_attempt_in(launch)
-        return in_use and key[2] not in launch.lost
+        return in_use and not slot.lost
 
-    def _host(self, key: AgentKey) -> str | None:
-        return self._launch(key).hosts.get(key[2])
-
-    def _address(self, key: AgentKey) -> str | None:
-        return self._launch(key).addresses.get(key[2])
+    def _slot(self, key: AgentKey) -> Slot:
+        return self._launch(key).slots[key[2]]
 
     def _launch(self, key: AgentKey) -> Launch:
         launch = self._state.find_launch(*key[:2])

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ftjobs.control.state import Attempt, RunState
+from ftjobs.control.attempts import Attempt
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Pace, Vitals
 

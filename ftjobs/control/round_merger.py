@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Round
+from ftjobs.model.lifecycle import Phase
 
 _REMEMBERED_ROUNDS = 2000
 
@@ -46,8 +47,8 @@ class RoundMerger:
                 members=report.members if quorum_id != state.quorum_id else None,
             )
         is_current = quorum_id == state.quorum_id or step >= state.step
-        is_known = attempt.holds and attempt.committed and attempt.offer is None
-        if is_current and (attempt.is_away or not is_known):
+        is_known = attempt.holds and attempt.has_committed and attempt.offer is None
+        if is_current and (attempt.phase is Phase.BEHIND or not is_known):
             yield ev.StateHeld(at=report.at, group=report.group, attempt=report.attempt, step=step)
 
 

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ftjobs.control import code_changes, waiting
+from ftjobs.control.launches import Launch, Role
 from ftjobs.control.policy import failed_rounds
-from ftjobs.control.state import Group, Launch, RunState
+from ftjobs.control.state import Group, RunState
 from ftjobs.model.agent_messages import Vitals
 from ftjobs.model.client_messages import GroupStatus, RestartStatus, RunStatus, SpareStatus
 from ftjobs.model.events import LIGHTHOUSE, group_label
+from ftjobs.model.lifecycle import Phase
 from ftjobs.model.platforms import shares_one_machine
 
 
@@ -74,10 +76,13 @@ def _warnings(state: RunState) -> Iterator[str]:
     shared = len(hosts) > 1 and set.intersection(*hosts)
     if shared and not shares_one_machine(state.plan.scheduler):
         yield f"every group runs on {min(shared)}, so losing that node would lose the state"
-    launches = [e for e in state.launches() if e.hosts and not (e.retired or e.serves)]
-    if unheard := [
-        each for each in launches if each.hosts.keys() - each.connected - {*each.vacant}
-    ]:
+    unheard = [
+        launch
+        for launch in state.launches()
+        if not (launch.retired or launch.serves)
+        if any(slot.host and not (slot.connected or slot.dropped) for slot in launch.slots)
+    ]
+    if unheard:
         more = f" and {len(unheard) - 1} more" if unheard[1:] else ""
         yield f"the runner cannot hear {group_label(unheard[0].group)}{more}"
     for group in state.holders():
@@ -112,23 +117,23 @@ def _describe_group(state: RunState, group: Group) -> GroupStatus:
         state=name,
         holds_state=group.holds_state,
         restarts=group.attempt.number if group.attempt else 0,
-        job_id=launch.jobs[0].job_id if launch else None,
-        hosts=[launch.hosts[node] for node in sorted(launch.hosts)] if launch else [],
+        job_id=launch.jobs[0].id if launch else None,
+        hosts=list(launch.hosts.values()) if launch else [],
         detail=detail,
     )
 
 
 def _describe_spare(state: RunState, spare: Launch) -> SpareStatus:
-    name: Any = "queued" if spare.running_since is None else "starting"
-    detail = spare.waiting_reason
+    name: Any = "queued" if spare.job.running_since is None else "starting"
+    detail = spare.job.waiting_reason
     if spare.serves:
         name, detail = "in use", f"as node {spare.serves[2]} of group {spare.serves[0]}"
-    elif state.is_ready(spare):
+    elif spare.is_ready:
         name = "ready"
     return SpareStatus(
         spare=spare.number,
         state=name,
-        job_id=spare.job_id,
+        job_id=spare.job.id,
         host=spare.hosts.get(0),
         group=spare.serves[0] if spare.serves else None,
         detail=detail,
@@ -138,32 +143,32 @@ def _describe_spare(state: RunState, spare: Launch) -> SpareStatus:
 def _group_state(state: RunState, group: Group) -> tuple[Any, str]:
     attempt, launch = group.attempt, group.launch
     if attempt and attempt.running:
-        if group.number == LIGHTHOUSE:
+        if group.role is Role.LIGHTHOUSE:
             return ("ready" if attempt.address else "starting"), ""
-        if attempt.is_away and (left := attempt.left_behind):
+        if attempt.phase is Phase.BEHIND and (left := attempt.lags.latest):
             secs = max(0, state.step_at - left.at)
             return "behind", f"left behind at step {left.step}, for {secs:.0f} s now: {left.detail}"
-        if attempt.holds and attempt.committed:
+        if attempt.holds and attempt.has_committed:
             return "training", attempt.straggling.detail if attempt.straggling else ""
-        if attempt.healing and attempt.offer is None:
-            return "healing", attempt.error
-        return ("joining" if attempt.has_asked else "starting"), attempt.error
-    if attempt and attempt.stopping and attempt.stopping.cause == "completed":
+        if attempt.phase is Phase.HEALING and attempt.offer is None:
+            return "healing", attempt.heals.error
+        return ("joining" if attempt.has_asked else "starting"), attempt.heals.error
+    if attempt and attempt.stop and attempt.stop.cause == "completed":
         return "completed", group.abandoned or ""
-    if attempt and attempt.stopping and not attempt.ended:
-        return "stopping", attempt.stopping.detail
+    if attempt and attempt.stop and attempt.phase is not Phase.ENDED:
+        return "stopping", attempt.stop.detail
     if group.abandoned:
         return "abandoned", group.abandoned
     if state.ending or state.finished or not state.is_wanted(group):
         return "stopped", ""
     last_failure = group.setback.detail if group.setback else ""
-    if launch and launch.running_since is None:
-        return "queued", launch.waiting_reason or last_failure
+    if launch and launch.job.running_since is None:
+        return "queued", launch.job.waiting_reason or last_failure
     if not launch and group.setback and group.setback.cause == "not-submitted":
         return "queued", last_failure
     if launch and launch.vacant:
         why = next(iter(launch.vacant.values()))
         return "queued", f"keeps its other nodes, and waits for a spare: {why.detail or why.cause}"
-    if launch and not state.is_ready(launch):
-        return "starting", launch.waiting_reason or "waiting for its agents"
+    if launch and not launch.is_ready:
+        return "starting", launch.job.waiting_reason or "waiting for its agents"
     return ("restarting" if group.setback else "starting"), last_failure

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ftjobs.control.state import RunState
 from ftjobs.model.agent_messages import Vitals
+from ftjobs.model.lifecycle import Phase
 
 _MIN_OVERDUE_SECS = 5
 _USUAL_GAP_FACTOR = 3
@@ -24,14 +25,16 @@ def whom_for(state: RunState, vitals: Sequence[tuple[int, Vitals]]) -> str:
         return "the lighthouse, which is down"
     if state.rolling_back:
         return "a group that can offer a checkpoint"
-    attempts = {n: a for n, g in state.groups.items() if (a := g.attempt) and a.running}
+    attempts = state.running_attempts()
     if (missing := state.plan.min_replicas - sum(a.has_asked for a in attempts.values())) > 0:
         return f"{missing} more group(s), since min_replicas is {state.plan.min_replicas}"
     if state.failed_rounds.errors:
         return "a round that does not fail"
     if silent := [(group, each) for group, each in members if each.state == "silent"]:
         return _name(state, silent, "has been silent")
-    if healing := [f"group {group}" for group, attempt in attempts.items() if attempt.healing]:
+    if healing := [
+        f"group {group}" for group, attempt in attempts.items() if attempt.phase is Phase.HEALING
+    ]:
         return f"the heal of {', '.join(healing[:_MAX_NAMED])}"
     busy = [(group, each) for group, each in members if each.state == "running"]
     if busy and len(busy) == len(members) and not any(each.waiting for _, each in members):
@@ -50,7 +53,7 @@ def _of_members(state: RunState, vitals: Sequence[tuple[int, Vitals]]) -> list[t
         (group, each)
         for group, each in vitals
         if (attempt := state.groups[group].attempt) and attempt.number == each.attempt
-        if attempt.has_asked and not attempt.is_away
+        if attempt.has_asked and attempt.phase is not Phase.BEHIND
     ]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from ftjobs.model.errors import UsageError
-from ftjobs.model.events import FORMAT, AttemptStopping, Event, RunCreated, StepCommitted
+from ftjobs.model.events import FORMAT, Event, RunCreated, StepCommitted
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event, config={"defer_build": True})
 _MAX_UNWRITTEN_STEP_BYTES = 16 << 20
@@ -43,8 +43,8 @@ class HistoryReader:
                         f"{self._path}: the record at byte {self.offset} is damaged, "
                         "or was written by a newer ftjobs"
                     ) from None
-                if event.type == "attempt_stopping" and event.rank is None:
-                    _add_the_rank(event)
+                if event.type != "step":
+                    _add_missing_fields(event)
                 self.offset += len(line)
                 yield event
 
@@ -71,10 +71,13 @@ class HistoryReader:
             )
 
 
-def _add_the_rank(event: AttemptStopping) -> None:
-    """Releases up to 0.2 named it only in the words."""
-    if named := re.match(r"rank (\d{1,9}) ", event.detail):
-        event.rank = int(named[1])
+def _add_missing_fields(event: Event) -> None:
+    """Releases up to 0.2 had these facts only in the words."""
+    if event.type == "attempt_stopping" and event.rank is None:
+        named = re.match(r"rank (\d{1,9}) ", event.detail)
+        event.rank = int(named[1]) if named else None
+    elif event.type == "worker_failed" and event.signalled is None:
+        event.signalled = bool(re.search("SIG(KILL|TERM)|after a signal", event.detail))
 
 
 def read_history(path: Path) -> tuple[RunCreated, Iterator[Event]]:

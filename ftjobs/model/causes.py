@@ -32,6 +32,16 @@ Cause = Literal[
 ]
 
 
+class Reason(NamedTuple):
+    """Why and when something failed or was stopped, and the rank or host at fault, if one is."""
+
+    cause: Cause
+    detail: str
+    at: float
+    rank: int | None = None
+    host: str | None = None
+
+
 class CauseTraits(NamedTuple):
     # "script" spends both restart budgets, and "cluster" only `max_restarts`. "nobody" spends
     # neither, but repeats wait for the backoff. "plan" is the runner's own decision, and is free.

@@ -67,6 +67,10 @@ class LaunchEvent(BaseEvent):
     launch: int
 
 
+class NodeEvent(LaunchEvent):
+    node: int
+
+
 class AttemptEvent(BaseEvent):
     """About one start of a group's workers. A group's attempts count from 0, across launches."""
 
@@ -226,9 +230,8 @@ class JobEnded(LaunchEvent):
     suspect_host: str | None = None
 
 
-class AgentConnected(LaunchEvent):
+class AgentConnected(NodeEvent):
     type: Literal["agent_connected"] = "agent_connected"
-    node: int
     host: str
     workers: int = 1
     # Where it answers other agents' probes.
@@ -237,33 +240,29 @@ class AgentConnected(LaunchEvent):
     attempts_used: dict[int, int] | None = None
 
 
-class AgentSilent(LaunchEvent):
+class AgentSilent(NodeEvent):
     """The runner cannot hear the agent. That does not mean that it is lost."""
 
     type: Literal["agent_silent"] = "agent_silent"
-    node: int
 
 
-class AgentLeaving(LaunchEvent):
+class AgentLeaving(NodeEvent):
     """The agent was signalled from outside, and is stopping its workers."""
 
     type: Literal["agent_leaving"] = "agent_leaving"
-    node: int
 
 
-class AgentLost(LaunchEvent):
+class AgentLost(NodeEvent):
     type: Literal["agent_lost"] = "agent_lost"
-    node: int
     cause: Literal["node-lost", "agent-died"]
     # It was gone before this runner started, so its node may be sound.
     never_heard: bool | None = None
 
 
-class NodeChecked(LaunchEvent):
+class NodeChecked(NodeEvent):
     """The outcome of one health check. With no `problem`, the node passed."""
 
     type: Literal["node_checked"] = "node_checked"
-    node: int
     host: str
     check: Check
     problem: str | None = None
@@ -282,21 +281,19 @@ class CheckOverruled(LaunchEvent):
         return f"{name} fails on every node, so it is taken to be broken: {self.problem}"
 
 
-class NodeDropped(LaunchEvent):
+class NodeDropped(NodeEvent):
     """The launch gives up one node, and keeps the others until a spare takes its place."""
 
     type: Literal["node_dropped"] = "node_dropped"
-    node: int
     cause: Cause
     detail: str = ""
     avoid_host: str | None = None
 
 
-class SpareTaken(LaunchEvent):
+class SpareTaken(NodeEvent):
     """From now on the pool's launch `spare` is this launch's `node`."""
 
     type: Literal["spare_taken"] = "spare_taken"
-    node: int
     spare: int
     host: str | None = None
 
@@ -521,6 +518,8 @@ class WorkerFailed(AttemptEvent):
     detail: str
     # None if one of the attempt's services failed.
     rank: int | None = None
+    # It was told to end, so an error in its log is not why it did.
+    signalled: bool | None = None
     log_tail: str = ""
 
 

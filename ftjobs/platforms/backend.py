@@ -25,7 +25,7 @@ _NOT_ITS_OWN = re.compile(r"\s*$|srun: error: \S+ task|.* agent \d+: (connected|
 
 
 @dataclass(frozen=True)
-class Job:
+class JobInfo:
     name: str
     job_id: str
     # UNKNOWN counts as alive.
@@ -69,11 +69,11 @@ class Backend(Scheduler[Any]):
         self.config = config
 
     @abc.abstractmethod
-    def find(self, names: Collection[str]) -> list[Job]:
+    def find(self, names: Collection[str]) -> list[JobInfo]:
         """The jobs with exactly these names, in one query. Those long gone are left out."""
 
     @abc.abstractmethod
-    def run_jobs(self) -> list[Job]:
+    def run_jobs(self) -> list[JobInfo]:
         """Every job whose name begins with the run's id."""
 
     @abc.abstractmethod
@@ -97,7 +97,7 @@ class Backend(Scheduler[Any]):
     def logs_of(self, name: str, job_id: str | None) -> list[Path]:
         return [self.run.job_log(name)]
 
-    def dead_node(self, job: Job) -> tuple[str, Cause] | None:
+    def dead_node(self, job: JobInfo) -> tuple[str, Cause] | None:
         """A host on which a job that still runs has already ended, and why."""
         return None
 
@@ -123,7 +123,7 @@ class Backend(Scheduler[Any]):
     def runners_last_words(self) -> str:
         return self.last_words(runner_job_name(self.run.run_id))
 
-    def runner_jobs(self) -> list[Job]:
+    def runner_jobs(self) -> list[JobInfo]:
         return self.find([runner_job_name(self.run.run_id)])
 
     def cancel_the_rest(self) -> bool:

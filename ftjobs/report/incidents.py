@@ -128,7 +128,7 @@ def _setback(hit: Hit, origin: float) -> Setback:
 
 def _error(hit: Hit) -> str:
     """The log's last error. A worker that was killed can only have logged other groups' errors."""
-    if hit.cause != "crashed" or re.search("SIG(KILL|TERM)|after a signal", hit.detail):
+    if hit.cause != "crashed" or hit.signalled:
         return ""
     found = next(filter(None, map(_ERROR.match, reversed(hit.log_tail.splitlines()))), None)
     return found[1][:_MAX_ERROR_CHARACTERS] if found else ""

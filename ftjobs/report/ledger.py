@@ -9,10 +9,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from ftjobs.model import events as ev
-from ftjobs.model.causes import CAUSES, Cause
-
-_LOG_LINES = 60
-_LOG_CHARACTERS = 6000
+from ftjobs.model.causes import CAUSES, Cause, Reason
+from ftjobs.model.lifecycle import Lifecycle, Phase
 
 
 @dataclass
@@ -45,14 +43,6 @@ class Launch:
 
 
 @dataclass
-class Stop:
-    at: float
-    cause: Cause
-    detail: str = ""
-    rank: int | None = None
-
-
-@dataclass
 class Lag:
     left: ev.LeftBehind
     back_at: float | None = None
@@ -66,19 +56,14 @@ class Slowdown:
 
 
 @dataclass
-class Life:
+class Life(Lifecycle):
     """One attempt. Without `started_at`, it is a wait for an attempt that never started."""
 
     launch: Launch = field(default_factory=Launch)
     started_at: float | None = None
     ready_at: float | None = None
-    offered_at: float | None = None
-    joined_at: float | None = None
-    held_at: float | None = None
     observed_at: float | None = None
-    stop: Stop | None = None
-    ended_at: float | None = None
-    failure_log: str = ""
+    failure: ev.WorkerFailed | None = None
     exit_log: str = ""
     steps_lost: int = 0
     faults: list[Fault] = field(default_factory=list)
@@ -91,6 +76,10 @@ class Life:
     poisonings: list[ev.BadGradients] = field(default_factory=list)
     spikes: list[ev.GradientSpiked] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
+
+    @property
+    def held_at(self) -> float | None:
+        return self.reached.get(Phase.TRAINING)
 
     def observe(self, at: float, node: int | None = None) -> None:
         self.node = node if self.node is None else self.node
@@ -154,7 +143,7 @@ class Ledger:
                 while self._runner_faults:
                     self._runner_faults.pop().survived_at = event.at
             case ev.GroupAbandoned():
-                self._end_wait(event.group, Stop(event.at, "abandoned", event.reason))
+                self._end_wait(event.group, Reason("abandoned", event.reason, event.at))
             case ev.LeftEarly():
                 self.left_early.append(event)
                 self._finished_at.pop(event.group, None)
@@ -163,7 +152,7 @@ class Ledger:
                 for group, lives in self.lives.items():
                     stop = lives[-1].stop
                     if group >= event.replica_count and stop and not CAUSES[stop.cause].final:
-                        self._end_wait(group, Stop(event.at, "scaled-down"))
+                        self._end_wait(group, Reason("scaled-down", "", event.at))
             case ev.RunEnding():
                 self.ending = self.ending or event
 
@@ -199,13 +188,11 @@ class Ledger:
         self._attempts[event.group, event.attempt] = self._running[event.group] = life
 
     def _add_to_attempt(self, life: Life, event: ev.AttemptEvent) -> None:
+        is_first_commit, was_running = life.held_at is None, life.running
+        life.follow(event)
         match event:
             case ev.ServiceReady() if life.ready_at is None:
                 life.ready_at = event.at
-            case ev.StepOffered() if life.offered_at is None:
-                life.offered_at = event.at
-            case ev.QuorumJoined() if life.joined_at is None:
-                life.joined_at = event.at
             case ev.HealStarted():
                 life.heals.append(event)
             case ev.LeftBehind():
@@ -222,18 +209,16 @@ class Ledger:
                 life.heals.append(event)
                 for lag in life.lags:
                     lag.back_at = lag.back_at or event.at
-                if life.held_at is None:
-                    life.held_at = event.at
+                if is_first_commit:
                     self._note_shared_hosts(set(life.launch.hosts.values()))
             case ev.HangDetected():
                 life.observe(event.at)
             case ev.WorkerFailed():
                 life.observe(event.at, event.node)
-                life.failure_log = life.failure_log or _last_lines(event.log_tail)
+                life.failure = life.failure or event
             case ev.WorkersExited():
-                life.exit_log = life.exit_log or _last_lines(event.log_tail)
-            case ev.AttemptStopping() if life.stop is None:
-                life.stop = Stop(event.at, event.cause, event.detail, event.rank)
+                life.exit_log = life.exit_log or event.log_tail
+            case ev.AttemptStopping() if was_running:
                 if self._running.get(event.group) is life:
                     del self._running[event.group]
                 if event.cause == "completed":
@@ -241,8 +226,6 @@ class Ledger:
                 by_choice = CAUSES[event.cause].final or event.cause == "rollback"
                 if life.held_at is not None and not by_choice:
                     self._last_holder_stopped = life
-            case ev.AttemptEnded():
-                life.ended_at = event.at
 
     def _note_shared_hosts(self, hosts: set[str]) -> None:
         groups = [life for group, life in self._running.items() if group != ev.LIGHTHOUSE]
@@ -279,7 +262,7 @@ class Ledger:
             or event.group in self._faults_between_attempts
         )
         if is_news and event.group not in self._running and event.group != ev.SPARES:
-            life = self._end_wait(event.group, Stop(event.at, event.cause, event.detail))
+            life = self._end_wait(event.group, Reason(event.cause, event.detail, event.at))
             life.launch, launch.last_life, life.host = launch, life, event.avoid_host
 
     def _swap(self, event: ev.SpareTaken) -> None:
@@ -307,9 +290,9 @@ class Ledger:
         else:
             self._faults_between_attempts.setdefault(event.group, []).append(fault)
 
-    def _end_wait(self, group: int, stop: Stop | None) -> Life:
+    def _end_wait(self, group: int, stop: Reason | None) -> Life:
         faults = self._faults_between_attempts.pop(group, [])
-        life = Life(stop=stop, ended_at=stop.at if stop else None, faults=faults)
+        life = Life(stop=stop, reached={Phase.ENDED: stop.at} if stop else {}, faults=faults)
         self.lives[group].append(life)
         return life
 
@@ -321,7 +304,3 @@ def _note_pace(life: Life, event: ev.Straggling | ev.StragglingEnded) -> None:
         start = max(start, last.end)
     if isinstance(event, ev.Straggling):
         life.slowdowns.append(Slowdown(event, start))
-
-
-def _last_lines(log: str) -> str:
-    return "\n".join(log[-_LOG_CHARACTERS:].rstrip().split("\n")[-_LOG_LINES:])

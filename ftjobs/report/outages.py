@@ -7,14 +7,18 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
-from ftjobs.model.causes import CAUSES, Cause
+from ftjobs.model import lifecycle
+from ftjobs.model.causes import CAUSES, Cause, Reason
 from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.model.faults import FAULTS
 from ftjobs.report.commits import Commits
-from ftjobs.report.ledger import Fault, Ledger, Life, Stop
+from ftjobs.report.ledger import Fault, Ledger, Life
 from ftjobs.report.model import IncidentCause, Phase
 
 Result = Literal["recovered", "unfinished", "not-recovered"]
+
+_LOG_LINES = 60
+_LOG_CHARACTERS = 6000
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Hit:
     log_tail: str = ""
     host: str | None = None
     rank: int | None = None
+    signalled: bool = False
 
 
 @dataclass
@@ -130,7 +135,7 @@ class _Finder:
                 outage.hits += hits
                 outage.steps_lost += life.steps_lost
                 outage.enter("teardown", stop.at)
-                outage.enter("schedule", life.ended_at)
+                outage.enter("schedule", life.reached.get(lifecycle.Phase.ENDED))
         if outage:
             yield outage.close(*self._cut_short(None))
 
@@ -163,18 +168,18 @@ class _Finder:
             if life.stop and back_at is not None and back_at > life.stop.at:
                 back_at = None
         else:
-            outage.enter("join", life.offered_at)
-            outage.enter("heal", life.joined_at)
+            outage.enter("join", life.reached.get(lifecycle.Phase.ASKING))
+            outage.enter("heal", life.reached.get(lifecycle.Phase.JOINED))
             back_at = life.held_at
         if back_at is not None:
             outage.close("recovered", back_at)
         return back_at is not None
 
-    def _is_final(self, life: Life, stop: Stop) -> bool:
+    def _is_final(self, life: Life, stop: Reason) -> bool:
         after_the_end = self._ending is not None and _noticed_at(life, stop) > self._end
         return CAUSES[stop.cause].final or after_the_end
 
-    def _cut_short(self, stop: Stop | None) -> tuple[Result, float]:
+    def _cut_short(self, stop: Reason | None) -> tuple[Result, float]:
         if stop and stop.cause == "abandoned":
             return "not-recovered", stop.at
         if stop and stop.cause == "scaled-down":
@@ -182,7 +187,7 @@ class _Finder:
         failed = self._ending is not None and self._ending.outcome == "failed"
         return "not-recovered" if failed else "unfinished", self._end
 
-    def _hits(self, group: int, life: Life, stop: Stop, faults: list[Fault]) -> list[Hit]:
+    def _hits(self, group: int, life: Life, stop: Reason, faults: list[Fault]) -> list[Hit]:
         """The failure, with the fault that is to blame if any, and then the other faults."""
         suspects = [fault for fault in faults if fault.injected.at <= stop.at]
         blamed = None
@@ -193,14 +198,16 @@ class _Finder:
         elif CAUSES[stop.cause].silent and life.held_at is not None:
             rejoined_at = max(event.at for event in life.heals if event.type == "state_held")
             at = min(at, self._commits.last_with(group, rejoined_at, at))
-        until = stop.at if life.ended_at is None else life.ended_at
+        until = life.reached.get(lifecycle.Phase.ENDED, stop.at)
         cause, detail = _explain(life, stop)
-        failure = Hit(at, until, cause, blamed, detail, life.failure_log or life.exit_log)
+        log = (life.failure and life.failure.log_tail) or life.exit_log
+        failure = Hit(at, until, cause, blamed, detail, _last_lines(log))
+        failure.signalled = bool(life.failure and life.failure.signalled)
         failure.host, failure.rank = _locate(life, stop, blamed)
         return [failure, *(_fault_hit(f, until, life) for f in faults if f is not blamed)]
 
 
-def _locate(life: Life, stop: Stop, fault: Fault | None) -> tuple[str | None, int | None]:
+def _locate(life: Life, stop: Reason, fault: Fault | None) -> tuple[str | None, int | None]:
     """The host and the rank."""
     rank, node = stop.rank, life.node
     if fault and fault.injected.node is not None:
@@ -209,11 +216,11 @@ def _locate(life: Life, stop: Stop, fault: Fault | None) -> tuple[str | None, in
     return life.host or life.launch.host_of(rank, node) or (job.suspect_host if job else None), rank
 
 
-def _noticed_at(life: Life, stop: Stop) -> float:
+def _noticed_at(life: Life, stop: Reason) -> float:
     return stop.at if life.observed_at is None else min(life.observed_at, stop.at)
 
 
-def _explain(life: Life, stop: Stop) -> tuple[Cause, str]:
+def _explain(life: Life, stop: Reason) -> tuple[Cause, str]:
     job = life.launch.ended
     if (
         job is None
@@ -236,3 +243,7 @@ def _without_restart(hit: Hit, phase: Phase, result: Result, group: int | None =
     group = hit.fault.injected.group if hit.fault else group
     outage = Outage(group, hit.at, hit.at, phase, restarted=False, hits=[hit])
     return outage.close(result, hit.until)
+
+
+def _last_lines(log: str) -> str:
+    return "\n".join(log[-_LOG_CHARACTERS:].rstrip().split("\n")[-_LOG_LINES:])

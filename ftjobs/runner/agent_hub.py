@@ -86,7 +86,7 @@ class AgentHub:
         for key, spare, report in sorted(reports, key=lambda item: item[2].at):
             report.at = min(report.at, self._journal.now())
             launch = self._state.find_launch(*key[:2])
-            if launch is None or launch.spare_at(key[2]) == spare:
+            if launch is None or launch.stand_ins.get(key[2]) == spare:
                 self._take(key, report)
 
     def attach(self, hello: wire.Hello, update: wire.Update) -> Session:
@@ -99,11 +99,10 @@ class AgentHub:
             return session
         self._record_all(adoption.adopt_launch(state, hello.group, hello.launch, hello.inside))
         launch = state.find_launch(hello.group, hello.launch)
-        is_ours = launch and launch.inside == hello.inside
+        is_ours = launch and launch.job.inside == hello.inside
         if is_ours:
             self._record_all(adoption.adopt_spares(state, hello))
-        is_ours = is_ours and launch and launch.expects(hello.node, hello.spare, hello.address)
-        if not is_ours or not 0 <= hello.node < state.nodes_of(hello.group):
+        if not (is_ours and launch and launch.expects(hello.node, hello.spare, hello.address)):
             session.send(wire.Assignment(leave=True))
             return session
         if previous := self._sessions.setdefault(hello.group, {}).get(key):
@@ -202,7 +201,8 @@ class AgentHub:
 
     def _note_connected(self, hello: wire.Hello) -> None:
         launch = self._state.find_launch(hello.group, hello.launch)
-        if launch and hello.node not in launch.connected and hello.node not in launch.lost:
+        slot = launch and launch.slots[hello.node]
+        if slot and not (slot.connected or slot.lost):
             fields = {"group", "launch", "node", "host", "workers", "address"}
             used = adoption.attempts_used(self._state, hello)
             self._journal.record(

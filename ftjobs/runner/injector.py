@@ -91,7 +91,7 @@ class Injector:
         for number in groups:
             group = self._state.groups[number]
             if request.kind == "cancel":
-                if not (group.launch and group.launch.jobs[0].job_id):
+                if not (group.launch and group.launch.jobs[0].id):
                     return f"group {number} has no job"
             elif not (group.attempt and group.attempt.running and group.attempt.address):
                 return f"{ev.group_label(number)} is not running"

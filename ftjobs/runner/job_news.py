@@ -2,25 +2,25 @@
 
 from torchx.specs import AppState
 
+from ftjobs.control.launches import Launch
 from ftjobs.control.policy.failures import retire
-from ftjobs.control.state import Launch
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES, Cause
-from ftjobs.platforms.backend import Job
+from ftjobs.platforms.backend import JobInfo
 
 _EXPIRY_TOLERANCE_SECS = 15
 
 
-def change_of(launch: Launch, job: Job, now: float) -> ev.JobSeen | None:
+def change_of(launch: Launch, job: JobInfo, now: float) -> ev.JobSeen | None:
     """For a job that has not ended."""
-    was_running = launch.running_since is not None
+    was_running = launch.job.running_since is not None
     if job.state == AppState.UNKNOWN:
         running = was_running
     else:
-        running = job.state == AppState.RUNNING or bool(launch.connected)
+        running = job.state == AppState.RUNNING or any(slot.connected for slot in launch.slots)
     expires_at = None if job.time_left_secs is None else now + job.time_left_secs
-    moved = abs((expires_at or 0) - (launch.expires_at or 0)) > _EXPIRY_TOLERANCE_SECS
-    if not moved and (running, job.reason) == (was_running, launch.waiting_reason):
+    moved = abs((expires_at or 0) - (launch.job.expires_at or 0)) > _EXPIRY_TOLERANCE_SECS
+    if not moved and (running, job.reason) == (was_running, launch.job.waiting_reason):
         return None
     return ev.JobSeen(
         group=launch.group,
@@ -34,7 +34,7 @@ def change_of(launch: Launch, job: Job, now: float) -> ev.JobSeen | None:
 
 def end_of(
     launch: Launch,
-    job: Job | None,
+    job: JobInfo | None,
     last_words: str,
     *,
     submitted_by_us: bool,
@@ -43,14 +43,17 @@ def end_of(
 ) -> ev.JobEnded:
     """`job` is None if the scheduler does not know it."""
     end = ev.JobEnded(group=launch.group, launch=launch.number, cause="job-failed")
-    if job is None and launch.job_id is None:
-        end.cause, end.detail = "not-submitted", launch.waiting_reason or "its submit was cut short"
+    if job is None and launch.job.id is None:
+        end.cause, end.detail = (
+            "not-submitted",
+            launch.job.waiting_reason or "its submit was cut short",
+        )
         return end
     end.cause, end.detail = (job.cause, job.reason) if job else ("job-failed", "its job is gone")
-    if launch.released:
+    if launch.job.released:
         by_someone_else = end.cause == "cancelled" and not cancelled_by_us
         if not (CAUSES[end.cause].authoritative or by_someone_else):
-            end.cause, end.detail = launch.released.cause, ""
+            end.cause, end.detail = launch.job.released.cause, ""
         return end
     if end.cause != "job-failed":
         return end

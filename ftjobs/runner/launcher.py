@@ -16,12 +16,12 @@ from torchx.specs import AppState
 
 from ftjobs.control import adoption
 from ftjobs.control.journal import Journal
-from ftjobs.control.state import Launch
+from ftjobs.control.launches import Launch
 from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.model.job_names import job_name, launch_named
-from ftjobs.platforms.backend import Backend, Job
+from ftjobs.platforms.backend import Backend, JobInfo
 from ftjobs.runner import job_news
 from ftjobs.runner.spreading import Spreader
 
@@ -92,7 +92,7 @@ class Launcher:
 
     async def cancel(self, launch: Launch) -> None:
         """Cancels its jobs for the punisher. The runner finds out as if a stranger had done it."""
-        job_ids = [each.job_id for each in launch.jobs if each.job_id]
+        job_ids = [job.id for job in launch.jobs if job.id]
         await asyncio.to_thread(self._backend.cancel_all, job_ids)
 
     def _note_change(self, event: ev.Event) -> None:
@@ -103,8 +103,8 @@ class Launcher:
     async def _try_one_thing(self) -> bool:
         now = self._journal.now()
         for launch in list(self._state.launches()):
-            if launch.released and not launch.gone and self._ends_with_no_job(launch):
-                (group, number), cause = _key(launch), launch.released.cause
+            if launch.job.released and not launch.job.gone and self._ends_with_no_job(launch):
+                (group, number), cause = _key(launch), launch.job.released.cause
                 self._journal.record(ev.JobEnded(group=group, launch=number, cause=cause))
         for kind, call in self._due_calls(now):
             backoff = self._backoffs[kind]
@@ -124,14 +124,16 @@ class Launcher:
         return False
 
     def _ends_with_no_job(self, launch: Launch) -> bool:
-        if launch.inside is None:
-            return self._knows_all_jobs and not (launch.job_id or launch.unconfirmed)
-        host = self._state.find_launch(*launch.inside)
+        if launch.job.inside is None:
+            return self._knows_all_jobs and not (launch.job.id or launch.job.unconfirmed)
+        host = self._state.find_launch(*launch.job.inside)
         in_use = self._state.groups[launch.group].has_attempt_in(launch)
         return not (host and in_use) or host.all_jobs_gone
 
     def _due_calls(self, now: float) -> Iterator[tuple[str, Callable[[], Awaitable[None]]]]:
-        launches = [each for each in self._state.launches() if not (each.gone or each.inside)]
+        launches = [
+            each for each in self._state.launches() if not (each.job.gone or each.job.inside)
+        ]
         if to_cancel := [launch for launch in launches if self._should_cancel(launch, now)]:
             yield "cancel", lambda: self._cancel_retired(to_cancel)
         else:
@@ -139,8 +141,8 @@ class Launcher:
         if not self._knows_all_jobs:
             yield "poll", self._adopt_jobs
             return
-        to_poll = [launch for launch in launches if launch.job_id or launch.unconfirmed]
-        unsent = [launch for launch in launches if not (launch.job_id or launch.unconfirmed)]
+        to_poll = [launch for launch in launches if launch.job.id or launch.job.unconfirmed]
+        unsent = [launch for launch in launches if not (launch.job.id or launch.job.unconfirmed)]
         if to_poll and now >= self._polled_at + self._poll_gap(launches, now):
             yield "poll", lambda: self._poll(to_poll)
         if unsent:
@@ -154,9 +156,7 @@ class Launcher:
         """Agents report failures, so polls matter only for jobs that they do not account for."""
         backend = self._backend
         if all(
-            (each.serves or self._state.is_ready(each))
-            and not each.released
-            and _key(each) in self._listed
+            (each.serves or each.is_ready) and not each.job.released and _key(each) in self._listed
             for each in launches
         ):
             return backend.quiet_poll_secs
@@ -167,16 +167,16 @@ class Launcher:
         )
 
     def _should_cancel(self, launch: Launch, now: float) -> bool:
-        if launch.released is None or launch.job_id is None:
+        if launch.job.released is None or launch.job.id is None:
             return False
-        if not launch.emptied and self._state.owner(launch.group).has_attempt_in(launch):
+        if launch.job in launch.jobs and self._state.owner(launch.group).has_attempt_in(launch):
             return False  # its agents are stopping the workers in order
-        if launch.was_signalled and now - launch.released.at < _VERDICT_SECS:
+        if launch.job.was_signalled and now - launch.job.released.at < _VERDICT_SECS:
             return False
         return now - self._cancelled_at.get(_key(launch), 0) > _RECANCEL_SECS
 
     def _should_shrink(self, launch: Launch) -> bool:
-        if not (launch.vacant or launch.stand_ins) or launch.released or not launch.job_id:
+        if not (launch.vacant or launch.stand_ins) or launch.job.released or not launch.job.id:
             return False
         is_stopping = launch.vacant and self._state.groups[launch.group].has_attempt_in(launch)
         return not is_stopping and len(_dropped(launch)) > self._given_back.get(_key(launch), 0)
@@ -191,20 +191,20 @@ class Launcher:
         return await asyncio.to_thread(persist_and_call)
 
     async def _cancel_retired(self, launches: list[Launch]) -> None:
-        await self._order(self._backend.cancel_all, [each.job_id or "" for each in launches])
+        await self._order(self._backend.cancel_all, [each.job.id or "" for each in launches])
         self._cancelled_at.update(dict.fromkeys(map(_key, launches), self._journal.now()))
 
     async def _shrink(self, launch: Launch) -> None:
         dropped = _dropped(launch)
         keep = [host for node, host in launch.hosts.items() if node not in dropped]
-        await self._order(functools.partial(self._backend.shrink, launch.job_id or ""), keep)
+        await self._order(functools.partial(self._backend.shrink, launch.job.id or ""), keep)
         self._given_back[_key(launch)] = len(dropped)
 
     async def _cancel_late_jobs(self) -> None:
         """They count against a site's limit on jobs, and can keep out those that we need."""
         self._swept_at = self._journal.now()
         jobs = await asyncio.to_thread(self._backend.run_jobs)
-        known = {_key(launch) for launch in self._state.launches() if not launch.gone}
+        known = {_key(launch) for launch in self._state.launches() if not launch.job.gone}
         late = [
             job.job_id
             for job in jobs
@@ -222,7 +222,7 @@ class Launcher:
         self._submitted_at = self._journal.now()
         apart_from = await self._spreader.hosts_to_leave_alone(launch)
         app = apps.launch_app(
-            backend.run, backend.config, *_key(launch), launch.exclude + apart_from
+            backend.run, backend.config, *_key(launch), launch.job.exclude + apart_from
         )
         try:
             job_id = await self._order(backend.launch, app)
@@ -247,7 +247,7 @@ class Launcher:
             if group < self._state.replica_count or not job.ended:
                 for event in adoption.adopt_launch(self._state, group, number):
                     self._journal.record(event)
-            if (launch := self._state.find_launch(group, number)) and not launch.job_id:
+            if (launch := self._state.find_launch(group, number)) and not launch.job.id:
                 self._note_job(launch, job)
         self._knows_all_jobs = True
 
@@ -259,9 +259,9 @@ class Launcher:
         for name, launch in by_name.items():
             self._observe(launch, found.get(name))
 
-    def _observe(self, launch: Launch, job: Job | None) -> None:
+    def _observe(self, launch: Launch, job: JobInfo | None) -> None:
         key, now = _key(launch), self._polled_at
-        if job and launch.job_id is None:
+        if job and launch.job.id is None:
             self._note_job(launch, job)
         cancelled_secs = now - self._cancelled_at.get(key, now)
         if job is None or job.ended or (job.cleaning_up and cancelled_secs > _CLEANUP_SECS):
@@ -280,24 +280,23 @@ class Launcher:
             return
         if job.state == AppState.RUNNING:
             self._listed.add(key)
-        if not launch.released and (change := job_news.change_of(launch, job, now)):
+        if not launch.job.released and (change := job_news.change_of(launch, job, now)):
             self._journal.record(change)
-        waits_for_a_node = launch.hosts and self._lacks_agents(launch) and not launch.released
+        waits_for_a_node = launch.hosts and self._lacks_agents(launch) and not launch.job.released
         if waits_for_a_node and (dead := self._backend.dead_node(job)):
             words, others_train = self._last_words(launch), bool(self._state.holders())
             self._journal.record(job_news.failed_start(launch, *dead, words, others_train))
 
     def _lacks_agents(self, launch: Launch) -> bool:
-        is_short = len(launch.hosts) < self._state.nodes_of(launch.group)
-        return is_short and not (launch.serves or launch.stand_ins)
+        return launch.lacks_agents and not (launch.serves or launch.stand_ins)
 
     def _last_words(self, launch: Launch) -> str:
         """Only its log can say why an agent never started."""
-        if launch.released or not self._lacks_agents(launch):
+        if launch.job.released or not self._lacks_agents(launch):
             return ""
-        return self._backend.last_words(self._name(launch), launch.job_id)
+        return self._backend.last_words(self._name(launch), launch.job.id)
 
-    def _note_job(self, launch: Launch, job: Job) -> None:
+    def _note_job(self, launch: Launch, job: JobInfo) -> None:
         group, number = _key(launch)
         self._journal.record(ev.LaunchSubmitted(group=group, launch=number, job_id=job.job_id))
 

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from ftjobs.control.state import Launch, RunState
+from ftjobs.control.launches import Launch, Role
+from ftjobs.control.state import RunState
 from ftjobs.jobs import apps
 from ftjobs.model.errors import RejectedError, UnreachableError
-from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.platforms.backend import Backend, Forecast
 
 # The state is safe once this many groups are apart, and each costs the scheduler two questions.
@@ -21,7 +21,11 @@ class Spreader:
         self._expected: dict[int, list[str]] = {}
 
     async def hosts_to_leave_alone(self, launch: Launch) -> list[str]:
-        if launch.starved or launch.group == LIGHTHOUSE or launch.group >= _MAX_SPREAD_GROUPS:
+        if (
+            launch.job.starved
+            or launch.role is Role.LIGHTHOUSE
+            or launch.group >= _MAX_SPREAD_GROUPS
+        ):
             return []
         taken = {
             host
@@ -40,7 +44,7 @@ class Spreader:
         return sorted(taken)
 
     async def _forecast(self, launch: Launch, also_exclude: list[str]) -> Forecast | None:
-        backend, exclude = self._backend, launch.exclude + also_exclude
+        backend, exclude = self._backend, launch.job.exclude + also_exclude
         app = apps.launch_app(backend.run, backend.config, launch.group, launch.number, exclude)
         try:
             return await asyncio.to_thread(backend.forecast, app)

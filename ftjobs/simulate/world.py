@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from ftjobs.control.attempts import Attempt
 from ftjobs.control.journal import Journal
-from ftjobs.control.state import Attempt, RunState
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.config import Recovery
 
@@ -243,7 +244,7 @@ class _World:
 
     def _start_job(self, request: ev.LaunchRequested) -> None:
         launch = self._state.find_launch(request.group, request.launch)
-        if launch and not launch.released:
+        if launch and not launch.job.released:
             for node in range(self._state.nodes_of(request.group)):
                 self._journal.record(ev.AgentConnected(**_whose(request), node=node, host=""))
 

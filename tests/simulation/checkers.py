@@ -122,7 +122,12 @@ class Checkers:
         for team in members:
             # A team's first commit may never be heard of, nor any while it is out of touch.
             launch = getattr(self._runner.state.groups.get(team.group), "launch", None)
-            if step > self._highest_step and team.committed and launch and 0 in launch.connected:
+            if (
+                step > self._highest_step
+                and team.committed
+                and launch
+                and launch.slots[0].connected
+            ):
                 self._script_failures[team.group] = 0
         self._highest_step = max(self._highest_step, step)
         self._rolled_back = False

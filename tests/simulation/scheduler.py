@@ -8,7 +8,7 @@ from torchx.specs import AppState
 
 from ftjobs.jobs import apps
 from ftjobs.model.errors import RejectedForNowError, UnreachableError
-from ftjobs.platforms.backend import Forecast, Job, NamedJobsBackend
+from ftjobs.platforms.backend import Forecast, JobInfo, NamedJobsBackend
 from tests.simulation.processes import current
 
 HEAD = "head"
@@ -105,16 +105,16 @@ class Scheduler:
     def view(self, job):
         if job.ended_at is not None:
             cause = job.cause or "job-failed"
-            return Job(
+            return JobInfo(
                 job.name, job.job_id, AppState.FAILED, cause, cause, host=[*job.hosts, None][0]
             )
         if job.started_at is None:
-            return Job(job.name, job.job_id, AppState.PENDING, "PENDING")
+            return JobInfo(job.name, job.job_id, AppState.PENDING, "PENDING")
         if job.cause:
-            return Job(job.name, job.job_id, AppState.RUNNING, "COMPLETING", cleaning_up=True)
+            return JobInfo(job.name, job.job_id, AppState.RUNNING, "COMPLETING", cleaning_up=True)
         limit = self._site.time_limit_secs
         left = limit and max(0, job.started_at + limit - self._loop.now)
-        return Job(job.name, job.job_id, AppState.RUNNING, "", "job-failed", left, limit)
+        return JobInfo(job.name, job.job_id, AppState.RUNNING, "", "job-failed", left, limit)
 
     def _signal(self, job, number, hosts=None):
         for process in (each for each in job.processes if hosts is None or each.host in hosts):

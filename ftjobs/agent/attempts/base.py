@@ -22,6 +22,8 @@ _TAIL_LINES = 60
 # A scheduler signals the workers and the agent at about the same time. An exit that such a signal
 # explains waits this long to see whether the agent gets one too.
 _SIGNAL_RACE_SECS = 0.2
+# An exit with 0 is a failure only after a signal.
+_SIGNALLED = (0, -signal.SIGTERM, -signal.SIGKILL)
 
 
 class Attempt(abc.ABC):
@@ -165,11 +167,9 @@ class Attempt(abc.ABC):
             return
         tail = self._shorten(exit.log_tail)
         log.info("attempt %d: %s", self.number, detail)
-        self.report(
-            events.WorkerFailed(
-                **self.whose, node=self.place.node, detail=detail, rank=rank, log_tail=tail
-            )
-        )
+        failure = events.WorkerFailed(**self.whose, node=self.place.node, detail=detail, rank=rank)
+        failure.log_tail, failure.signalled = tail, exit.code in _SIGNALLED
+        self.report(failure)
         self.stop(Stop.after_failure(self.place.config.recovery))
 
     def _tail_for_the_record(self) -> str:

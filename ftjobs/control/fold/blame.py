@@ -1,14 +1,14 @@
 """Counts failures against the restart budgets, and takes counts back."""
 
-from ftjobs.control.state import Group, Launch, Reason, RunState
-from ftjobs.model import events as ev
-from ftjobs.model.causes import CAUSES
+from ftjobs.control.launches import Launch, Role
+from ftjobs.control.state import Group, RunState
+from ftjobs.model.causes import CAUSES, Reason
 
 
 def charge(state: RunState, group: Group, launch: Launch, reason: Reason) -> None:
     attempt = group.attempt if group.attempt and group.attempt.launch is launch else None
     if attempt and not launch.charged:
-        worked = attempt.committed or group.number == ev.LIGHTHOUSE
+        worked = attempt.has_committed or group.role is Role.LIGHTHOUSE
         new_steps = state.high_water - attempt.high_water_at_start
         if worked and new_steps >= CAUSES[reason.cause].progress_steps:
             group.setbacks, group.strikes, launch.failures = 0, 0, []
@@ -27,7 +27,7 @@ def charge(state: RunState, group: Group, launch: Launch, reason: Reason) -> Non
 
 
 def count_failure(state: RunState, group: Group) -> None:
-    if group.number >= 0:
+    if group.role is Role.TRAINER:
         state.failures += 1
         group.failure_number = state.failures
 
@@ -42,4 +42,4 @@ def excuse_failed_rounds(state: RunState) -> None:
     state.failed_rounds.rounds = 0
     for group in state.groups.values():
         if group.attempt:
-            group.attempt.heals = 0
+            group.attempt.heals.count = 0

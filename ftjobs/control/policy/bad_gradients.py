@@ -6,9 +6,11 @@ it off its node. If every group gives them, the model is at fault.
 
 from collections.abc import Iterator
 
-from ftjobs.control.state import Attempt, RunState
+from ftjobs.control.attempts import Attempt
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
+from ftjobs.model.lifecycle import Phase
 
 _REPEATS = 3
 _RECENT_STEPS = CAUSES["bad-gradients"].progress_steps
@@ -17,15 +19,17 @@ _SETTLE_SECS = 1
 
 
 def find_the_cause(state: RunState, now: float) -> Iterator[ev.Event]:
-    attempts = {n: a for n, g in state.groups.items() if (a := g.attempt) and a.running}
+    attempts = state.running_attempts()
     if not any(attempt.poisonings for attempt in attempts.values()):
         return
     # These have the state, so their gradients can be compared.
     members = {
         group: attempt
         for group, attempt in attempts.items()
-        if attempt.joined and not attempt.is_away
-        if attempt.holds or (attempt.healing and attempt.fetched) or state.step == 0
+        if attempt.is_member
+        if attempt.holds
+        or (attempt.phase is Phase.HEALING and attempt.heals.fetched)
+        or state.step == 0
     }
     stuck = [a for a in members.values() if _in_a_row(state, a.poisonings) >= _REPEATS]
     if stuck and len(stuck) == len(members):

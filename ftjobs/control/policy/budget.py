@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ftjobs.control.launches import Role
 from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
 from ftjobs.model.config import Recovery
@@ -17,7 +18,7 @@ def may_restart(state: RunState, group: Group, now: float) -> bool:
         return True
     # A cancellation spends the budget and a preemption does not. Both begin with the same signal,
     # so wait for the scheduler to say which it was.
-    has_budget = state.plan.recovery.max_restarts is not None and group.number >= 0
+    has_budget = state.plan.recovery.max_restarts is not None and group.role is Role.TRAINER
     if has_budget and any(job.was_signalled for job in state.jobs_of(group)):
         return False
     backoff = min(2 ** min(group.setbacks - 2, 10), _MAX_BACKOFF_SECS) if group.setbacks > 1 else 0
@@ -41,7 +42,7 @@ def fail_hopeless_run(state: RunState, now: float) -> Iterator[ev.Event]:
     if not given_up:
         return
     left = len(state.trainers())
-    if given_up[0].number == ev.LIGHTHOUSE:
+    if given_up[0].role is Role.LIGHTHOUSE:
         culprit, consequence = given_up[0], "no quorum can form"
     elif left < state.plan.min_replicas:
         culprit = given_up[-1]
@@ -56,7 +57,7 @@ def spent_budget(recovery: Recovery, group: Group) -> str | None:
     if recovery.max_restarts is not None and group.failure_number > recovery.max_restarts:
         return f"max_restarts ({recovery.max_restarts}) is used up"
     allowed = recovery.max_restarts_without_progress
-    if group.number == ev.LIGHTHOUSE:
+    if group.role is Role.LIGHTHOUSE:
         allowed = max(allowed, _MIN_LIGHTHOUSE_RESTARTS)
     if group.strikes > allowed:
         return f"{allowed} restart(s) in a row made no progress"

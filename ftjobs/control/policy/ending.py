@@ -5,19 +5,20 @@ The run ends when the others have finished too. If they go on instead, that grou
 
 from collections.abc import Iterable, Iterator
 
+from ftjobs.control.launches import Role
 from ftjobs.control.policy.failures import retire
 from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
+from ftjobs.model.lifecycle import Phase
 
 _WAITING_SECS = 10
 
 
 def notice_completion(state: RunState, now: float) -> Iterator[ev.Event]:
-    for group in state.groups.values():
-        attempt = group.attempt
-        if attempt and attempt.stopping is None and len(attempt.completed) == state.plan.nodes:
-            yield ev.AttemptStopping(group=group.number, attempt=attempt.number, cause="completed")
+    for group, attempt in state.running_attempts().items():
+        if len(attempt.completed) == state.plan.nodes:
+            yield ev.AttemptStopping(group=group, attempt=attempt.number, cause="completed")
 
 
 def end_or_go_on(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -54,11 +55,11 @@ def wind_down(state: RunState, now: float) -> Iterator[ev.Event]:
     if state.ending is None:
         return
     in_grace = not state.grace_over and _in_grace(state, now)
-    training = any(g.live_attempt for g in state.groups.values() if g.number != ev.LIGHTHOUSE)
+    training = any(g.live_attempt for g in state.groups.values() if g.role is not Role.LIGHTHOUSE)
     for group in state.groups.values():
         # The lighthouse goes last, so that workers can finish their step.
         spared = (
-            training if group.number == ev.LIGHTHOUSE else in_grace and _may_finish(state, group)
+            training if group.role is Role.LIGHTHOUSE else in_grace and _may_finish(state, group)
         )
         if not spared:
             yield from (retire(each, "run-ended") for each in group.launches if not each.retired)
@@ -80,15 +81,17 @@ def _in_grace(state: RunState, now: float) -> bool:
 
 def _may_finish(state: RunState, group: Group) -> bool:
     attempt = group.attempt
-    if attempt is None or not attempt.running or group.number == ev.LIGHTHOUSE:
+    if attempt is None or not attempt.running or group.role is Role.LIGHTHOUSE:
         return False
     if state.step == 0:  # it may be about to train
         return True
-    if attempt.is_away:  # it may be saving a checkpoint, until it asks for a quorum again
+    if (
+        attempt.phase is Phase.BEHIND
+    ):  # it may be saving a checkpoint, until it asks for a quorum again
         return attempt.offer is None
     # A member of the last quorum may have healed in it, and not have said so yet.
     in_last_quorum = any(first <= group.number <= last for first, last in state.members)
-    return attempt.holds or (in_last_quorum and attempt.joined and attempt.offer is None)
+    return attempt.holds or (in_last_quorum and attempt.has_joined and attempt.offer is None)
 
 
 def _summary(state: RunState) -> str:
@@ -99,6 +102,8 @@ def _summary(state: RunState) -> str:
             f" on {state.replica_count - len(given_up)} of {state.replica_count} groups; "
             f"group {given_up[0].number} was given up: {given_up[0].abandoned}"
         )
-    if away := [g for g in state.groups.values() if g.live_attempt and g.live_attempt.is_away]:
+    if away := [
+        g for g in state.groups.values() if g.live_attempt and g.live_attempt.phase is Phase.BEHIND
+    ]:
         message += f"; group {away[0].number} was left behind, and will not reach the script's end"
     return message

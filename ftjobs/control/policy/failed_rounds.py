@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
+from ftjobs.model.lifecycle import Phase
 
 _MAX_HEALS = 3
 _MAX_ROUNDS = 5
@@ -24,10 +25,10 @@ def stop_groups_that_cannot_join(state: RunState, now: float) -> Iterator[ev.Eve
     """Restarts a group that heals and never commits. Its restart budget then ends the loop."""
     for group in state.groups.values():
         attempt = group.attempt
-        if not (attempt and attempt.healing and attempt.running and state.holders()):
+        if not (attempt and attempt.phase is Phase.HEALING and state.holders()):
             continue
-        if attempt.heals > _MAX_HEALS and state.hears_every_attempt():
-            why = _errors(state) or (attempt.error and f": {attempt.error}")
+        if attempt.heals.count > _MAX_HEALS and state.hears_every_attempt():
+            why = _errors(state) or (attempt.heals.error and f": {attempt.heals.error}")
             yield _stop(group, f"{_MAX_HEALS} heals in a row led to no commit{why}")
         elif state.failed_rounds.rounds >= _MAX_ROUNDS and state.hears_every_attempt():
             yield _stop(group, f"it healed, but {summary(state) or 'no round commits'}")

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ftjobs.control.state import Launch, RunState
+from ftjobs.control.launches import Launch
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Stop
 from ftjobs.model.causes import CAUSES, Cause
@@ -52,7 +53,9 @@ def give_up_nodes(
 
 def is_worth_mending(state: RunState, launch: Launch, nodes: Collection[int] = ()) -> bool:
     """A launch that has lost most of its nodes is better queued whole than node by node."""
-    missing = len({*nodes, *launch.vacant, *launch.node_troubles})
+    missing = len(
+        {*nodes, *(n for n, slot in enumerate(launch.slots) if slot.dropped or slot.trouble)}
+    )
     return 2 * missing <= state.plan.nodes or missing <= len(state.ready_spares())
 
 
@@ -66,34 +69,29 @@ def retire_broken_launches(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch.retired or launch.serves:
             continue
         if trouble := launch.trouble:
-            blames_node = trouble.cause in ("node-lost", "job-failed", "false-start")
-            host = launch.suspect_host if blames_node else None
-            yield retire(launch, trouble.cause, trouble.detail, host)
-        elif launch.node_troubles:
-            node, (trouble, host) = next(iter(launch.node_troubles.items()))
-            yield from give_up_nodes(state, launch, [node], trouble.cause, trouble.detail, host)
-        elif launch.inside and not is_in_use(state.find_launch(*launch.inside)):
+            yield retire(launch, trouble.cause, trouble.detail, trouble.host)
+        elif troubles := {n: slot.trouble for n, slot in enumerate(launch.slots) if slot.trouble}:
+            node, why = min(troubles.items(), key=lambda each: each[1].at)
+            yield from give_up_nodes(state, launch, [node], why.cause, why.detail, why.host)
+        elif launch.job.inside and not is_in_use(state.find_launch(*launch.job.inside)):
             yield retire(launch, "requeued", "the job that it ran in is ending")
         elif (
-            launch.running_since is not None
-            and not launch.waiting_reason  # some of its nodes are still queued
-            and now - max(launch.running_since, launch.contact_changed_at) > timeout
-            and len(launch.hosts) < state.nodes_of(launch.group)
+            launch.job.running_since is not None
+            and not launch.job.waiting_reason  # some of its nodes are still queued
+            and now - max(launch.job.running_since, launch.contact_changed_at) > timeout
+            and launch.lacks_agents
         ):
             detail = f"its job ran for {timeout:g} s, but not every agent reached the runner"
             yield retire(launch, "startup-timeout", detail)
 
 
 def stop_broken_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
-    for group in state.groups.values():
-        attempt = group.attempt
-        if attempt is None or attempt.stopping:
-            continue
+    for group, attempt in state.running_attempts().items():
         launch = attempt.launch
         if why := launch.retired or next(iter(launch.vacant.values()), attempt.trouble):
             slow = attempt.straggling if why.cause == "straggler" else None
             yield ev.AttemptStopping(
-                group=group.number,
+                group=group,
                 attempt=attempt.number,
                 cause=why.cause,
                 detail=why.detail,
@@ -103,22 +101,22 @@ def stop_broken_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
 
 def end_stopped_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
     for group in state.groups.values():
-        attempt = group.attempt
-        if attempt is None or attempt.stopping is None or attempt.ended:
+        attempt = group.live_attempt
+        if attempt is None or attempt.stop is None:
             continue
         launch = attempt.launch
-        busy = set(range(state.nodes_of(group.number))) - attempt.exited - launch.lost
+        busy = {node for node, slot in enumerate(launch.slots) if not slot.lost} - attempt.exited
         if launch.all_jobs_gone or not busy:
             yield ev.AttemptEnded(group=group.number, attempt=attempt.number)
             continue
         recovery = state.plan.recovery
-        grace = stop_order(attempt.stopping.cause, recovery).grace_secs
-        if attempt.stopping.cause == "terminated":  # perhaps by a warning signal
+        grace = stop_order(attempt.stop.cause, recovery).grace_secs
+        if attempt.stop.cause == "terminated":  # perhaps by a warning signal
             grace = max(grace, recovery.warning_secs)
         if state.plan.has_health_check and not launch.retired:  # it is part of the cleaning up
             grace += recovery.health_check_secs
-        if now - max(attempt.stopping.at, launch.contact_changed_at) > grace + _CLEANUP_SECS:
-            if launch.retired is None and launch.connected >= busy:
+        if now - max(attempt.stop.at, launch.contact_changed_at) > grace + _CLEANUP_SECS:
+            if launch.retired is None and all(launch.slots[node].connected for node in busy):
                 detail, host = "its workers would not die", launch.hosts[min(busy)]
                 yield from give_up_nodes(state, launch, busy, "bad-node", detail, host)
             elif launch.retired is None:

@@ -18,15 +18,15 @@ def request(state: RunState, now: float) -> Iterator[ev.Event]:
     if group is None or group.live_attempt or group.successor:
         return
     if own := group.launch:
-        waits = own.running_since is None and not own.inside
-        if not waits or now - max(own.requested_at, own.contact_changed_at) < _QUEUED_SECS:
+        waits = own.job.running_since is None and not own.job.inside
+        if not waits or now - max(own.job.requested_at, own.contact_changed_at) < _QUEUED_SECS:
             return
     elif not (group.setback and group.setback.cause == "not-submitted"):
         return
     hosts = [
         launch
         for launch in (each.launch for each in state.trainers())
-        if launch and state.is_ready(launch)
+        if launch and launch.is_ready
         if state.generation <= 1 or now - launch.contact_changed_at > _SETTLE_SECS
     ]
     if hosts:
@@ -40,9 +40,11 @@ def withdraw(state: RunState, now: float) -> Iterator[ev.Event]:
     if group is None or group.launch is None:
         return
     guest = group.successor or group.launch
-    if guest.inside is None or group.has_attempt_in(guest):
+    if guest.job.inside is None or group.has_attempt_in(guest):
         return
-    if guest is not group.launch and state.is_ready(group.launch):
+    if guest is not group.launch and group.launch.is_ready:
         yield retire(guest, "requeued", "the lighthouse has got a job after all")
-    elif not guest.hosts and now - guest.requested_at > _START_SECS:
-        yield retire(guest, "false-start", f"it did not start inside group {guest.inside[0]}'s job")
+    elif not guest.hosts and now - guest.job.requested_at > _START_SECS:
+        yield retire(
+            guest, "false-start", f"it did not start inside group {guest.job.inside[0]}'s job"
+        )

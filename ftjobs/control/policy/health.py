@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from ftjobs.control.launches import Launch, Role
 from ftjobs.control.policy.failures import give_up_nodes
-from ftjobs.control.state import Launch, RunState
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 
 # A pass anywhere, no longer than this before a failure, shows that the check works.
@@ -15,12 +16,12 @@ _OTHERS_SECS = 30
 
 def judge_unfit_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
     for launch in state.launches():
-        if not launch.unfit or launch.retired:
+        failure = next((slot.unfit for slot in launch.slots if slot.unfit), None)
+        if failure is None or launch.retired:
             continue
         attempt = state.owner(launch.group).live_attempt
         if attempt and attempt.launch is launch and not attempt.running:
             continue  # its other nodes are still being checked
-        failure = next(iter(launch.unfit.values()))
         record = state.checks[failure.check]
         if record.passed_at is None or record.passed_at < failure.at - _RECENT_SECS:
             if not record.overruled and _others_are_due(state, launch, failure, now):
@@ -37,7 +38,7 @@ def _others_are_due(state: RunState, launch: Launch, failure: ev.NodeChecked, no
     """Without this wait, a typo in the check would cost the first job that starts its nodes."""
     never_passed = state.checks[failure.check].passed_at is None
     return now - failure.at < _OTHERS_SECS and any(
-        len(each.hosts) < state.nodes_of(each.group)
+        each.lacks_agents
         for each in (state.launches() if never_passed else [launch])
-        if each.group != ev.LIGHTHOUSE and not each.retired
+        if each.role is not Role.LIGHTHOUSE and not each.retired
     )

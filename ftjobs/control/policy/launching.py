@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ftjobs.control.launches import Role
 from ftjobs.control.policy.budget import may_restart
 from ftjobs.control.policy.failures import give_up_nodes, retire
 from ftjobs.control.state import AVOID_HOST_SECS, Group, RunState
@@ -48,22 +49,25 @@ def leave_bad_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
         if len(launch.failures) >= _FAILURES_PER_LAUNCH and state.high_water > 0:
             detail = f"{len(launch.failures)} attempts in a row failed there"
             node, *others = set(launch.failures)
+            hosts = [launch.hosts.get(each) for each in launch.failures if each is not None]
+            host = hosts[-1] if hosts else None
             if node is None or others:  # no one node is to blame
-                yield retire(launch, "bad-node", detail, launch.suspect_host)
+                yield retire(launch, "bad-node", detail, host)
             else:
-                host = launch.hosts.get(node)
                 yield from give_up_nodes(state, launch, [node], "bad-node", detail, host)
 
 
 def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
     """Queues a job again if it may be waiting for exactly the nodes that it excludes."""
     for launch in state.launches():
-        if launch.may_exclude_hosts and launch.running_since is None and not launch.retired:
+        if launch.job.may_exclude_hosts and launch.job.running_since is None and not launch.retired:
             # Going back to where the script crashed could cost the group its restart budget.
-            can_wait = launch.group != ev.SPARES and state.groups[launch.group].strikes
+            can_wait = launch.role is not Role.SPARE and state.groups[launch.group].strikes
             patience = AVOID_HOST_SECS if can_wait and state.holders() else _STARVED_SECS
             # A new runner needs a moment to learn whether the job has started.
-            if now > max(launch.requested_at + patience, launch.contact_changed_at + _STARVED_SECS):
+            if now > max(
+                launch.job.requested_at + patience, launch.contact_changed_at + _STARVED_SECS
+            ):
                 yield retire(launch, "requeued", "it no longer avoids any node")
 
 
@@ -88,9 +92,9 @@ def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
     )
     for group in idle:
         launch = group.launch
-        if launch is None or (hold_groups and group.number != ev.LIGHTHOUSE):
+        if launch is None or (hold_groups and group.role is not Role.LIGHTHOUSE):
             continue
-        if state.is_ready(launch) and state.is_wanted(group) and may_restart(state, group, now):
+        if launch.is_ready and state.is_wanted(group) and may_restart(state, group, now):
             yield ev.AttemptStarted(
                 group=group.number,
                 launch=launch.number,
@@ -102,15 +106,15 @@ def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
 def _latest_step_is_unknown(state: RunState, now: float) -> bool:
     """While no holder is heard, new attempts could train from a checkpoint that is behind them."""
     launches = [group.attempt.launch for group in state.holders() if group.attempt]
-    if any(0 in launch.connected for launch in launches):
+    if any(launch.slots[0].connected for launch in launches):
         return False
     unheard_since = [launch.contact_changed_at for launch in launches]
     # A job that the history had lost may hold the state too.
     unheard_since += [
-        launch.requested_at
+        launch.job.requested_at
         for group in state.trainers()
-        if (launch := group.launch) and launch.looked_up
-        if launch.running_since is not None and not launch.hosts
+        if (launch := group.launch) and launch.job.looked_up
+        if launch.job.running_since is not None and not launch.hosts
     ]
     return any(now - since < _UNHEARD_SECS for since in unheard_since)
 
@@ -124,7 +128,7 @@ def gather_groups(state: RunState, now: float) -> Iterator[ev.Event]:
         return
     awaited = any(
         group.launch
-        and group.launch.running_since is not None
+        and group.launch.job.running_since is not None
         and group.setbacks == 0
         and not (group.attempt and group.attempt.has_asked)
         for group in state.trainers()

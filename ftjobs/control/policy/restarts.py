@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ftjobs.control.state import Attempt, Group, Restart, RunState
+from ftjobs.control.attempts import Attempt
+from ftjobs.control.state import Group, Restart, RunState
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
 from ftjobs.model.noise import explained
@@ -31,7 +32,7 @@ def take_turns(state: RunState, now: float) -> Iterator[ev.Event]:
         yield ev.TurnEnded(group=group.number)
     elif why := _why_it_failed(group, restart.first_attempt):
         yield _failure(restart, why)
-    elif is_overdue and not (group.launch and state.is_ready(group.launch)):
+    elif is_overdue and not (group.launch and group.launch.is_ready):
         yield _failure(restart, f"it got no job within {patience:g} s")
 
 
@@ -42,14 +43,14 @@ def is_at_stake(state: RunState, group: Group) -> bool:
 
 
 def _has_proved_itself(state: RunState, attempt: Attempt) -> bool:
-    trains = attempt.running and attempt.committed and attempt.holds
+    trains = attempt.running and attempt.has_committed and attempt.holds
     return trains and state.step >= attempt.first_step + _PROVING_STEPS
 
 
 def _why_it_failed(group: Group, first_attempt: int) -> str | None:
     """Trouble of the cluster's own making only delays the turn."""
     attempt = group.attempt
-    stop = attempt.stopping if attempt and attempt.number >= first_attempt else None
+    stop = attempt.stop if attempt and attempt.number >= first_attempt else None
     if stop and CAUSES[stop.cause].blame == "script":
         return explained(stop.detail, group.log_tail if stop.cause == "crashed" else "")
     return group.abandoned

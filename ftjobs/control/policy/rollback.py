@@ -25,8 +25,8 @@ def restart_stale_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         attempt = group.live_attempt
         if not attempt or not attempt.running or attempt.rollbacks_at_start == state.rollbacks:
             continue
-        may_have_healed = attempt.joined and attempt.offer is None
-        if not attempt.committed and not may_have_healed:
+        may_have_healed = attempt.has_joined and attempt.offer is None
+        if not attempt.has_committed and not may_have_healed:
             yield ev.AttemptStopping(group=group.number, attempt=attempt.number, cause="rollback")
 
 
@@ -41,9 +41,9 @@ def accept_best_offer(state: RunState, now: float) -> Iterator[ev.Event]:
         attempt = group.live_attempt
         if attempt and attempt.running and attempt.offer is not None:
             offers.append(attempt.offer)
-        elif attempt and attempt.running and attempt.joined:
+        elif attempt and attempt.running and attempt.has_joined:
             awaited = awaited_with_state = True
-        elif group.launch and group.launch.running_since is not None:
+        elif group.launch and group.launch.job.running_since is not None:
             awaited = True  # a queued group could take hours
     if not offers:
         return

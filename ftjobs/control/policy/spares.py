@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 
+from ftjobs.control.launches import Job, Launch
 from ftjobs.control.policy.budget import may_restart
 from ftjobs.control.policy.failures import give_up_nodes, is_worth_mending, retire
 from ftjobs.control.policy.launching import request
 from ftjobs.control.policy.time_limits import deadline, one_has_no_job
-from ftjobs.control.state import Group, Launch, RunState
+from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
+from ftjobs.model.lifecycle import Phase
 
 _QUEUED_SECS = 10
 _SLOW_SECS = 60
@@ -49,8 +51,8 @@ def swap_harmful_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
                 host = launch.hosts[node]
                 yield from give_up_nodes(state, launch, [node], "straggler", slow.detail, host)
                 return
-        stop, suspect = attempt.stopping, attempt.suspect_node
-        was_poisoned = attempt.ended and stop and stop.cause == "bad-gradients"
+        stop, suspect = attempt.stop, attempt.suspect_node
+        was_poisoned = attempt.phase is Phase.ENDED and stop and stop.cause == "bad-gradients"
         # A swap clears the failures, so this happens once.
         if stop and was_poisoned and launch.failures and suspect is not None:
             host = launch.hosts[suspect]
@@ -95,19 +97,19 @@ def keep_the_pool_full(state: RunState, now: float) -> Iterator[ev.Event]:
     may_ask = wanted or not (queued or one_has_no_job(state))
     starved_since = min((at for at in queued if now - at > _STARVED_SECS), default=math.inf)
     idle = state.idle_spares()
-    lasting = [spare for spare in idle if not _expires_soon(spare, now)]
-    enough_last = sum(map(state.is_ready, lasting)) >= wanted + state.plan.spare_nodes
+    lasting = [spare for spare in idle if not _expires_soon(spare.job, now)]
+    enough_last = sum(spare.is_ready for spare in lasting) >= wanted + state.plan.spare_nodes
     for spare in idle:
-        if _expires_soon(spare, now) and (enough_last or now >= deadline(state, spare)):
+        if _expires_soon(spare.job, now) and (enough_last or now >= deadline(state, spare)):
             yield retire(spare, "time-limit", "its time limit is near")
             return
-        took_its_node = (spare.running_since or 0) > starved_since - _STARVED_SECS
-        if took_its_node and state.is_ready(spare) and not wanted:
+        took_its_node = (spare.job.running_since or 0) > starved_since - _STARVED_SECS
+        if took_its_node and spare.is_ready and not wanted:
             yield retire(spare, "scaled-down", "a queued group may need its node")
             return
     surplus = len(lasting) - wanted - state.plan.spare_nodes
     if surplus > 0 and not any(_may_be_in_use(state, spare) for spare in lasting):
-        last = max(lasting, key=lambda spare: (not state.is_ready(spare), spare.number))
+        last = max(lasting, key=lambda spare: (not spare.is_ready, spare.number))
         yield retire(last, "scaled-down", "the pool has enough without it")
     elif surplus < 0 and may_ask and may_restart(state, state.pool, now):
         yield request(state, state.pool, now)
@@ -115,10 +117,10 @@ def keep_the_pool_full(state: RunState, now: float) -> Iterator[ev.Event]:
 
 def _queued_since(group: Group) -> float | None:
     """Since when the group has waited for a whole job, if it does."""
-    launch, stopping = group.launch, group.attempt and group.attempt.stopping
-    if launch is None or launch.hosts or launch.running_since is not None:
+    launch, stopping = group.launch, group.attempt and group.attempt.stop
+    if launch is None or launch.hosts or launch.job.running_since is not None:
         return None
-    return max(launch.requested_at, stopping.at if stopping else 0)
+    return max(launch.job.requested_at, stopping.at if stopping else 0)
 
 
 def _reason_to_stop_waiting(state: RunState, launch: Launch, now: float) -> str | None:
@@ -132,17 +134,15 @@ def _reason_to_stop_waiting(state: RunState, launch: Launch, now: float) -> str 
 
 def _may_be_in_use(state: RunState, spare: Launch) -> bool:
     """An earlier runner may have given it to a group, with no record of that."""
-    is_queued = spare.running_since is None and bool(spare.waiting_reason)
-    is_inherited = spare.hosts or spare.looked_up or spare.unconfirmed
-    return bool(is_inherited) and not (is_queued or state.is_ready(spare))
+    is_queued = spare.job.running_since is None and bool(spare.job.waiting_reason)
+    is_inherited = spare.hosts or spare.job.looked_up or spare.job.unconfirmed
+    return bool(is_inherited) and not (is_queued or spare.is_ready)
 
 
 def _drawbacks(state: RunState, spare: Launch, now: float) -> tuple[bool, float]:
-    return spare.hosts[0] in state.avoided_hosts(now), -(spare.expires_at or math.inf)
+    return spare.hosts[0] in state.avoided_hosts(now), -(spare.job.expires_at or math.inf)
 
 
-def _expires_soon(spare: Launch, now: float) -> bool:
+def _expires_soon(job: Job, now: float) -> bool:
     """A group that took it now would have to queue a successor at once."""
-    return (
-        spare.expires_at is not None and spare.expires_at - now < (spare.time_limit_secs or 0) / 3
-    )
+    return job.expires_at is not None and job.expires_at - now < (job.time_limit_secs or 0) / 3

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from ftjobs.control.launches import Launch, Role
 from ftjobs.control.policy.budget import may_restart
 from ftjobs.control.policy.failures import retire
 from ftjobs.control.policy.launching import request
-from ftjobs.control.state import Launch, RunState
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 
 _DETAIL = "its time limit is near"
@@ -17,7 +18,7 @@ def hand_over(state: RunState, now: float) -> Iterator[ev.Event]:
     """Moves one group at a time to a successor that runs."""
     for group in state.groups.values():
         current, successor = group.launch, group.successor
-        if not (current and successor and state.is_ready(successor)):
+        if not (current and successor and successor.is_ready):
             continue
         if current.first_to_expire.expires_at is None:
             yield retire(current, "requeued", "a later launch has taken its place")
@@ -33,13 +34,13 @@ def replace_jobs(state: RunState, now: float) -> Iterator[ev.Event]:
     its job, because the site's limits may not let both run."""
     for launch, turn_at in _turns(state):
         group = state.groups[launch.group]
-        if group.number != ev.LIGHTHOUSE and (
+        if group.role is not Role.LIGHTHOUSE and (
             now >= deadline(state, launch) or (now >= turn_at and state.can_spare(group))
         ):
             yield retire(launch, "time-limit", _DETAIL)
             return
         lead_secs = _limit_secs(launch) / 4
-        if group.number != ev.LIGHTHOUSE and state.replica_count == 1:
+        if group.role is not Role.LIGHTHOUSE and state.replica_count == 1:
             # It cannot hand over before its deadline, so an early successor would stand idle.
             lead_secs = min(lead_secs, state.plan.recovery.warning_secs)
         is_due = now >= turn_at - lead_secs and not group.successor
@@ -56,7 +57,7 @@ def _turns(state: RunState) -> list[tuple[Launch, float]]:
     limited = [launch for launch in wanted if launch and launch.first_to_expire.expires_at]
     turns, turn_at = [], math.inf
     for launch in sorted(limited, key=lambda launch: deadline(state, launch), reverse=True):
-        if launch.group == ev.LIGHTHOUSE:
+        if launch.role is Role.LIGHTHOUSE:
             turns.append((launch, deadline(state, launch)))
             continue
         spacing = min(_limit_secs(launch) / (4 * state.replica_count), _MAX_SPACING_SECS)
@@ -67,12 +68,12 @@ def _turns(state: RunState) -> list[tuple[Launch, float]]:
 
 def one_has_no_job(state: RunState) -> bool:
     """Then a successor or a spare could take the last job that the site's limit allows."""
-    return any(not (group.launch and group.launch.jobs[0].job_id) for group in state.trainers())
+    return any(not (group.launch and group.launch.jobs[0].id) for group in state.trainers())
 
 
 def _one_is_moving(state: RunState) -> bool:
     return any(
-        group.launch and state.is_ready(group.launch) and not (group.holds_state or group.setbacks)
+        group.launch and group.launch.is_ready and not (group.holds_state or group.setbacks)
         for group in state.trainers()
     )
 

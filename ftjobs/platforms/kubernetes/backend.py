@@ -16,7 +16,7 @@ from ftjobs.jobs import apps
 from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
-from ftjobs.platforms.backend import Job, NamedJobsBackend
+from ftjobs.platforms.backend import JobInfo, NamedJobsBackend
 from ftjobs.platforms.kubernetes import layout, manifests, states
 from ftjobs.platforms.kubernetes.cluster import Cluster, Object, RefusedError, tolerating
 from ftjobs.platforms.kubernetes.teardown import Undertaker
@@ -70,7 +70,7 @@ class KubernetesBackend(NamedJobsBackend):
             if "exceeded quota" not in str(error):  # the run can wait for that
                 raise
 
-    def find(self, names: Collection[str]) -> list[Job]:
+    def find(self, names: Collection[str]) -> list[JobInfo]:
         """Reports an end once, and deletes that Job, which would go on counting against quotas."""
         jobs = [job for job in self.run_jobs() if job.name in names]
         ended = [job.name for job in jobs if job.ended]
@@ -79,7 +79,7 @@ class KubernetesBackend(NamedJobsBackend):
             del self._seen[name]
         return jobs
 
-    def run_jobs(self) -> list[Job]:
+    def run_jobs(self) -> list[JobInfo]:
         listed = self.cluster.items("Job", labelSelector=self._selector)
         jobs = {job["metadata"]["name"]: job for job in listed}
         for name in jobs:
@@ -97,7 +97,7 @@ class KubernetesBackend(NamedJobsBackend):
         for name in job_ids:
             self.cluster.delete("Job", name)
 
-    def dead_node(self, job: Job) -> tuple[str, Cause] | None:
+    def dead_node(self, job: JobInfo) -> tuple[str, Cause] | None:
         failure = self._failure_in(job.name)
         return failure[:2] if failure else None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torchx.specs import AppState
 
 from ftjobs.model.causes import Cause
-from ftjobs.platforms.backend import Job
+from ftjobs.platforms.backend import JobInfo
 from ftjobs.platforms.kubernetes import layout
 from ftjobs.platforms.kubernetes.cluster import Object
 
@@ -28,17 +28,17 @@ _BY_WEIGHT: tuple[Cause, ...] = (
 
 def job_state(
     name: str, job: Object | None, pods: Sequence[Object], past: Sequence[Object], warn: Warnings
-) -> Job:
+) -> JobInfo:
     """`job` is None once deleted. `past` has the last state of its pods that are gone."""
     finish = job and (condition(job, "Failed") or condition(job, "Complete"))
     if job and not finish:
         if len(pods) == job["spec"]["parallelism"] and all(map(is_running, pods)):
-            return Job(name, name, AppState.RUNNING)
+            return JobInfo(name, name, AppState.RUNNING)
         if past or any(is_finished(pod) or is_deleted(pod) for pod in pods):
-            return Job(name, name, AppState.UNKNOWN)
-        return Job(name, name, AppState.PENDING, why_job_waits(job, pods, warn))
+            return JobInfo(name, name, AppState.UNKNOWN)
+        return JobInfo(name, name, AppState.PENDING, why_job_waits(job, pods, warn))
     if not all(map(is_finished, pods)):
-        return Job(name, name, AppState.UNKNOWN)  # its pods still hold their resources
+        return JobInfo(name, name, AppState.UNKNOWN)  # its pods still hold their resources
     endings = [ending for pod in (*pods, *past) if (ending := _ending(pod))]
     if finish:
         default: tuple[Cause, str] = ("job-failed", _words(finish))
@@ -52,7 +52,7 @@ def job_state(
     state = AppState.CANCELLED if cause == "cancelled" else AppState.FAILED
     blamed = (pod for pod in (*pods, *past) if _ending(pod) == (cause, reason))
     host = next((pod.get("spec", {}).get("nodeName") for pod in blamed), None)
-    return Job(name, name, state, reason, cause, host=host)
+    return JobInfo(name, name, state, reason, cause, host=host)
 
 
 def first_failure(pods: Iterable[Object]) -> tuple[str, Cause, str] | None:

@@ -24,7 +24,7 @@ from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError
 from ftjobs.model.job_names import job_name, runner_job_name
-from ftjobs.platforms.backend import Backend, Job
+from ftjobs.platforms.backend import Backend, JobInfo
 
 _KILL_MARGIN_SECS = 5
 
@@ -69,7 +69,7 @@ class LocalBackend(LocalScheduler, Backend):
         job.job_id = str(job.children[0].pid)
         return job.job_id
 
-    def find(self, names: Collection[str]) -> list[Job]:
+    def find(self, names: Collection[str]) -> list[JobInfo]:
         if not self._adopted:
             self._adopt()
         jobs = [self._inspect(name, self._jobs[name]) for name in names if name in self._jobs]
@@ -78,7 +78,7 @@ class LocalBackend(LocalScheduler, Backend):
                 del self._jobs[job.name]
         return jobs
 
-    def run_jobs(self) -> list[Job]:
+    def run_jobs(self) -> list[JobInfo]:
         self._adopt()
         return [self._inspect(name, job) for name, job in self._jobs.items()]
 
@@ -91,7 +91,7 @@ class LocalBackend(LocalScheduler, Backend):
                 _send(job, signal.SIGTERM)
                 _send(job, signal.SIGCONT)
 
-    def dead_node(self, job: Job) -> tuple[str, Cause] | None:
+    def dead_node(self, job: JobInfo) -> tuple[str, Cause] | None:
         has_failed = any(child.poll() for child in self._jobs[job.name].children)
         return (socket.gethostname(), "job-failed") if has_failed else None
 
@@ -113,20 +113,20 @@ class LocalBackend(LocalScheduler, Backend):
             return os.devnull  # a full disk must not stop a restart
         return str(self.run.job_log(name))
 
-    def _inspect(self, name: str, job: _LocalJob) -> Job:
+    def _inspect(self, name: str, job: _LocalJob) -> JobInfo:
         codes = [child.poll() for child in job.children]
         if any(map(_is_alive, job.processes)) or None in codes:
             patience = self.config.recovery.stop_grace_secs + _KILL_MARGIN_SECS
             if job.cancelled_at is not None and time.monotonic() > job.cancelled_at + patience:
                 _send(job, signal.SIGKILL)
-            return Job(name, job.job_id, specs.AppState.RUNNING)
+            return JobInfo(name, job.job_id, specs.AppState.RUNNING)
         if job.cancelled_at is not None:
-            return Job(name, job.job_id, specs.AppState.CANCELLED, "cancelled", "cancelled")
+            return JobInfo(name, job.job_id, specs.AppState.CANCELLED, "cancelled", "cancelled")
         code = next((code for code in codes if code), 0)
         if code < 0:
             reason = f"the agent was killed by signal {-code}"
-            return Job(name, job.job_id, specs.AppState.FAILED, reason, "agent-died")
-        return Job(name, job.job_id, specs.AppState.FAILED, "the agent exited")
+            return JobInfo(name, job.job_id, specs.AppState.FAILED, reason, "agent-died")
+        return JobInfo(name, job.job_id, specs.AppState.FAILED, "the agent exited")
 
     def _adopt(self) -> None:
         """Finds an earlier runner's jobs by their command, which even a cut-off submit leaves."""

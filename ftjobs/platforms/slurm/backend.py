@@ -22,7 +22,7 @@ from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.model.job_names import launch_named, runner_job_name
-from ftjobs.platforms.backend import Forecast, Job, NamedJobsBackend
+from ftjobs.platforms.backend import Forecast, JobInfo, NamedJobsBackend
 from ftjobs.platforms.slurm import environment, squeue
 from ftjobs.platforms.slurm.sbatch import (
     BatchRequest,
@@ -81,7 +81,7 @@ class SlurmBackend(NamedJobsBackend):
             return None
         return Forecast(datetime.fromisoformat(match[1]).timestamp(), _hosts_in(match[2]))
 
-    def find(self, names: Collection[str]) -> list[Job]:
+    def find(self, names: Collection[str]) -> list[JobInfo]:
         # By name, because a query by id fails outright once one job is purged.
         listed = ",".join(names)
         if len(listed) > _MAX_NAME_LIST_BYTES:
@@ -91,7 +91,7 @@ class SlurmBackend(NamedJobsBackend):
         wanted = set(names)
         return [job for job in jobs if job.name in wanted]
 
-    def run_jobs(self) -> list[Job]:
+    def run_jobs(self) -> list[JobInfo]:
         prefix = f"{self.run.run_id}-"
         ours = [line for line in self._squeue().split("\n") if f"|{prefix}" in line]
         return [job for job in squeue.parse_squeue("\n".join(ours)) if job.name.startswith(prefix)]
@@ -120,7 +120,7 @@ class SlurmBackend(NamedJobsBackend):
         found = (glob.glob(re.sub(r"%(\d*)(.)", fill, glob.escape(p))) for p in self._outputs(name))
         return [Path(max(paths, key=os.path.getmtime)) for paths in found if paths]
 
-    def dead_node(self, job: Job) -> tuple[str, Cause] | None:
+    def dead_node(self, job: JobInfo) -> tuple[str, Cause] | None:
         """srun says so, but only a log that no other job shares tells which job it means."""
         patterns = self._outputs(job.name)
         if not all(job.name in each or re.search(r"%\d*[jAx]", each) for each in patterns):

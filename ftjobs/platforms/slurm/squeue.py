@@ -6,7 +6,7 @@ from torchx.specs import AppState
 
 from ftjobs.model.causes import Cause
 from ftjobs.model.errors import UnreachableError
-from ftjobs.platforms.backend import Job
+from ftjobs.platforms.backend import JobInfo
 
 # The reason is free text, so it comes last.
 FORMAT = "JobID:|,Name:|,State:|,TimeLeft:|,TimeLimit:|,BatchHost:|,Reason:"
@@ -40,13 +40,13 @@ _ENDED: dict[str, tuple[AppState, Cause]] = {
 }
 
 
-def parse_squeue(output: str) -> list[Job]:
+def parse_squeue(output: str) -> list[JobInfo]:
     """Raises for a line that it cannot read, because skipping it would make a job look gone."""
     lines = [line for line in output.split("\n") if not line.startswith("CLUSTER: ")]
     return [_parse_line(line) for line in lines if line.strip()]
 
 
-def _parse_line(line: str) -> Job:
+def _parse_line(line: str) -> JobInfo:
     fields = [field.strip() for field in line.split("|", 6)]
     if len(fields) != 7 or not re.fullmatch(r"[0-9]+", fields[0]):
         raise UnreachableError(f"squeue printed a line that cannot be read: {line[:200]!r}")
@@ -54,12 +54,14 @@ def _parse_line(line: str) -> Job:
     words = state if reason in ("", "None") else f"{state} ({reason})"
     if state in _ENDED:
         outcome, cause = _ENDED[state]
-        return Job(name, job_id, outcome, words, cause, host=None if host == "n/a" else host)
+        return JobInfo(name, job_id, outcome, words, cause, host=None if host == "n/a" else host)
     if state not in _RUNNING:
-        return Job(name, job_id, AppState.PENDING if state in _WAITING else AppState.UNKNOWN, words)
+        return JobInfo(
+            name, job_id, AppState.PENDING if state in _WAITING else AppState.UNKNOWN, words
+        )
     if state != "RUNNING":
-        return Job(name, job_id, AppState.RUNNING, state, cleaning_up=state == "COMPLETING")
-    return Job(
+        return JobInfo(name, job_id, AppState.RUNNING, state, cleaning_up=state == "COMPLETING")
+    return JobInfo(
         name,
         job_id,
         AppState.RUNNING,

@@ -91,7 +91,7 @@ def test_a_queued_group_runs_on_spares_alone_and_gives_its_own_job_back():
     start_spares(run)
     arrive(run)
     launch = run.state.groups[1].launch
-    assert launch.released and [job.job_id for job in launch.jobs] == ["s0"]
+    assert launch.job.released and [job.id for job in launch.jobs] == ["s0"]
     assert run.tell(ev.JobEnded(**run.launch(1), cause="requeued")) == []
     assert "attempt_stopping" in kinds(run.tell(ev.JobEnded(group=-2, launch=0, cause="preempted")))
     assert [each.cause for each in report(run).incidents] == ["node-lost", "preempted"]

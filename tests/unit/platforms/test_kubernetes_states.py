@@ -3,7 +3,7 @@
 import pytest
 from torchx.specs import AppState
 
-from ftjobs.control.state import Launch
+from ftjobs.control.launches import Job, Launch
 from ftjobs.platforms.kubernetes.states import first_failure, job_state
 from ftjobs.runner.job_news import failed_start
 
@@ -105,5 +105,7 @@ def test_a_job_that_outlives_a_failed_pod_is_alive_and_the_pod_is_named():
 )
 def test_a_pod_that_ends_before_its_agent_starts_blames_only_a_node_at_fault(ended, cause, avoided):
     failure = first_failure([RUNNING, ended | {"spec": {"nodeName": "host"}}])
-    retired = failed_start(Launch(0, 0, 0, []), *failure, training_goes_on=True)
+    retired = failed_start(
+        Launch.in_job(Job(0, 0, 0, []), nodes=2), *failure, training_goes_on=True
+    )
     assert (retired.cause, retired.avoid_host) == (cause, avoided)
