@@ -32,6 +32,7 @@ class Checkers:
         self._newest_team = {}
         self._recorded_step = self._highest_step = 0
         self._rolled_back = False
+        self._in_doubt = None
         self._newest_runner, self._runner = 0, None
         self._script_failures = collections.Counter()
         # The group that each agent has worked for, and the ranks that each team has been given.
@@ -95,7 +96,26 @@ class Checkers:
         )
         self._ranks.add((team, rank))
 
-    def committed(self, members, step):
+    def averaged(self, round_):
+        """Some of the round's members commit it."""
+        results = {team: {tuple(rank) for rank in ranks} for team, ranks in round_.averaged.items()}
+        # A group that the others finished without must heal, which the second check holds it to.
+        kept = [sets for team, sets in results.items() if team.group not in round_.finished_without]
+        self.require(
+            len(set().union(*kept)) <= 1,
+            "all who commit a step averaged over the same groups",
+            f"step {round_.step}: {kept}",
+        )
+        self.require(
+            len(set(round_.weights)) == 1,
+            "groups that train together have the same weights",
+            f"groups {[team.group for team in round_.sources]} begin step {round_.step}",
+        )
+
+    def committed(self, members, step, alone):
+        # A step that a group commits alone can be finished or redone by the others.
+        self._in_doubt = step if alone else self._in_doubt
+        may_repeat = step == self._in_doubt
         if all(team.written_off and self._has_excuse(team) for team in members):
             return  # an island that has a lighthouse trains on until it is reached and killed
         for team in members:
@@ -108,11 +128,11 @@ class Checkers:
             self._newest_team[team.group] = team
         for team in self._world.training.live_teams():
             self.require(
-                team.step < step or not team.committed or team.written_off,
+                team.step < step + may_repeat or not team.committed or team.written_off,
                 "one copy of the model",
                 f"group {team.group} has step {team.step}, and others commit step {step} anew",
             )
-        if step <= self._recorded_step:
+        if step + may_repeat <= self._recorded_step:
             self.require(
                 self._rolled_back,
                 "no step undone without a rollback",

@@ -154,6 +154,7 @@ def random_site(draw):
     # Sometimes there is no room for the spares.
     site.hosts += draw.randint(0, site.spare_nodes)
     site.job_limit = site.job_limit and site.job_limit + site.spare_nodes * (1 + site.groups)
+    site.ranks_per_node = draw.choice([1, 2])
     return site
 
 

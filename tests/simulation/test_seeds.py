@@ -2,11 +2,13 @@
 
 import pytest
 
-from ftjobs.agent.relay.quorums import Quorum
+from ftjobs.agent.relay import quorums
 from ftjobs.control import adoption
 from ftjobs.control.liveness import Liveness
 from ftjobs.model.causes import CAUSES, CauseTraits
 from ftjobs.runner import in_process
+from ftjobs.worker.step import kept_results
+from tests.simulation import rounds
 from tests.simulation.checkers import Violation
 from tests.simulation.faults import run_episode
 
@@ -50,7 +52,15 @@ def trust_only_the_history(patch):
 
 
 def ignore_jumps_in_quorum_ids(patch):
-    patch.setattr(Quorum, "could_fork", lambda quorum: False)
+    patch.setattr(quorums.Quorum, "could_fork", lambda quorum: False)
+
+
+def let_each_rank_keep_what_it_can(patch):
+    patch.setattr(kept_results, "results_to_keep", lambda by_rank: rounds.ALLREDUCES)
+
+
+def trust_a_group_that_committed_alone(patch):
+    patch.setattr(quorums, "_set_back_strays", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +71,8 @@ def ignore_jumps_in_quorum_ids(patch):
         (blame_the_script_for_a_refusal, 3, "no healthy group given up"),
         (trust_only_the_history, 78, "no healthy group stopped|every group trains again"),
         (ignore_jumps_in_quorum_ids, 27, "one copy of the model"),
+        (let_each_rank_keep_what_it_can, 0, "averaged over the same groups"),
+        (trust_a_group_that_committed_alone, 0, "have the same weights"),
     ],
 )
 def test_a_random_episode_finds_a_fault_that_is_put_back(monkeypatch, put_back, seed, invariant):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import random
 import signal
 from dataclasses import dataclass, field
 
@@ -14,10 +15,10 @@ from ftjobs.model import worker_messages as messages
 from ftjobs.network import lighthouse as protocol
 from tests.simulation.lighthouse import Lighthouse
 from tests.simulation.processes import Process, current
+from tests.simulation.rounds import Round
 
 _START_SECS = 1
 _PULSE_SECS = 1.5
-_COLLECTIVE_TIMEOUT_SECS = 30
 _LOOK_SECS = 0.5
 _CHECKPOINT_EVERY = 10
 
@@ -36,7 +37,11 @@ class Team:
     waiting: bool = False
     # The longest stretch of work in each of its last rounds.
     pauses: list = field(default_factory=lambda: [0.0])
-    given_up_quorum: int = -1
+    # A digest of every set of groups that it has averaged over.
+    weights: int = 0
+    round: Round | None = None
+    # The latest orders to give up a quorum, each with the node that got it.
+    orders: list = field(default_factory=list)
     hung: bool = False
     # A fault has struck it, or a runner has given a good reason to stop it.
     hurt: bool = False
@@ -59,12 +64,10 @@ class Team:
     def alive(self):
         return all(process.alive for process in self.processes)
 
-
-@dataclass
-class _Collective:
-    arrived: set = field(default_factory=set)
-    left: set = field(default_factory=set)
-    done: asyncio.Future = field(default_factory=asyncio.Future)
+    def has_given_up(self, quorum_id):
+        return len({n for n, order in self.orders if order.quorum_id == quorum_id}) == len(
+            self.hosts
+        )
 
 
 class Links:
@@ -73,7 +76,7 @@ class Links:
     def __init__(self, training, handle):
         self._agent, self._handle = current(), handle
         self.address = f"links-{next(self._agent.loop.numbers)}"
-        self.team = None
+        self.team = self.node = None
         training.links[self.address] = self
 
     def tell(self, rank, message):
@@ -86,7 +89,9 @@ class Links:
 
     def broadcast(self, message):
         if self.team and isinstance(message, messages.GiveUpQuorum):
-            self.team.given_up_quorum = message.quorum_id
+            self.team.orders = [*self.team.orders[-7:], (self.node, message)]
+            if self.team.round and self.team.alive:
+                self.team.round.hear(self.team, self.node, message)
 
     async def start(self):
         pass
@@ -133,13 +138,16 @@ class Forks:
 
 
 class Training:
-    def __init__(self, world):
+    def __init__(self, world, seed):
         self._world, self._loop, self._network = world, world.loop, world.network
         self.links, self.teams = {}, {}
         self.checkpoint = 0
         # Workers crash there as they start.
         self.faulty_until = {}
-        self._collectives = {}
+        self.random = random.Random(seed)
+        # By step, the weights that a checkpoint of it has.
+        self._saved = {0: 0}
+        self._rounds = {}
 
     def live_teams(self):
         return [team for team in self.teams.values() if team.alive]
@@ -154,7 +162,8 @@ class Training:
         group = int(env.get("REPLICA_GROUP_ID", ev.LIGHTHOUSE))
         team = links.team = self.teams.setdefault(name, Team(group, attempt, self._loop.now))
         team.processes.append(process)
-        self._world.checkers.worker_started(team, process, task.get("rank", 0))
+        links.node = task.get("rank", 0)
+        self._world.checkers.worker_started(team, process, links.node)
         process.on_exit.append(lambda: self._world.checkers.process_ended(team))
         if group == ev.LIGHTHOUSE:
             return self._serve_lighthouse(links, task)
@@ -196,12 +205,13 @@ class Training:
         site, failures = self._world.site, 0
         while len(team.processes) < site.nodes:
             await asyncio.sleep(_LOOK_SECS)
-        team.step = self.checkpoint
+        team.step, team.weights = self.checkpoint, self._saved[self.checkpoint]
         for number in itertools.count():
             self._set_waiting(team, True)
             request = protocol.QuorumRequest()
             member = request.requester
             member.replica_id, member.step, member.commit_failures = name, team.step, failures
+            member.store_address = name
             try:
                 body = await relay.unary_unary(protocol.QUORUM)(request.SerializeToString())
             except grpc.aio.AioRpcError:
@@ -209,12 +219,13 @@ class Training:
             quorum = protocol.QuorumResponse.FromString(body).quorum
             steps = {self.teams[each.replica_id]: each.step for each in quorum.participants}
             best = max(steps.values())
+            self._begin(team, quorum.quorum_id, steps)
             self._set_waiting(team, False)
             await asyncio.sleep(site.step_secs)
             if team.hung:
                 return
             self._set_waiting(team, True)
-            committed = await self._reduce(team, quorum.quorum_id, list(steps), best + 1)
+            committed = await team.round.commits(team)
             failures = 0 if committed else failures + 1
             team.pauses = [*team.pauses[-2:], 0.0]
             if failures > 1 and failures.bit_count() == 1:
@@ -228,39 +239,26 @@ class Training:
             team.pauses[-1] = max(team.pauses[-1], self._loop.now - team.active_at)
         team.waiting, team.active_at = waiting, self._loop.now
 
-    async def _reduce(self, team, quorum_id, members, step):
-        """Whether the step commits. All members must be there at once, and reach each other."""
-        key = (quorum_id, step, *(id(each) for each in members))
-        if key not in self._collectives or team in self._collectives[key].arrived:
-            self._collectives[key] = _Collective()
-        collective, connects = self._collectives[key], self._network.connects
-        collective.arrived.add(team)
-        deadline, here = self._loop.now + _COLLECTIVE_TIMEOUT_SECS, current().host
-        while not collective.done.done():
-            processes = [process for each in members for process in each.processes]
-            closed = any(
-                connects(here, process.host) and (not process.alive or each in collective.left)
-                for each in members
-                for process in each.processes
-            )
-            if closed or team.given_up_quorum == quorum_id or self._loop.now > deadline:
-                collective.left.add(team)
-                return False
-            if (
-                len(collective.arrived - collective.left) == len(members)
-                and all(process.responsive for process in processes)
-                and all(connects(a.host, b.host) for a, b in itertools.combinations(processes, 2))
-            ):
-                del self._collectives[key]
-                self._commit(members, step)
-                collective.done.set_result(None)
-            else:
-                await asyncio.wait([collective.done], timeout=_LOOK_SECS)
-        return True
+    def _begin(self, team, quorum_id, steps):
+        key = (quorum_id, max(steps.values()), *map(id, steps))
+        if key not in self._rounds or team in self._rounds[key].begun:
+            self._rounds[key] = Round(self._world, quorum_id, steps)
+        team.round = self._rounds[key]
+        team.round.begun.add(team)
+        if len(team.round.begun) == len(steps):
+            del self._rounds[key]
+        # A group that its relay has set back stays behind until it has healed.
+        team.step = steps[team]
+        for node, order in team.orders:
+            team.round.hear(team, node, order)
 
-    def _commit(self, members, step):
-        self._world.checkers.committed(members, step)
-        for team in members:
-            team.step, team.committed = step, True
-        if step % _CHECKPOINT_EVERY == 0:
-            self.checkpoint = step
+    def commit(self, round_, teams, alone):
+        """`alone` means that the round broke, and that the other members may fail it."""
+        self._world.checkers.averaged(round_)
+        self._world.checkers.committed(teams, round_.step, alone)
+        for team in teams:
+            weights = hash((round_.weights[0], *round_.averaged[team][0]))
+            team.step, team.committed, team.weights = round_.step, True, weights
+            self._saved[round_.step] = weights
+        if round_.step % _CHECKPOINT_EVERY == 0:
+            self.checkpoint = round_.step

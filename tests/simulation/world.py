@@ -51,6 +51,8 @@ class Site:
     most_groups: int = 3
     min_replicas: int = 1
     nodes: int = 1
+    # One process stands for all of a node's ranks, but each has its own allreduces.
+    ranks_per_node: int = 1
     step_secs: float = 2
     detached: bool = False
     hosts: int = 8
@@ -76,7 +78,7 @@ class World(contextlib.ExitStack):
         self.network = Network(self.loop)
         self.disk = Disk(self.loop, self.network, site.disk_over_the_network)
         self.scheduler = Scheduler(self.loop, self.network, site, self._start_job)
-        self.training = Training(self)
+        self.training = Training(self, seed)
         self.checkers = Checkers(self)
         self.scheduler.on_order = self.disk.on_history_write = self.checkers.runner_acts
         self.scheduler.on_false_start = self.checkers.job_fails_to_start

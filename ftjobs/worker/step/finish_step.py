@@ -27,8 +27,9 @@ from ftjobs.worker.adapter.stages import Quorum, Reduction, Vote
 from ftjobs.worker.broken_quorums import BrokenQuorums
 from ftjobs.worker.step.gloo_work import outlast
 from ftjobs.worker.step.interrupts import Interrupts
+from ftjobs.worker.step.kept_results import Answer
 from ftjobs.worker.step.reductions import Reductions
-from ftjobs.worker.step.survivors import ROLL_CALL_SECS, Answer, RollCall, SurvivorsGroup
+from ftjobs.worker.step.survivors import ROLL_CALL_SECS, RollCall, SurvivorsGroup
 
 # A broken connection is often seen before the death behind it is reported. The news is worth
 # waiting for as long as the step would take to redo, within these bounds.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -17,34 +16,10 @@ from ftjobs.worker.adapter.manager import Group
 from ftjobs.worker.state.heal_board import connect
 from ftjobs.worker.step import sockets
 from ftjobs.worker.step.gloo_work import AbandonableWork, outlast
+from ftjobs.worker.step.kept_results import Answer, results_to_keep
 
 # A rank answers from a thread, however busy it is. One that has not by now is in trouble too.
 ROLL_CALL_SECS = 5
-
-
-@dataclass(frozen=True)
-class Answer:
-    """How far one rank has come with the step's allreduces."""
-
-    # It has the results of the first this many.
-    results: int
-    # The script has taken the first this many, so their inputs are gone.
-    delivered: int
-    contributes: bool
-    has_voted: bool
-
-
-def results_to_keep(by_rank: list[list[Answer]]) -> int | None:
-    """How many allreduces keep the lost group's share, or None if the step must be dropped.
-
-    The number is the same for all ranks. Otherwise a group's ranks would average over different
-    groups, and the weights that they replicate would differ for good.
-    """
-    if any(all(each.has_voted for each in group) for group in zip(*by_rank, strict=True)):
-        return None  # that group may be committing right now
-    # A result can only come from the same-numbered rank of another group.
-    kept = min(max(each.results for each in peers) for peers in by_rank)
-    return None if any(each.delivered > kept for peers in by_rank for each in peers) else kept
 
 
 class RollCall:
@@ -64,7 +39,7 @@ class RollCall:
         None means that the step is dropped.
         """
         store, regroup = self._store, self._regroup
-        store.set(f"{regroup.position}/{self._rank}", json.dumps(astuple(answer)))
+        store.set(f"{regroup.position}/{self._rank}", json.dumps(answer))
         if store.add(f"present/{regroup.step}", 1) == regroup.size * self._ranks:
             self._propose(results_to_keep([self._answers(rank) for rank in range(self._ranks)]))
         with contextlib.suppress(DistStoreError):

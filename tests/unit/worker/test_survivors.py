@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from ftjobs.worker.step.kept_results import Answer, results_to_keep
 from ftjobs.worker.step.reductions import Reductions
-from ftjobs.worker.step.survivors import Answer, results_to_keep
 from tests.unit.worker.fakes import Adding
 
 
