@@ -88,7 +88,7 @@ def build(python: str, directory: Path, scratch: Path) -> Path:
     kit = scratch / f"ftjobs-gpu-kit-py{python}"
     for name in SOURCES:
         shutil.copytree(source / name, kit / name)
-    for name in ("pyproject.toml", "LICENSE", "docs/gpu-kit.md"):
+    for name in ("pyproject.toml", "LICENSE", "docs/gpus.md"):
         shutil.copy(source / name, kit)
     (kit / "gpu_kit" / "run").rename(kit / "run")
     changed = " with uncommitted changes" if output("git", "status", "--porcelain") else ""

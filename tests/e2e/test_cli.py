@@ -57,7 +57,7 @@ def test_a_torchtitan_checkout_is_recognised(local):
     ]
     dry_run = [sys.executable, ROOT / "runner.py", "--scheduler=local", "--dry-run", *flags]
     shown = local.execute(*dry_run).stdout
-    assert "python -m torchtitan.experiments.ft.train" in shown and "diloco" in shown
+    assert "python -m ftjobs.worker.adapter.titan.v0_2" in shown and "diloco" in shown
     (local.directory / "assets" / "version.txt").write_text("9.9")
     assert "version 9.9" in local.execute(*dry_run, code=2).stderr
 
