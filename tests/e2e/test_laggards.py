@@ -34,13 +34,15 @@ def test_a_group_that_is_busy_frozen_or_slow_to_start_is_left_behind_and_heals(l
     assert "rank 1 kept the others waiting" in shown["detail"]
     gate.touch()
     run.wait_training()
+    assert not run.events(ev.StepFailed)
 
+    # The frozen rank's neighbour may still reduce, and then the others must drop that one step.
     pid = int(run.lines(2, attempt=0, rank=0)[0].removeprefix("pid "))
     psutil.Process(pid).send_signal(signal.SIGSTOP)
     assert wait_left_behind(run, 2).rank == 0
     psutil.Process(pid).send_signal(signal.SIGCONT)
     run.wait_training()
-    assert run.restarts() == [0, 0, 0] and not run.events(ev.StepFailed)
+    assert run.restarts() == [0, 0, 0] and len(run.events(ev.StepFailed)) <= 1
 
     # A restarted group compiles in its first step, after it has joined the quorum.
     gate = local.directory / "compiled"
