@@ -119,7 +119,7 @@ class Round:
             self._over.add(team)
 
     def _break(self, team):
-        """Same-numbered ranks are in one ring, so at most one allreduce apart. Others need not be."""
+        """Same-numbered ranks share a ring, so only they are at most one allreduce apart."""
         self._exchange.left.add(team)
         if self._progress is not None:
             return

@@ -11,6 +11,7 @@ from ftjobs.worker.step import kept_results
 from tests.simulation import rounds
 from tests.simulation.checkers import Violation
 from tests.simulation.faults import run_episode
+from tests.simulation.training import Training
 
 SEEDS = range(20)
 
@@ -59,8 +60,14 @@ def let_each_rank_keep_what_it_can(patch):
     patch.setattr(kept_results, "results_to_keep", lambda by_rank: rounds.ALLREDUCES)
 
 
-def trust_a_group_that_committed_alone(patch):
-    patch.setattr(quorums, "_set_back_strays", lambda *_: None)
+def keep_weights_of_its_own(patch):
+    commit = Training.commit
+
+    def commit_and_drift(training, round_, teams, alone):
+        commit(training, round_, teams, alone)
+        teams[-1].weights += 1
+
+    patch.setattr(Training, "commit", commit_and_drift)
 
 
 @pytest.mark.parametrize(
@@ -70,9 +77,9 @@ def trust_a_group_that_committed_alone(patch):
         (leave_the_run_to_a_doomed_runner, 8, "always a runner or one queued"),
         (blame_the_script_for_a_refusal, 3, "no healthy group given up"),
         (trust_only_the_history, 78, "no healthy group stopped|every group trains again"),
-        (ignore_jumps_in_quorum_ids, 27, "one copy of the model"),
+        (ignore_jumps_in_quorum_ids, 109, "one copy of the model"),
         (let_each_rank_keep_what_it_can, 0, "averaged over the same groups"),
-        (trust_a_group_that_committed_alone, 0, "have the same weights"),
+        (keep_weights_of_its_own, 0, "have the same weights"),
     ],
 )
 def test_a_random_episode_finds_a_fault_that_is_put_back(monkeypatch, put_back, seed, invariant):
