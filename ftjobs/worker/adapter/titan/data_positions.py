@@ -5,6 +5,7 @@ a kill can lose it, and it leaves a folder behind for every step.
 """
 
 import contextlib
+import math
 import os
 import re
 from pathlib import Path
@@ -62,9 +63,11 @@ class DataPositions:
             with open(draft := self._folder / "draft", "wb") as file:
                 torch.save(self._loader.state_dict(), file)
             draft.replace(self._folder / position.name)
-        # The last two, because another rank can be one behind, and those of the checkpoints.
-        at_checkpoints = {p.commit: p for p in self._saved if p.commit % self._period == 0}
-        kept = list(at_checkpoints.values())[-self._checkpoints_kept :]
+        # A group can be down at a checkpoint, so its position there is its last one before.
+        by_checkpoint = {math.ceil(p.commit / self._period): p for p in self._saved}
+        first = -self._checkpoints_kept - 1 if self._checkpoints_kept else 0
+        kept = list(by_checkpoint.values())[first:]
+        # The last two stay too, because another rank can be one behind.
         self._keep_only({*kept, *self._saved[-2:]})
 
     def _keep_only(self, kept: set[_Position]) -> None:
