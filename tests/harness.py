@@ -196,7 +196,7 @@ class WatchedRun:
         self._events = []
         self._state = None
 
-    def events(self, kind=ev.BaseEvent, **fields):
+    def events(self, kind=ev.Event, **fields):
         self._catch_up()
         return [
             event

@@ -51,7 +51,7 @@ def runners_lines(access: Access, follow: bool, tail: int | None) -> Iterator[st
         access.refresh()
         lines: collections.deque[str] = collections.deque(maxlen=tail)
         for event in reader.read():
-            line = None if event.type == "step" else line_for(event)
+            line = None if type(event) is ev.StepCommitted else line_for(event)
             if isinstance(event, ev.RunEnding):
                 ending = ending or event
             elif isinstance(event, ev.RunEnded) and ending:

@@ -7,25 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from ftjobs.cli import (
-    demo,
-    doctor,
-    logs,
-    punish,
-    report,
-    restart,
-    resume,
-    rm,
-    run,
-    scale,
-    simulate,
-    status,
-    stop,
-    wait,
-)
-from ftjobs.cli.continue_ import continue_run
-from ftjobs.cli.list import list_runs
-from ftjobs.cli.set import set_keys
+from ftjobs.cli import changing, demo, doctor, punish, report, running, simulate, watching
 from ftjobs.model.errors import EXIT_INTERRUPTED, FtjobsError
 
 
@@ -36,9 +18,10 @@ def ftjobs() -> None:
 
 
 for _command in (
-    *(run.run, demo.demo, resume.resume, list_runs, status.status, logs.logs, scale.scale),
-    *(continue_run, restart.restart, set_keys, wait.wait, rm.rm),
-    *(stop.stop, punish.punish, report.report, simulate.simulate, doctor.doctor),
+    *(running.run, running.continue_run, running.resume, running.wait, demo.demo, doctor.doctor),
+    *(watching.list_runs, watching.status, watching.logs, report.report, simulate.simulate),
+    *(changing.scale, changing.restart, changing.set_keys, changing.stop, changing.rm),
+    punish.punish,
 ):
     ftjobs.add_command(_command)
 

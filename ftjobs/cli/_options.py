@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ftjobs.model.errors import UsageError
+from ftjobs.model.errors import FtjobsError, UsageError
 from ftjobs.model.platforms import PLATFORMS
 
 if TYPE_CHECKING:
+    from ftjobs.api import Run
+    from ftjobs.model.client_messages import RunStatus
     from ftjobs.model.config import RunConfig
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
@@ -30,8 +33,10 @@ class _PositiveNumber(click.ParamType):  # type: ignore[type-arg]
         return number
 
 
-POSITIVE = _PositiveNumber()
-NUMBER = click.IntRange(min=0)
+positive_option = partial(click.option, type=_PositiveNumber())
+number_option = partial(click.option, type=click.IntRange(min=0), metavar="N")
+count_option = partial(click.option, type=click.IntRange(min=1), metavar="N")
+json_option = partial(click.option, "--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def stack(*decorators: Callable[[Any], Any]) -> Callable[[Decorated], Decorated]:
@@ -49,7 +54,21 @@ def complete_run(ctx: click.Context, param: click.Parameter, typed: str) -> list
     return [run.id for run in runs() if run.id.startswith(typed)]
 
 
-run_argument = click.argument("run", required=False, shell_complete=complete_run)
+def _open(ctx: click.Context, param: click.Parameter, name: str | None) -> Run | None:
+    from ftjobs.api import Run
+
+    return None if ctx.resilient_parsing else Run(name)  # the shell may only be completing a word
+
+
+open_run = click.argument("run", required=False, shell_complete=complete_run, callback=_open)
+
+
+def known_statuses(runs: list[Run]) -> Iterator[tuple[Run, RunStatus]]:
+    for run in runs:
+        try:
+            yield run, run.status()
+        except FtjobsError as error:
+            click.echo(f"warning: {error}", err=True)
 
 
 class ScriptCommand(click.Command):

@@ -1,8 +1,10 @@
-"""A run's status as a table."""
+"""Runs and their status as tables."""
 
-from datetime import timedelta
+from collections.abc import Iterable
+from datetime import datetime, timedelta
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
@@ -10,16 +12,34 @@ from ftjobs.model.client_messages import GroupStatus, RunStatus, SpareStatus
 from ftjobs.model.events import group_label
 from ftjobs.model.terminal import printable
 
-_COLOURS = {
-    "training": "green",
-    "ready": "green",
-    "in use": "green",
-    "completed": "green",
-    "abandoned": "red",
-}
+_COLOURS = dict.fromkeys(("training", "ready", "in use", "completed"), "green")
+_COLOURS["abandoned"] = "red"
 
 
-def plain_table(*columns: str) -> Table:
+def print_runs(statuses: list[RunStatus]) -> None:
+    table = _plain_table("RUN", "SCHEDULER", "STATE", "STEP", "GROUPS", "CREATED")
+    for status in statuses:
+        state = status.state if status.ended or status.runner_alive else "no runner"
+        created = f"{datetime.fromtimestamp(status.created_at):%Y-%m-%d %H:%M}"
+        cells = (status.run_id, status.scheduler, state, status.step, status.replica_count, created)
+        table.add_row(*(Text(str(cell)) for cell in cells))
+    Console(width=200).print(table)
+
+
+def print_statuses(updates: Iterable[RunStatus], in_place: bool) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 400  # a pipe should get each row on one line
+    if in_place and console.is_terminal:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            for each in updates:
+                live.update(status_table(each, console.height - 6), refresh=True)
+        updates = [each]
+    for each in updates:
+        console.print(status_table(each))
+
+
+def _plain_table(*columns: str) -> Table:
     table = Table(box=None, pad_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold")
@@ -42,43 +62,28 @@ def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
     rows = status.groups
     if len(rows) > max_rows:
         rows = sorted(rows, key=lambda group: group.state == "training")[:max_rows]
-    table = plain_table("JOB", "STATE", "RESTARTS", "ID", "HOSTS", "DETAIL")
+    table = _plain_table("JOB", "STATE", "RESTARTS", "ID", "HOSTS", "DETAIL")
+
+    def add_row(name: str, job: GroupStatus | SpareStatus, restarts: str, hosts: str) -> None:
+        colour = _COLOURS.get(job.state, "yellow")
+        state = Text(f"was {job.state}", "dim") if stale else Text(job.state, colour)
+        rest = [restarts, job.job_id or "", hosts, printable(job.detail)]
+        table.add_row(Text(name), state, *map(Text, rest))
+
     for group in filter(None, [status.lighthouse, *sorted(rows, key=lambda group: group.group)]):
-        table.add_row(*_cells(group, stale))
+        hosts = ",".join(dict.fromkeys(group.hosts))
+        add_row(group_label(group.group), group, str(group.restarts), hosts)
     spares = status.spares[: max_rows // 4]
     for spare in spares:
-        table.add_row(*_spare_cells(spare, stale))
+        add_row(f"spare {spare.spare}", spare, "", spare.host or "")
     lines = [Text(headline, "bold"), *([Text(printable(status.message))] if status.message else [])]
     lines += [Text(f"waiting for {printable(status.waiting_for)}")] if status.waiting_for else []
     lines += [Text(f"warning: {printable(warning)}", "yellow") for warning in status.warnings]
     hidden = len(status.groups) - len(rows) + len(status.spares) - len(spares)
-    return Group(
-        *lines,
-        table,
-        *([Text(f"and {hidden} more; `status --json` has them all")] if hidden else []),
-    )
+    more = [Text(f"and {hidden} more; `status --json` has them all")] if hidden else []
+    return Group(*lines, table, *more)
 
 
 def _ago(secs: float | None) -> str:
     secs = secs or 0
     return f"{secs:.0f} s ago" if secs < 120 else f"{timedelta(seconds=round(secs))} ago"
-
-
-def _cells(group: GroupStatus, stale: bool) -> list[Text]:
-    return [
-        Text(group_label(group.group)),
-        _state_cell(group.state, stale),
-        Text(str(group.restarts)),
-        Text(group.job_id or ""),
-        Text(",".join(dict.fromkeys(group.hosts))),
-        Text(printable(group.detail)),
-    ]
-
-
-def _spare_cells(spare: SpareStatus, stale: bool) -> list[Text]:
-    rest = ["", spare.job_id or "", spare.host or "", printable(spare.detail)]
-    return [Text(f"spare {spare.spare}"), _state_cell(spare.state, stale), *map(Text, rest)]
-
-
-def _state_cell(state: str, stale: bool) -> Text:
-    return Text(f"was {state}", "dim") if stale else Text(state, _COLOURS.get(state, "yellow"))

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from ftjobs.cli._options import (
-    POSITIVE,
     ScriptCommand,
     config_from,
     config_options,
+    positive_option,
     script_argument,
 )
 from ftjobs.model.errors import EXIT_FAILED
@@ -19,9 +19,7 @@ from ftjobs.model.findings import NOTE
 @click.command(cls=ScriptCommand)
 @script_argument
 @config_options
-@click.option(
-    "--wait-secs", type=POSITIVE, default=300, show_default=True, help="For the probe job."
-)
+@positive_option("--wait-secs", default=300, show_default=True, help="For the probe job.")
 def doctor(wait_secs: float, **options: Any) -> int:
     """Check the software, the timeouts and, with a tiny job, the cluster.
 

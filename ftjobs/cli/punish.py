@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ftjobs.cli._options import NUMBER, POSITIVE, complete_run, stack
+from ftjobs.cli._options import complete_run, count_option, number_option, positive_option, stack
 from ftjobs.model.errors import EXIT_FAILED, FtjobsError, UnreachableError
 
 _common = stack(
@@ -16,19 +16,15 @@ _common = stack(
         show_default=True,
         help="A fault, a mix such as sigkill=3,pause=1, or llama3. See `punish --help`.",
     ),
-    click.option(
-        "--group", "groups", type=NUMBER, multiple=True, metavar="N", help="Hit only these."
-    ),
-    click.option("--protect", type=NUMBER, multiple=True, metavar="N", help="Never hit these."),
-    click.option("--node", type=NUMBER, metavar="N", help="The node within the group."),
-    click.option("--rank", type=NUMBER, metavar="N", help="The rank within the group."),
-    click.option("--fault-secs", type=POSITIVE, help="How long a timed fault lasts."),
+    number_option("--group", "groups", multiple=True, help="Hit only these."),
+    number_option("--protect", multiple=True, help="Never hit these."),
+    number_option("--node", help="The node within the group."),
+    number_option("--rank", help="The rank within the group."),
+    positive_option("--fault-secs", help="How long a timed fault lasts."),
     click.option("--seed", type=int, help="Makes the times, faults and targets repeatable."),
 )
 _selective = stack(
-    click.option(
-        "--burst", type=click.IntRange(min=1), default=1, metavar="N", help="Groups to hit at once."
-    ),
+    count_option("--burst", default=1, help="Groups to hit at once."),
     click.option(
         "--during",
         type=click.Choice(["heal", "heal-source"]),
@@ -73,9 +69,7 @@ def kill_all(**options: Any) -> int:
 @punish.command("kill_loop")
 @_common
 @_selective
-@click.option(
-    "--mtbf-secs", type=POSITIVE, default=300, show_default=True, help="The mean interval."
-)
+@positive_option("--mtbf-secs", default=300, show_default=True, help="The mean interval.")
 @click.option(
     "--distribution",
     type=click.Choice(["exponential", "uniform", "fixed"]),
@@ -83,10 +77,8 @@ def kill_all(**options: Any) -> int:
     show_default=True,
     help="Of the intervals.",
 )
-@click.option(
-    "--num-failures", type=click.IntRange(min=1), metavar="N", help="Stop after this many."
-)
-@click.option("--duration-secs", type=POSITIVE, help="Stop after this long.")
+@count_option("--num-failures", help="Stop after this many.")
+@positive_option("--duration-secs", help="Stop after this long.")
 @click.option(
     "--replay", metavar="RUN", shell_complete=complete_run, help="Repeat that run's faults instead."
 )

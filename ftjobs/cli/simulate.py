@@ -4,21 +4,21 @@ from typing import Any
 
 import click
 
-from ftjobs.cli._options import POSITIVE, run_argument
+from ftjobs.cli._options import (
+    complete_run,
+    count_option,
+    json_option,
+    number_option,
+    positive_option,
+)
 
 
 @click.command()
-@run_argument
-@click.option(
-    "--mtbf-secs", type=POSITIVE, required=True, help="Between failures, over the whole job."
-)
-@click.option(
-    "--replica-count", type=click.IntRange(min=1), metavar="N", help="Default: the run's."
-)
-@click.option(
-    "--min-replicas", type=click.IntRange(min=1), default=1, metavar="N", help="Default: 1."
-)
-@click.option("--step-secs", type=POSITIVE, help="Default: the run's.")
+@click.argument("run", required=False, shell_complete=complete_run)
+@positive_option("--mtbf-secs", required=True, help="Between failures, over the whole job.")
+@count_option("--replica-count", help="Default: the run's.")
+@count_option("--min-replicas", default=1, help="Default: 1.")
+@positive_option("--step-secs", help="Default: the run's.")
 @click.option(
     "--phase",
     "phases",
@@ -26,26 +26,16 @@ from ftjobs.cli._options import POSITIVE, run_argument
     metavar="NAME=SECS",
     help="stall, detect, teardown, schedule, start, join or heal. Default: the run's, or 0.",
 )
-@click.option(
-    "--checkpoint-secs", type=POSITIVE, default=30, show_default=True, help="To write one."
-)
-@click.option("--checkpoint-interval-secs", type=POSITIVE, help="Default: the best for this MTBF.")
-@click.option(
-    "--restart-secs", type=POSITIVE, help="Of the whole job. Default: the run's start-up."
-)
-@click.option(
-    "--queue-secs", type=POSITIVE, help="A group's wait for a job. Each failure then takes a node."
-)
-@click.option("--spare-queue-secs", type=POSITIVE, help="One node's wait. Default: --queue-secs.")
-@click.option(
-    "--spare-nodes", type=click.IntRange(min=0), default=0, metavar="K", help="Default: 0."
-)
-@click.option(
-    "--nodes", type=click.IntRange(min=1), metavar="N", help="Per group. Default: the run's."
-)
-@click.option("--duration-secs", type=POSITIVE, help="Default: 300 times the MTBF.")
+@positive_option("--checkpoint-secs", default=30, show_default=True, help="To write one.")
+@positive_option("--checkpoint-interval-secs", help="Default: the best for this MTBF.")
+@positive_option("--restart-secs", help="Of the whole job. Default: the run's start-up.")
+@positive_option("--queue-secs", help="A group's wait for a job. Each failure then takes a node.")
+@positive_option("--spare-queue-secs", help="One node's wait. Default: --queue-secs.")
+@number_option("--spare-nodes", default=0, metavar="K", help="Default: 0.")
+@count_option("--nodes", help="Per group. Default: the run's.")
+@positive_option("--duration-secs", help="Default: 300 times the MTBF.")
 @click.option("--seed", type=int, default=0, help="For the failures' times and targets.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option()
 def simulate(run: str | None, as_json: bool, **given: Any) -> None:
     """Predict goodput at a size and MTBF that you cannot afford to try.
 

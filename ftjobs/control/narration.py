@@ -12,14 +12,6 @@ from ftjobs.model.noise import explained, last_error
 from ftjobs.model.terminal import printable
 
 _PROGRESS_SECS = 10
-_ABOUT_A_GROUP = (
-    ev.LaunchEvent,
-    ev.AttemptEvent,
-    ev.GroupAbandoned,
-    ev.LeftEarly,
-    ev.TurnBegan,
-    ev.TurnEnded,
-)
 
 
 def stamped(at: float, line: str) -> str:
@@ -97,7 +89,7 @@ def _is_scripts_own(event: ev.Event, blow: ev.FaultInjected) -> bool:
 
 def line_for(event: ev.Event) -> str | None:
     line = _narrate(event)
-    if line and isinstance(event, _ABOUT_A_GROUP):
+    if line and isinstance(event, ev.GroupEvent):
         line = f"{ev.group_label(event.group)}: {line}"
     return line and printable(line)
 

@@ -9,9 +9,17 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from ftjobs.model.errors import UsageError
-from ftjobs.model.events import FORMAT, Event, RunCreated, StepCommitted
+from ftjobs.model.events import (
+    FORMAT,
+    AttemptStopping,
+    Event,
+    RunCreated,
+    StepCommitted,
+    Stored,
+    WorkerFailed,
+)
 
-_EVENT: TypeAdapter[Event] = TypeAdapter(Event, config={"defer_build": True})
+_EVENT: TypeAdapter[Event] = TypeAdapter(Stored, config={"defer_build": True})
 _MAX_UNWRITTEN_STEP_BYTES = 16 << 20
 
 
@@ -43,7 +51,7 @@ class HistoryReader:
                         f"{self._path}: the record at byte {self.offset} is damaged, "
                         "or was written by a newer ftjobs"
                     ) from None
-                if event.type != "step":
+                if type(event) is not StepCommitted:
                     _add_missing_fields(event)
                 self.offset += len(line)
                 yield event
@@ -73,10 +81,10 @@ class HistoryReader:
 
 def _add_missing_fields(event: Event) -> None:
     """Releases up to 0.2 had these facts only in the words."""
-    if event.type == "attempt_stopping" and event.rank is None:
+    if isinstance(event, AttemptStopping) and event.rank is None:
         named = re.match(r"rank (\d{1,9}) ", event.detail)
         event.rank = int(named[1]) if named else None
-    elif event.type == "worker_failed" and event.signalled is None:
+    elif isinstance(event, WorkerFailed) and event.signalled is None:
         event.signalled = bool(re.search("SIG(KILL|TERM)|after a signal", event.detail))
 
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from ftjobs.model import events
 from ftjobs.model.config import Recovery
+from ftjobs.model.tagged import Tagged
 from ftjobs.model.worker_messages import Regroup
 
 # A floor above every step: relays ask for no quorum while groups gather or a rollback is decided.
@@ -26,7 +27,6 @@ AgentKey = tuple[int, int, int]
 class Round(events.AttemptEvent):
     """One group's outcome of one round. The runner folds all groups' into one record."""
 
-    type: Literal["round"] = "round"
     step: int
     committed: bool
     quorum_id: int
@@ -41,7 +41,6 @@ class Round(events.AttemptEvent):
 class Fingerprint(events.AttemptEvent):
     """`trained` names the tensors that changed since this rank's previous fingerprint."""
 
-    type: Literal["fingerprint"] = "fingerprint"
     step: int
     rank: int
     entries: dict[str, int]
@@ -51,16 +50,14 @@ class Fingerprint(events.AttemptEvent):
 class Interrupt(events.AttemptEvent):
     """From a group's relay, through the runner, to its other nodes: this quorum is broken."""
 
-    type: Literal["interrupt"] = "interrupt"
     quorum_id: int
     regroup: Regroup | None = None
     left_out: bool = False
 
 
-class Probed(events.BaseEvent):
+class Probed(events.Event):
     """The answer to a Probe: whether each of its agents could be reached."""
 
-    type: Literal["probed"] = "probed"
     asked_at: float
     reached: list[tuple[AgentKey, bool]]
 
@@ -177,8 +174,7 @@ class Stop(BaseModel):
         return cls(grace_secs=grace_secs, failed=True, check_node=check_node)
 
 
-class Assignment(BaseModel):
-    type: Literal["assignment"] = "assignment"
+class Assignment(Tagged):
     attempt: int | None = None
     replica_count: int = 1
     store_address: str | None = None
@@ -198,10 +194,9 @@ class Assignment(BaseModel):
     recovery: dict[str, Any] = {}
 
 
-class Facts(BaseModel):
+class Facts(Tagged):
     """What a relay cannot see for itself."""
 
-    type: Literal["facts"] = "facts"
     lighthouse: str | None = None
     generation: int = 0
     floor: int = 0
@@ -213,13 +208,11 @@ class Facts(BaseModel):
     members: events.GroupRanges = []
 
 
-class Ack(BaseModel):
-    type: Literal["ack"] = "ack"
+class Ack(Tagged):
     through: int
 
 
-class Fault(BaseModel):
-    type: Literal["fault"] = "fault"
+class Fault(Tagged):
     fault: int
     kind: events.FaultKind
     attempt: int
@@ -227,14 +220,13 @@ class Fault(BaseModel):
     secs: float | None = None
 
 
-class DumpStacks(BaseModel):
-    type: Literal["dump_stacks"] = "dump_stacks"
+class DumpStacks(Tagged):
+    """Every rank is to write its stacks to its log."""
 
 
-class Probe(BaseModel):
+class Probe(Tagged):
     """Try to reach these agents, which the runner cannot hear."""
 
-    type: Literal["probe"] = "probe"
     asked_at: float
     timeout_secs: float
     addresses: list[tuple[AgentKey, str]]

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from ftjobs.model.config import Changes, Seconds
 from ftjobs.model.events import FaultKind
+from ftjobs.model.tagged import Tagged
 
 
 class GroupStatus(BaseModel):
@@ -84,38 +85,34 @@ class RunStatus(BaseModel):
         return self.state in ("succeeded", "failed", "stopped")
 
 
-class GetStatus(BaseModel):
-    type: Literal["status"] = "status"
+class GetStatus(Tagged):
+    """It changes nothing."""
 
 
-class StopRun(BaseModel):
-    type: Literal["stop"] = "stop"
+class StopRun(Tagged, tag="stop"):
+    """Its JSON must never change, because a runner takes it from any release."""
 
 
-class ScaleRun(BaseModel):
-    type: Literal["scale"] = "scale"
+class ScaleRun(Tagged):
     replica_count: int
 
 
-class RestartGroups(BaseModel):
+class RestartGroups(Tagged):
     """No groups means all of them."""
 
-    type: Literal["restart"] = "restart"
     groups: list[int] = []
     snapshot: int | None = None
     # So that no code is shipped for a request that will be refused.
     only_check: bool = False
 
 
-class ChangeSettings(BaseModel):
-    type: Literal["set"] = "set"
+class ChangeSettings(Tagged):
     changes: Changes
 
 
-class Inject(BaseModel):
+class Inject(Tagged):
     """Hit `groups` now or, with `during`, the next healing group or its source among them."""
 
-    type: Literal["inject"] = "inject"
     kind: FaultKind
     groups: list[int] = []
     node: int | None = Field(None, ge=0)

@@ -1,20 +1,23 @@
 """Everything that can happen to a run. A history is a list of these, one JSON object a line.
 
-Stored histories must open in every later release, so never rename or remove anything without a
-migration. Optional fields can be added freely. A new event or cause raises FORMAT, because the
-previous release cannot read it.
+A class's name is stored as its record's `type`. Stored histories must open in every later release,
+so never rename or remove a class or a field without a migration. Optional fields can be added
+freely. A new event or cause raises FORMAT, because the previous release cannot read it.
 
 `at` is Unix time on the runner's clock. An agent's events can arrive late, so a history is in
 order of arrival and only nearly in order of `at`.
 """
 
 import json
+from functools import reduce
+from operator import or_
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ftjobs.model.causes import Cause
 from ftjobs.model.config import Recovery
+from ftjobs.model.tagged import Tagged
 
 FORMAT = 2
 # Records that name no release come from the first one.
@@ -54,16 +57,19 @@ FaultKind = Literal[
 GroupRanges = list[tuple[int, int]]
 
 
-class BaseEvent(BaseModel):
+class Event(Tagged):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     at: float = 0.0
 
 
-class LaunchEvent(BaseEvent):
+class GroupEvent(Event):
+    group: int
+
+
+class LaunchEvent(GroupEvent):
     """About one scheduler job, and any spares that joined it. A group's launches count from 0."""
 
-    group: int
     launch: int
 
 
@@ -71,20 +77,18 @@ class NodeEvent(LaunchEvent):
     node: int
 
 
-class AttemptEvent(BaseEvent):
+class AttemptEvent(GroupEvent):
     """About one start of a group's workers. A group's attempts count from 0, across launches."""
 
-    group: int
     attempt: int
 
 
 # The run
 
 
-class RunCreated(BaseEvent):
+class RunCreated(Event):
     """The first record. It leaves out arguments and variables, which can hold secrets."""
 
-    type: Literal["run_created"] = "run_created"
     format: int = FORMAT
     release: str = FIRST_RELEASE
     protocol: int = 0
@@ -106,23 +110,20 @@ class RunCreated(BaseEvent):
     has_health_check: bool = False
 
 
-class RunnerStarted(BaseEvent):
-    type: Literal["runner_started"] = "runner_started"
+class RunnerStarted(Event):
     generation: int
     release: str = FIRST_RELEASE
 
 
-class Scaled(BaseEvent):
-    type: Literal["scaled"] = "scaled"
+class Scaled(Event):
     replica_count: int
     # Why the runner took back a request to shrink.
     reason: str | None = None
 
 
-class SettingsChanged(BaseEvent):
+class SettingsChanged(Event):
     """By `ftjobs set`. The values under `notify` are secrets, so only its keys are named."""
 
-    type: Literal["settings_changed"] = "settings_changed"
     recovery: dict[str, Any] = {}
     notify: list[str] = []
 
@@ -132,51 +133,41 @@ class SettingsChanged(BaseEvent):
         return ", ".join([*values, *(f"notify.{key}" for key in self.notify)])
 
 
-class RestartRequested(BaseEvent):
+class RestartRequested(Event):
     """By `ftjobs restart`. The groups go one at a time, onto `snapshot` if there is one."""
 
-    type: Literal["restart_requested"] = "restart_requested"
     groups: list[int]
     snapshot: int | None = None
 
 
-class TurnBegan(BaseEvent):
+class TurnBegan(GroupEvent):
     """The next group of a restart gets a new attempt, and its restart budget back."""
 
-    type: Literal["turn_began"] = "turn_began"
-    group: int
 
-
-class TurnEnded(BaseEvent):
+class TurnEnded(GroupEvent):
     """With an `error`, the restart is over, and the group goes back to the code that it had."""
 
-    type: Literal["turn_ended"] = "turn_ended"
-    group: int
     error: str | None = None
 
 
-class RunEnding(BaseEvent):
+class RunEnding(Event):
     """Nothing starts after this. The first one fixes the outcome.
 
     Each later one cuts a wait short: first the time to finish, then the time to exit.
     """
 
-    type: Literal["run_ending"] = "run_ending"
     outcome: Outcome
     message: str
     log_tail: str = ""
 
 
-class RunEnded(BaseEvent):
+class RunEnded(Event):
     """Every job is gone."""
 
-    type: Literal["run_ended"] = "run_ended"
 
-
-class Notice(BaseEvent):
+class Notice(Event):
     """Something the user should know that changes no state."""
 
-    type: Literal["notice"] = "notice"
     message: str
 
 
@@ -189,7 +180,6 @@ class LaunchRequested(LaunchEvent):
     An `adopted` launch is an earlier runner's, whose record of it never reached the disk.
     """
 
-    type: Literal["launch_requested"] = "launch_requested"
     exclude: list[str] = []
     inside: tuple[int, int] | None = None
     adopted: bool | None = None
@@ -198,7 +188,6 @@ class LaunchRequested(LaunchEvent):
 class LaunchSubmitted(LaunchEvent):
     """`apart_from` has the hosts that it also excludes, because other groups are there."""
 
-    type: Literal["launch_submitted"] = "launch_submitted"
     job_id: str
     apart_from: list[str] | None = None
 
@@ -206,14 +195,12 @@ class LaunchSubmitted(LaunchEvent):
 class SubmitFailed(LaunchEvent):
     """Unless it was `rejected`, the job may exist all the same."""
 
-    type: Literal["submit_failed"] = "submit_failed"
     message: str
     rejected: bool
     for_now: bool = False
 
 
 class JobSeen(LaunchEvent):
-    type: Literal["job_seen"] = "job_seen"
     running: bool
     reason: str = ""
     expires_at: float | None = None
@@ -223,7 +210,6 @@ class JobSeen(LaunchEvent):
 class JobEnded(LaunchEvent):
     """`detail` is in the scheduler's words, and can explain a failure recorded earlier."""
 
-    type: Literal["job_ended"] = "job_ended"
     cause: Cause
     detail: str = ""
     # The node on which it failed before an agent started there.
@@ -231,7 +217,6 @@ class JobEnded(LaunchEvent):
 
 
 class AgentConnected(NodeEvent):
-    type: Literal["agent_connected"] = "agent_connected"
     host: str
     workers: int = 1
     # Where it answers other agents' probes.
@@ -243,17 +228,12 @@ class AgentConnected(NodeEvent):
 class AgentSilent(NodeEvent):
     """The runner cannot hear the agent. That does not mean that it is lost."""
 
-    type: Literal["agent_silent"] = "agent_silent"
-
 
 class AgentLeaving(NodeEvent):
     """The agent was signalled from outside, and is stopping its workers."""
 
-    type: Literal["agent_leaving"] = "agent_leaving"
-
 
 class AgentLost(NodeEvent):
-    type: Literal["agent_lost"] = "agent_lost"
     cause: Literal["node-lost", "agent-died"]
     # It was gone before this runner started, so its node may be sound.
     never_heard: bool | None = None
@@ -262,7 +242,6 @@ class AgentLost(NodeEvent):
 class NodeChecked(NodeEvent):
     """The outcome of one health check. With no `problem`, the node passed."""
 
-    type: Literal["node_checked"] = "node_checked"
     host: str
     check: Check
     problem: str | None = None
@@ -271,7 +250,6 @@ class NodeChecked(NodeEvent):
 class CheckOverruled(LaunchEvent):
     """The check fails on every node, so the launch's nodes are used although they failed it."""
 
-    type: Literal["check_overruled"] = "check_overruled"
     check: Check
     problem: str
 
@@ -284,7 +262,6 @@ class CheckOverruled(LaunchEvent):
 class NodeDropped(NodeEvent):
     """The launch gives up one node, and keeps the others until a spare takes its place."""
 
-    type: Literal["node_dropped"] = "node_dropped"
     cause: Cause
     detail: str = ""
     avoid_host: str | None = None
@@ -293,7 +270,6 @@ class NodeDropped(NodeEvent):
 class SpareTaken(NodeEvent):
     """From now on the pool's launch `spare` is this launch's `node`."""
 
-    type: Literal["spare_taken"] = "spare_taken"
     spare: int
     host: str | None = None
 
@@ -301,15 +277,12 @@ class SpareTaken(NodeEvent):
 class LaunchRetired(LaunchEvent):
     """The launch gets no further attempt, and its job is to be cancelled."""
 
-    type: Literal["launch_retired"] = "launch_retired"
     cause: Cause
     detail: str = ""
     avoid_host: str | None = None
 
 
-class GroupAbandoned(BaseEvent):
-    type: Literal["group_abandoned"] = "group_abandoned"
-    group: int
+class GroupAbandoned(GroupEvent):
     reason: str
 
 
@@ -319,7 +292,6 @@ class GroupAbandoned(BaseEvent):
 class AttemptStarted(AttemptEvent):
     """With `snapshot: true`, it runs the snapshot of that number. None stands for the first."""
 
-    type: Literal["attempt_started"] = "attempt_started"
     launch: int
     snapshot: int | None = None
 
@@ -330,7 +302,6 @@ class CodeSeen(AttemptEvent):
     `changed` names those that an earlier attempt saw with another digest.
     """
 
-    type: Literal["code_seen"] = "code_seen"
     files: dict[str, str]
     changed: list[str] = []
 
@@ -343,14 +314,12 @@ class CodeSeen(AttemptEvent):
 class ServiceReady(AttemptEvent):
     """The attempt's TCPStore, or the lighthouse, listens at `address`."""
 
-    type: Literal["service_ready"] = "service_ready"
     address: str
 
 
 class HooksInstalled(AttemptEvent):
     """Rank 0 made its Manager. `versions` has torch, torchft and, with a GPU, nccl."""
 
-    type: Literal["hooks_installed"] = "hooks_installed"
     hooks: list[str]
     versions: dict[str, str]
     min_replica_size: int = 1
@@ -361,27 +330,22 @@ class HooksInstalled(AttemptEvent):
 class CheckpointLoaded(AttemptEvent):
     """Before its first quorum, rank 0 loaded a file that was written during this run."""
 
-    type: Literal["checkpoint_loaded"] = "checkpoint_loaded"
     name: str
 
 
 class StepOffered(AttemptEvent):
     """The attempt asked for its first quorum, or asked for one while behind the run."""
 
-    type: Literal["step_offered"] = "step_offered"
     step: int
 
 
 class QuorumJoined(AttemptEvent):
     """The attempt's first quorum."""
 
-    type: Literal["quorum_joined"] = "quorum_joined"
-
 
 class HealStarted(AttemptEvent):
     """The attempt is in a quorum that is ahead of it, and fetches `step` from group `source`."""
 
-    type: Literal["heal_started"] = "heal_started"
     step: int
     source: int | None = None
 
@@ -389,7 +353,6 @@ class HealStarted(AttemptEvent):
 class StateFetched(AttemptEvent):
     """One rank has received its part of a heal, in `secs` from its request to its last tensor."""
 
-    type: Literal["state_fetched"] = "state_fetched"
     rank: int
     step: int
     quorum_id: int
@@ -400,7 +363,6 @@ class StateFetched(AttemptEvent):
 class RoundsFailing(AttemptEvent):
     """The attempt has failed several rounds in a row. `error` is the latest round's first."""
 
-    type: Literal["rounds_failing"] = "rounds_failing"
     rank: int
     error: str
 
@@ -408,7 +370,6 @@ class RoundsFailing(AttemptEvent):
 class StateHeld(AttemptEvent):
     """The attempt's first commit, or its first after falling behind."""
 
-    type: Literal["state_held"] = "state_held"
     step: int
 
 
@@ -418,7 +379,6 @@ class LeftBehind(AttemptEvent):
     The attempt is not stopped. It is back at its next HealStarted or StateHeld.
     """
 
-    type: Literal["left_behind"] = "left_behind"
     step: int
     quorum_id: int
     rank: int
@@ -437,7 +397,6 @@ class BadGradients(AttemptEvent):
     It is `lasting` under LocalSGD and DiLoCo, where the group's own weights have taken them in.
     """
 
-    type: Literal["bad_gradients"] = "bad_gradients"
     step: int
     quorum_id: int
     rank: int
@@ -451,7 +410,6 @@ class BadGradients(AttemptEvent):
 class GradientSpiked(AttemptEvent):
     """The largest value that `rank` reduced was `ratio` times its peers'. Nothing was blocked."""
 
-    type: Literal["gradient_spiked"] = "gradient_spiked"
     step: int
     rank: int
     ratio: float
@@ -468,7 +426,6 @@ class Straggling(AttemptEvent):
     That adds `excess_secs` to each step, until StragglingEnded or the end of the attempt.
     """
 
-    type: Literal["straggling"] = "straggling"
     rank: int
     slowdown: float
     excess_secs: float
@@ -483,13 +440,12 @@ class Straggling(AttemptEvent):
 
 
 class StragglingEnded(AttemptEvent):
-    type: Literal["straggling_ended"] = "straggling_ended"
+    """The attempt keeps up with its peers again."""
 
 
 class StateNotFinite(AttemptEvent):
     """The first time that a rank's registered state had NaN or infinite values in `entries`."""
 
-    type: Literal["state_not_finite"] = "state_not_finite"
     step: int
     rank: int
     entries: list[str]
@@ -498,13 +454,11 @@ class StateNotFinite(AttemptEvent):
 class CurvesRead(AttemptEvent):
     """Each curve's mean since the previous record. None stands for NaN or infinity."""
 
-    type: Literal["curves_read"] = "curves_read"
     step: int
     values: dict[str, float | None]
 
 
 class HangDetected(AttemptEvent):
-    type: Literal["hang_detected"] = "hang_detected"
     cause: Literal["hung", "startup-timeout"]
     detail: str
     rank: int | None = None
@@ -513,7 +467,6 @@ class HangDetected(AttemptEvent):
 class WorkerFailed(AttemptEvent):
     """The first failure on a node. `detail` reads like "rank 3 was killed by SIGKILL"."""
 
-    type: Literal["worker_failed"] = "worker_failed"
     node: int
     detail: str
     # None if one of the attempt's services failed.
@@ -526,7 +479,6 @@ class WorkerFailed(AttemptEvent):
 class AttemptStopping(AttemptEvent):
     """The runner has noticed a failure, or has its own reason. Every AttemptEnded follows one."""
 
-    type: Literal["attempt_stopping"] = "attempt_stopping"
     cause: Cause
     detail: str = ""
     # The rank that the cause lies with, if it lies with one.
@@ -536,21 +488,18 @@ class AttemptStopping(AttemptEvent):
 class WorkersExited(AttemptEvent):
     """No process is left on the node. `completed`: every rank there exited 0 unprompted."""
 
-    type: Literal["workers_exited"] = "workers_exited"
     node: int
     completed: bool = False
     log_tail: str = ""
 
 
 class AttemptEnded(AttemptEvent):
-    type: Literal["attempt_ended"] = "attempt_ended"
+    """Its workers are gone from every node, or have been written off."""
 
 
-class LeftEarly(BaseEvent):
+class LeftEarly(GroupEvent):
     """The group's script exited with 0 after `step`, and the others went on. It is given up."""
 
-    type: Literal["left_early"] = "left_early"
-    group: int
     step: int
 
     @property
@@ -561,53 +510,48 @@ class LeftEarly(BaseEvent):
 # Training. One record per round, however many groups took part.
 
 
-class GroupsGathered(BaseEvent):
+class GroupsGathered(Event):
     """The groups that started together have all asked for a quorum, and the first may form.
 
     In a run that continues another, `step` is the checkpoint's.
     """
 
-    type: Literal["groups_gathered"] = "groups_gathered"
     step: int | None = None
 
 
-class StepCommitted(BaseEvent):
+class StepCommitted(Event, tag="step"):
     """`step` counts commits, so the first is 1. `members` is given when the quorum changed.
 
     A step is recorded twice only if two quorums committed it. Steps can be missing if the runner
     was down for longer than the agents could buffer.
     """
 
-    type: Literal["step"] = "step"
     step: int
     quorum_id: int
     contributors: int
     members: GroupRanges | None = None
 
 
-class StepFailed(BaseEvent):
+class StepFailed(Event):
     """Some group failed to commit `step` in this quorum. Others may have committed it.
 
     `unexplained` is False if the script may just be waiting for groups that are down.
     """
 
-    type: Literal["step_failed"] = "step_failed"
     step: int
     quorum_id: int
     unexplained: bool = False
 
 
-class RollbackStarted(BaseEvent):
+class RollbackStarted(Event):
     """No live attempt holds `step`, the run's latest."""
 
-    type: Literal["rollback_started"] = "rollback_started"
     step: int
 
 
-class RollbackEnded(BaseEvent):
+class RollbackEnded(Event):
     """Training goes on from `step`, the best one offered. Later steps are lost."""
 
-    type: Literal["rollback_ended"] = "rollback_ended"
     step: int
 
 
@@ -618,7 +562,7 @@ class Split(BaseModel):
     sides: list[GroupRanges]
 
 
-class StateCompared(BaseEvent):
+class StateCompared(Event):
     """One rank's shard of the registered state, compared across two or more groups after `step`.
 
     `diverged` maps each entry that differs for the first time in this run to a group that differs,
@@ -628,7 +572,6 @@ class StateCompared(BaseEvent):
     `equal_weights` counts the model's weights that never have.
     """
 
-    type: Literal["state_compared"] = "state_compared"
     step: int
     rank: int
     groups: int
@@ -642,13 +585,12 @@ class StateCompared(BaseEvent):
 # Faults. The policy never sees these.
 
 
-class FaultInjected(BaseEvent):
+class FaultInjected(Event):
     """One fault at one target. Those injected together share `at`.
 
     `group` is LIGHTHOUSE for a `lighthouse` fault and None for a `runner` fault.
     """
 
-    type: Literal["fault_injected"] = "fault_injected"
     fault: int
     kind: FaultKind
     group: int | None = None
@@ -658,86 +600,23 @@ class FaultInjected(BaseEvent):
     secs: float | None = None
 
 
-class FaultDelivered(BaseEvent):
-    type: Literal["fault_delivered"] = "fault_delivered"
+class FaultDelivered(Event):
     fault: int
 
 
-class FaultMissed(BaseEvent):
-    type: Literal["fault_missed"] = "fault_missed"
+class FaultMissed(Event):
     fault: int
     reason: str
 
 
-class FaultSurvived(BaseEvent):
+class FaultSurvived(Event):
     """The attempt that was hit committed a round that began after the fault was over."""
 
-    type: Literal["fault_survived"] = "fault_survived"
     fault: int
 
 
-Event = Annotated[
-    RunCreated
-    | RunnerStarted
-    | Scaled
-    | SettingsChanged
-    | RestartRequested
-    | TurnBegan
-    | TurnEnded
-    | RunEnding
-    | RunEnded
-    | Notice
-    | LaunchRequested
-    | LaunchSubmitted
-    | SubmitFailed
-    | JobSeen
-    | JobEnded
-    | AgentConnected
-    | AgentSilent
-    | AgentLeaving
-    | AgentLost
-    | NodeChecked
-    | CheckOverruled
-    | NodeDropped
-    | SpareTaken
-    | LaunchRetired
-    | GroupAbandoned
-    | AttemptStarted
-    | CodeSeen
-    | ServiceReady
-    | HooksInstalled
-    | CheckpointLoaded
-    | StepOffered
-    | QuorumJoined
-    | HealStarted
-    | StateFetched
-    | RoundsFailing
-    | StateHeld
-    | LeftBehind
-    | BadGradients
-    | GradientSpiked
-    | Straggling
-    | StragglingEnded
-    | StateNotFinite
-    | CurvesRead
-    | HangDetected
-    | WorkerFailed
-    | AttemptStopping
-    | WorkersExited
-    | AttemptEnded
-    | LeftEarly
-    | GroupsGathered
-    | StepCommitted
-    | StepFailed
-    | RollbackStarted
-    | RollbackEnded
-    | StateCompared
-    | FaultInjected
-    | FaultDelivered
-    | FaultMissed
-    | FaultSurvived,
-    Field(discriminator="type"),
-]
+# What a history can hold. Other modules add subclasses that are never stored.
+Stored: Any = Annotated[reduce(or_, Event.kinds()), Field(discriminator="type")]
 
 
 def group_label(group: int) -> str:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ftjobs.history.run_dir import RunDir, has_files
-from ftjobs.model.client_messages import Reply, Request
+from ftjobs.model.client_messages import GetStatus, Inject, Reply, Request
 from ftjobs.model.errors import FtjobsError, UnreachableError
 from ftjobs.network.rpc import call_runner
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ftjobs.platforms.backend import Backend
 
 # A status can come from the history instead, and a fault may lie in wait.
-_TIMEOUT_SECS = {"status": 3, "inject": 120}
+_TIMEOUT_SECS = {GetStatus: 3, Inject: 120}
 _ORDER_TIMEOUT_SECS = 10
 
 
@@ -81,4 +81,4 @@ class Access:
 
 
 def timeout_for(request: Request) -> float:
-    return _TIMEOUT_SECS.get(request.type, _ORDER_TIMEOUT_SECS)
+    return _TIMEOUT_SECS.get(type(request), _ORDER_TIMEOUT_SECS)

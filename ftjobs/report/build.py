@@ -53,7 +53,7 @@ class _Run:
         add_commit = self._commits.add
         for event in events:
             # Nearly every record is a commit, and isinstance is slow on pydantic's classes.
-            if event.type == "step":
+            if type(event) is ev.StepCommitted:
                 add_commit(event)
             else:
                 self._add(event)
@@ -62,37 +62,34 @@ class _Run:
 
     def _add(self, event: ev.Event) -> None:
         self._last_at = max(self._last_at, event.at)
-        if event.type == "state_compared":
-            self._comparisons.add(event)
-        elif event.type == "step_failed":
-            self._commits.add_failure(event)
-        elif event.type == "state_fetched":
-            self._transfers.append(event)
-        elif event.type == "curves_read":
-            self._curves.add(event)
-        elif event.type == "rollback_ended":
-            self._ledger.roll_back(self._commits.roll_back(event.step))
-            self._curves.roll_back(event.step)
-            self._comparisons.roll_back()
-        elif event.type == "code_seen":
-            if event.changed:
-                step = self._commits.latest_step
-                self._changes.append(
-                    f"{event.detail}; group {event.group} ran it after step {step}"
-                )
-        elif event.type == "hooks_installed":
-            self._hooks.update(event.hooks)
-            self._lost_guarantees.update(event.losses)
-            for package, version in event.versions.items():
-                self._versions[package].add(version)
-        else:
-            if event.type == "scaled":
+        self._ledger.add(event)
+        match event:
+            case ev.StateCompared():
+                self._comparisons.add(event)
+            case ev.StepFailed():
+                self._commits.add_failure(event)
+            case ev.StateFetched():
+                self._transfers.append(event)
+            case ev.CurvesRead():
+                self._curves.add(event)
+            case ev.RollbackEnded():
+                self._ledger.roll_back(self._commits.roll_back(event.step))
+                self._curves.roll_back(event.step)
+                self._comparisons.roll_back()
+            case ev.CodeSeen() if event.changed:
+                when = f"group {event.group} ran it after step {self._commits.latest_step}"
+                self._changes.append(f"{event.detail}; {when}")
+            case ev.HooksInstalled():
+                self._hooks.update(event.hooks)
+                self._lost_guarantees.update(event.losses)
+                for package, version in event.versions.items():
+                    self._versions[package].add(version)
+            case ev.Scaled():
                 self._requested.append((event.at, event.replica_count))
-            elif event.type == "check_overruled":
+            case ev.CheckOverruled():
                 self._broken_checks[event.check] = event.detail
-            elif isinstance(event, ev.LaunchEvent):
+            case ev.LaunchEvent():
                 self._pool.add(event)
-            self._ledger.add(event)
 
     def report(self) -> Report:
         header, commits, ledger = self._header, self._commits, self._ledger

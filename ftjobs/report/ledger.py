@@ -168,7 +168,7 @@ class Ledger:
 
     def last_heal(self, group: int, before: float) -> float | None:
         heals = (each for life in self.lives.get(group, ()) for each in life.heals)
-        times = [each.at for each in heals if each.type == "heal_started" and each.at < before]
+        times = [each.at for each in heals if isinstance(each, ev.HealStarted) and each.at < before]
         return max(times, default=None)
 
     def left_behind(self) -> list[ev.LeftBehind]:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from ftjobs.model import lifecycle
 from ftjobs.model.causes import CAUSES, Cause, Reason
-from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.events import LIGHTHOUSE, StateHeld
 from ftjobs.model.faults import FAULTS
 from ftjobs.report.commits import Commits
 from ftjobs.report.ledger import Fault, Ledger, Life
@@ -196,7 +196,7 @@ class _Finder:
             blamed = max(suspects, key=lambda fault: FAULTS[fault.injected.kind].ends_attempt)
             at = blamed.injected.at
         elif CAUSES[stop.cause].silent and life.held_at is not None:
-            rejoined_at = max(event.at for event in life.heals if event.type == "state_held")
+            rejoined_at = max(event.at for event in life.heals if isinstance(event, StateHeld))
             at = min(at, self._commits.last_with(group, rejoined_at, at))
         until = life.reached.get(lifecycle.Phase.ENDED, stop.at)
         cause, detail = _explain(life, stop)

@@ -63,8 +63,8 @@ class Notifier:
 
     def _note(self, event: ev.Event) -> None:
         self._alerts.note(event)
-        if event.type == "state_not_finite" or (event.type == "state_compared" and event.diverged):
-            self._in_doubt = True
+        differs = isinstance(event, ev.StateCompared) and bool(event.diverged)
+        self._in_doubt |= differs or isinstance(event, ev.StateNotFinite)
 
     def _send(self, due: list[Notification]) -> None:
         for notification in due:

@@ -9,7 +9,7 @@ from ftjobs.history.records import encode
 from ftjobs.model import events as ev
 from tests.unit.control.driver import Driver
 
-EVENT = TypeAdapter(ev.Event)
+EVENT = TypeAdapter(ev.Stored)
 GROUPS = 3
 MAX_RESTARTS = 4
 WITHOUT_PROGRESS = 2

@@ -1,0 +1,90 @@
+"""The commands that show what runs are doing."""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ftjobs.cli._options import json_option, known_statuses, number_option, open_run
+from ftjobs.model.errors import UsageError
+from ftjobs.model.terminal import date_and_time
+
+if TYPE_CHECKING:
+    from ftjobs.api import Run
+    from ftjobs.model.client_messages import RunStatus
+
+_REFRESH_SECS = 1
+
+
+@click.command("list")
+@click.option(
+    "--kubernetes",
+    "namespace",
+    is_flag=False,
+    flag_value="",
+    metavar="[NAMESPACE]",
+    help="First find the runs that other machines started, in the current context.",
+)
+@json_option(help="Print a list of what `status --json` prints.")
+def list_runs(namespace: str | None, as_json: bool) -> None:
+    """List the runs in $FTJOBS_HOME (default ~/.ftjobs), the most recently active last."""
+    from ftjobs import api
+    from ftjobs.cli._tables import print_runs
+
+    runs = api.runs() if namespace is None else api.runs(kubernetes=namespace)
+    statuses = [each.model_copy(update={"run_id": run.id}) for run, each in known_statuses(runs)]
+    if as_json:
+        click.echo(json.dumps([status.model_dump(mode="json") for status in statuses], indent=2))
+    else:
+        print_runs(statuses)
+
+
+@click.command()
+@open_run
+@json_option(help="Print JSON; with --watch, an object a line.")
+@click.option("--watch", is_flag=True, help="Keep it up to date until the run ends.")
+def status(run: "Run", as_json: bool, watch: bool) -> None:
+    """Show what each group is doing."""
+    if as_json:
+        for each in _updates(run, watch):
+            click.echo(each.model_dump_json(indent=None if watch else 2))
+    else:
+        from ftjobs.cli._tables import print_statuses
+
+        print_statuses(_updates(run, watch), watch)
+
+
+@click.command()
+@open_run
+@number_option("--group", help="Only this group.")
+@number_option("--attempt", help="Only this attempt; the first is 0.")
+@number_option("--rank", help="Only this rank.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@number_option("--tail", help="Only each rank's last N lines.")
+@click.option("--timestamps", is_flag=True, help="Begin each line with its date and time.")
+@click.option("--runner", is_flag=True, help="What the runner saw and did, instead.")
+def logs(run: "Run", runner: bool, timestamps: bool, **options: Any) -> None:
+    """Print the workers' output."""
+    if not runner:
+        for line in run.log_lines(**options, timestamps=timestamps):
+            when = date_and_time(line.at) if line.at else "(time not recorded)"
+            click.echo(f"{when} {line}" if timestamps else str(line))
+    elif any(options[name] is not None for name in ("group", "attempt", "rank")):
+        raise UsageError("--runner: it cannot go with --group, --attempt or --rank")
+    else:
+        for text in run.runner_lines(options["follow"], tail=options["tail"]):
+            click.echo(text)
+
+
+def _updates(run: "Run", watch: bool) -> Iterator["RunStatus"]:
+    while True:
+        latest = run.status()
+        if not latest.ended and not latest.runner_alive:
+            advice = f"no runner answers, so nothing is restarted; see `ftjobs resume {run.id}`"
+            latest.message = run.why_no_runner() or advice
+        yield latest
+        if latest.ended or not watch:
+            return
+        time.sleep(_REFRESH_SECS)
