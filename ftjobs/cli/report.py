@@ -5,11 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ftjobs.cli._options import (
-    json_option,
-    open_run,
-    positive_option,
-)
+from ftjobs.cli._options import json_option, open_run, positive_option
 from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED
 
 if TYPE_CHECKING:
