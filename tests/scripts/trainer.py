@@ -85,7 +85,8 @@ def obey(suffix=""):
 
 
 def on_signal(number, frame):
-    print(f"got {signal.Signals(number).name}", flush=True)
+    # The signal may come between another print's text and its newline.
+    print(f"\ngot {signal.Signals(number).name}", flush=True)
     os._exit(0)
 
 
