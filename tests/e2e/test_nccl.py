@@ -332,6 +332,7 @@ def test_what_is_lost_with_one_of_torchs_own_groups_is_said(local):
     run = local.train("--", orders.flag)
     run.wait_training()
     run.assert_equal_weights()
+    assert run.restarts() == [0, 0]
     for said in (local.cli("status").stdout, local.cli("report").stdout):
         said = " ".join(said.split())
         assert "survivors drop the step in which a group is lost, because the process" in said

@@ -3,10 +3,15 @@
 from datetime import timedelta
 from typing import Any
 
-import torchft
 from torch.distributed import Store
 from torchft.checkpointing import HTTPTransport
-from torchft.process_group import ProcessGroup, ProcessGroupBaby, ProcessGroupWrapper
+from torchft.process_group import (
+    ProcessGroup,
+    ProcessGroupBaby,
+    ProcessGroupGloo,
+    ProcessGroupNCCL,
+    ProcessGroupWrapper,
+)
 
 
 class Group:
@@ -15,8 +20,8 @@ class Group:
     def __init__(self, group: Any) -> None:
         self.public = group
         self.is_torchfts = isinstance(group, ProcessGroup)
-        self.is_gloo = isinstance(group, torchft.ProcessGroupGloo)
-        self.is_nccl = isinstance(group, torchft.ProcessGroupNCCL)
+        self.is_gloo = isinstance(group, ProcessGroupGloo)
+        self.is_nccl = isinstance(group, ProcessGroupNCCL)
         self.is_baby = isinstance(group, ProcessGroupBaby)
         self.allreduce = group.allreduce
         self.errored: Any = group.errored if self.is_torchfts else None
@@ -44,7 +49,7 @@ class Group:
 
     def sibling(self, store: Store, rank: int, size: int) -> "Group":
         """Another Gloo or NCCL group like this one, among those that meet in `store`."""
-        kind: Any = torchft.ProcessGroupGloo if self.is_gloo else torchft.ProcessGroupNCCL
+        kind: Any = ProcessGroupGloo if self.is_gloo else ProcessGroupNCCL
         group = kind(timeout=self.timeout)
         group._pg = group._create_pg(store, rank, size)
         return Group(group)
@@ -65,7 +70,7 @@ class Manager:
     def has_plain_group(self) -> bool:
         """It is Gloo or NCCL, and no wrapper or subclass has a hand in its allreduces."""
         group, is_known = self.public._pg, self.group.is_gloo or self.group.is_nccl
-        is_own = type(group).allreduce is torchft.ProcessGroupGloo.allreduce
+        is_own = type(group).allreduce is ProcessGroupGloo.allreduce
         return is_known and is_own and group is self.group.public
 
     @property
