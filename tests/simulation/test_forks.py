@@ -55,3 +55,31 @@ def test_a_group_waits_for_one_that_may_be_ahead_only_until_that_is_dead(apart):
     faults.upset_scheduler("drained", 1000)
     faults.power_off(host(world, 0), 1000)
     world.wait_until(lambda: survivor.step > step, "the survivor's next step", secs=100)
+
+
+@pytest.fixture
+def healing(start):
+    """With no runner, group 0 has gone ahead, and is cut off while group 1 heals from it."""
+    world, faults = start(groups=2, step_secs=10, node_timeout_secs=300)
+    ahead, behind = world.team(0), world.team(1)
+    faults.freeze(LOGIN, 200)
+    faults.cut(host(world, ev.LIGHTHOUSE), host(world, 1), 25)
+    world.wait_until(lambda: behind.round.sources == [ahead], "the heal to begin")
+    assert ahead.step > behind.step
+    return world, faults
+
+
+def test_a_group_whose_heal_fails_does_not_train_on_from_its_old_step(healing):
+    world, faults = healing
+    faults.pull_cable(host(world, 0), 100)
+    world.wait(100)
+    world.wait_training()
+    assert not world.recorded(ev.AttemptStopping)
+
+
+def test_it_waits_only_until_the_group_that_was_ahead_is_dead(healing):
+    world, faults = healing
+    survivor, step = world.team(1), world.team(1).step
+    faults.upset_scheduler("drained", 1000)
+    faults.power_off(host(world, 0), 1000)
+    world.wait_until(lambda: survivor.step > step, "the survivor's next step", secs=400)

@@ -33,6 +33,9 @@ class Tag(BaseModel):
     # The groups that could train without it in a later one.
     peers: GroupRanges = []
 
+    def is_dead(self, facts: Facts) -> bool:
+        return self.attempt <= facts.dead.get(self.group, -1)
+
 
 @dataclass(frozen=True)
 class Quorum:
@@ -75,6 +78,10 @@ class Quorum:
     def groups(self) -> set[int]:
         return {tag.group for tag in self.tags}
 
+    def best_live_step(self, facts: Facts) -> int:
+        live = (tag for tag in self.tags if not tag.is_dead(facts))
+        return max((self.steps[tag.replica_id] for tag in live), default=0)
+
     def could_fork(self) -> bool:
         """Whether absent groups may be training in a quorum that none of these heard of.
 
@@ -91,8 +98,7 @@ class Quorum:
         return {
             tag.group
             for tag in self.tags
-            if tag.attempt <= facts.dead.get(tag.group, -1)
-            or facts.left_behind.get(tag.group) == self.quorum_id
+            if tag.is_dead(facts) or facts.left_behind.get(tag.group) == self.quorum_id
         }
 
     def regroup(self, group: int, gone: set[int], min_replicas: int) -> Regroup | None:

@@ -46,6 +46,8 @@ class Rules:
         self._asking_for: int | None = None
         self._offered: int | None = None
         self._last: Quorum | None = None
+        # The latest quorum that was not behind the run, whether or not it was granted.
+        self._furthest: Quorum | None = None
         # False once the last quorum's process group is known to be unusable.
         self._intact = False
         self._gone: set[int] = set()
@@ -79,7 +81,7 @@ class Rules:
         return not self._intact and bool(self._alias or self._last)
 
     def learn(self, facts: Facts, now: float) -> None:
-        self._facts, self.tag.floor = facts, facts.floor
+        self._facts = facts
         self._note_who_is_gone()
         if self._last and self._last.quorum_id <= facts.left_behind.get(self.tag.group, -1):
             self._is_away = not self.asking
@@ -102,6 +104,9 @@ class Rules:
         """What this relay tells the others, through the lighthouse."""
         last = self._last
         self.tag.peers = to_ranges(last.groups - self._gone) if last else self._facts.members
+        # The runner may not have heard of a step that a member has.
+        seen = self._furthest.best_live_step(self._facts) if self._furthest else 0
+        self.tag.floor = max(self._facts.floor, seen)
         return self.tag.model_dump_json()
 
     def decide(self, quorum: Quorum, now: float) -> Decision:
@@ -110,9 +115,12 @@ class Rules:
         could_fork = quorum.could_fork()
         if self._last and not could_fork:  # even if it is withheld, it cannot train without us
             self.tag.seen_through = quorum.quorum_id
+        is_behind = quorum.best_step < max(quorum.floor, self._facts.floor)
+        if not is_behind:
+            self._furthest = quorum
         if quorum.gone(self._facts):
             return Decision.ASK_AGAIN
-        if could_fork or quorum.best_step < max(quorum.floor, self.tag.floor):
+        if could_fork or is_behind:
             return Decision.WITHHOLD
         self._grant(quorum, now)
         return Decision.GRANT
@@ -156,7 +164,7 @@ class Rules:
         step = self._asking_for
         if step is None or step == self._offered:
             return
-        if step < self.tag.floor or not self.has_asked:
+        if step < self._facts.floor or not self.has_asked:
             self._offered = step
             self._observer.offered(step)
 

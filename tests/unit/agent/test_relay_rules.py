@@ -23,12 +23,13 @@ class Story:
     def learn(self, now=0, **facts):
         self.rules.learn(Facts(**{"lighthouse": UP} | facts), now)
 
-    def is_given(self, quorum_id, groups, step=5):
+    def is_given(self, quorum_id, groups, step=5, ahead=()):
         self.rules.begin_asking(step)
         own = Tag.model_validate_json(self.rules.member_data())
         tags = [own if group == 0 else tag(group) for group in groups]
         names = {f"alias-{each.group}": each.replica_id for each in tags}
         steps, stores = (dict.fromkeys(names.values(), value) for value in (step, "store:1"))
+        steps |= {f"m{group}": step + 1 for group in ahead}
         decision = self.rules.decide(Quorum(quorum_id, names, tags, steps, stores), now=0)
         self.rules.end_asking()
         return decision
@@ -66,6 +67,14 @@ def test_after_a_jump_in_the_ids_every_peer_must_be_there_or_gone():
     assert story.is_given(3, [0]) == Decision.WITHHOLD
     story.learn(dead={1: 0})
     assert story.is_given(3, [0]) == Decision.GRANT
+
+
+def test_a_group_that_was_seen_ahead_must_be_there_or_dead():
+    story = Story()
+    story.is_given(1, [0, 1], ahead=[1])
+    assert story.is_given(2, [0]) == story.is_given(3, [0, 2]) == Decision.WITHHOLD
+    story.learn(dead={1: 0})
+    assert story.is_given(4, [0, 2]) == Decision.GRANT
 
 
 def test_the_first_death_lets_the_survivors_finish_and_a_second_makes_them_drop_the_step():
