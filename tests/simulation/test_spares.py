@@ -135,3 +135,34 @@ def test_a_check_that_breaks_everywhere_does_not_empty_the_cluster(start):
         world.wait_training(secs=120)
     assert len(world.runner.state.bad_hosts) <= 2
     assert any("fails on every node" in warning for warning in status(world).warnings)
+
+
+@pytest.fixture
+def queued(start):
+    """Group 1's job and a spare's are queued, and the disk has no room to record their start."""
+    world, faults = start(spare_nodes=1, hosts=10)
+    faults.upset_scheduler("busy", 15)
+    for _ in ("its own job", "the spare that it took"):
+        faults.end_job(world.team(1).job, "preempted")
+        world.wait(5)
+    faults.fill_disk(40)
+    return world, faults, world.job_of(1, 1)
+
+
+def test_a_new_runner_gives_no_spare_to_a_group_that_started_unrecorded(queued):
+    world, faults, job = queued
+    world.wait(30)
+    assert world.team(1).job is job
+    faults.kill_runner()
+    faults.cut(LOGIN, job.hosts[0], 60)
+    faults.upset_scheduler("controller down", 60)
+    world.wait(120)
+    assert world.team(1).job is job
+
+
+def test_a_new_runner_gives_a_spare_to_a_group_that_is_still_queued(queued):
+    world, faults, job = queued
+    job.exclude = world.scheduler.hosts
+    faults.kill_runner()
+    world.wait_training()
+    assert "-spare-" in world.team(1).job.name

@@ -68,6 +68,8 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             state.generation, state.release = event.generation, event.release
             for launch in state.launches():
                 launch.contact_changed_at, launch.job.unconfirmed = event.at, launch.job.id is None
+                if launch.job.running_since is None:
+                    launch.job.waiting_reason = ""  # until the scheduler says so again
                 for slot in launch.slots:
                     slot.connected = False
         case ev.Scaled():

@@ -120,6 +120,9 @@ def _queued_since(group: Group) -> float | None:
     launch, stopping = group.launch, group.attempt and group.attempt.stop
     if launch is None or launch.hosts or launch.job.running_since is not None:
         return None
+    is_inherited = launch.contact_changed_at > launch.job.requested_at
+    if is_inherited and not launch.job.waiting_reason:
+        return None  # it may be training, with no record of its start
     return max(launch.job.requested_at, stopping.at if stopping else 0)
 
 
