@@ -175,6 +175,10 @@ class Checkers:
                 self._recorded_step = min(max(self._recorded_step, event.step), self.step)
             case ev.RollbackEnded():
                 self._rolled_back = True
+            case ev.AgentLost():
+                # If the history ends here, the next runner gives the node up, however late.
+                if job := self._world.job_of(event.group, event.launch):
+                    job.hurt |= any(map(self._is_hurt, job.hosts[event.node :][:1]))
             case ev.AttemptStopping():
                 self._check_stop(event)
             case ev.LeftBehind():

@@ -112,7 +112,7 @@ class Round:
                 await asyncio.sleep(_LOOK_SECS)
             if (call := self._answered.get(team)) and (kept := await call.verdict) is not None:
                 return await self._finish(team, call, kept)
-            if has_all and team not in self._vetoed:
+            if has_all and team.alive and team not in self._vetoed:
                 self._commit({team: everyone[team]}, alone=True)
             return team in self.averaged
         finally:
@@ -169,7 +169,7 @@ class Round:
             return True
         # It may have got its last result just before the survivors' own group broke.
         all_went_on = not any(each.hung or each in self._vetoed for each in teams)
-        if all_went_on and self._world.training.random.random() < 0.2:
+        if all_went_on and team.alive and self._world.training.random.random() < 0.2:
             self._commit({team: results[team]}, alone=True)
         return team in self.averaged
 
