@@ -161,7 +161,7 @@ class RunState:
     rollbacks: int = 0
     gathered: bool = False
     rolling_back: bool = False
-    # When the first group asked for a quorum, at the run's start or in the current rollback.
+    # When the first group offered a step, since the latest commit or the start of a rollback.
     first_offer_at: float | None = None
     # Group to its latest dead attempt, and since when.
     dead: dict[int, tuple[int, float]] = field(default_factory=dict)

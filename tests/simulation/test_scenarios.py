@@ -206,6 +206,18 @@ def test_a_runner_that_is_cut_off_while_the_last_holder_has_its_minute_asks_agai
     assert restarted(world) == []
 
 
+def test_a_group_that_loaded_the_latest_step_but_never_joined_does_not_prevent_a_rollback(start):
+    world, faults = start(groups=2, step_secs=10)
+    faults.cut(world.team(ev.LIGHTHOUSE).hosts[0], world.team(1).hosts[0], 200)
+    world.wait_until(lambda: world.checkers.step == 10, "a checkpoint")
+    faults.crash(world.team(1))
+    world.wait_until(lambda: world.checkers.step == 12, "two steps without it")
+    assert world.recorded(ev.StepOffered, group=1, step=10)
+    faults.crash(world.team(0))
+    world.wait_until(lambda: world.recorded(ev.RollbackEnded, step=10), "the rollback")
+    world.wait_training()
+
+
 def test_no_rollback_goes_ahead_while_an_adopted_job_is_unheard(start):
     world, faults = start(groups=2, step_secs=1)
     faults.fill_disk(100)

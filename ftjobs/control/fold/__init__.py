@@ -60,6 +60,9 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
         for number in state.groups.keys() - inside:
             if (attempt := state.groups[number].attempt) and attempt.holds:
                 attempt.holds, attempt.last_step = False, event.step - 1
+    if state.first_offer_at is not None:  # the run may have passed a step that is on offer
+        state.first_offer_at = None
+        _go_on_from(state, event.step)
 
 
 def _apply_to_run(state: RunState, event: ev.Event) -> None:
