@@ -9,6 +9,14 @@ from ftjobs.model import events as ev
 from tests.harness import NO_TIMEOUT, Orders
 
 PATIENCE = ["--set=recovery.leave_behind_secs=1", "--set=recovery.hang_timeout_secs=3600"]
+# Between two steps, the lighthouse would drop the group before anybody waited for it.
+FREEZE_IN_THE_NEXT_STEP = """
+def freeze(*_):
+    hook.remove()
+    manager.wait_quorum()
+    os.kill(os.getpid(), signal.SIGSTOP)
+hook = model.register_forward_pre_hook(freeze)
+"""
 
 
 def stay_until(gate):
@@ -38,7 +46,7 @@ def test_a_group_that_is_busy_frozen_or_slow_to_start_is_left_behind_and_heals(l
 
     # The frozen rank's neighbour may still reduce, and then the others must drop that one step.
     pid = int(run.lines(2, attempt=0, rank=0)[0].removeprefix("pid "))
-    psutil.Process(pid).send_signal(signal.SIGSTOP)
+    orders.give("2-0", FREEZE_IN_THE_NEXT_STEP)
     assert wait_left_behind(run, 2).rank == 0
     psutil.Process(pid).send_signal(signal.SIGCONT)
     run.wait_training()
