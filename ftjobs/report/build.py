@@ -62,7 +62,6 @@ class _Run:
 
     def _add(self, event: ev.Event) -> None:
         self._last_at = max(self._last_at, event.at)
-        self._ledger.add(event)
         match event:
             case ev.StateCompared():
                 self._comparisons.add(event)
@@ -84,6 +83,13 @@ class _Run:
                 self._lost_guarantees.update(event.losses)
                 for package, version in event.versions.items():
                     self._versions[package].add(version)
+            case _:
+                self._add_to_ledger(event)
+
+    def _add_to_ledger(self, event: ev.Event) -> None:
+        """The records that can come at every step stay out, because each check here is slow."""
+        self._ledger.add(event)
+        match event:
             case ev.Scaled():
                 self._requested.append((event.at, event.replica_count))
             case ev.CheckOverruled():
