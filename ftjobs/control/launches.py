@@ -48,6 +48,11 @@ class Job:
     gone: bool = False
 
     @property
+    def is_known_to_wait(self) -> bool:
+        """The scheduler has told the current runner why it has not started."""
+        return self.running_since is None and bool(self.waiting_reason)
+
+    @property
     def may_exclude_hosts(self) -> bool:
         return bool(self.exclude) or (self.looked_up and not self.starved)
 

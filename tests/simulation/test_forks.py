@@ -59,7 +59,7 @@ def test_a_group_waits_for_one_that_may_be_ahead_only_until_that_is_dead(apart):
 
 @pytest.fixture
 def healing(start):
-    """With no runner, group 0 has gone ahead, and is cut off while group 1 heals from it."""
+    """With no runner, group 0 has gone ahead, and group 1 has begun to heal from it."""
     world, faults = start(groups=2, step_secs=10, node_timeout_secs=300)
     ahead, behind = world.team(0), world.team(1)
     faults.freeze(LOGIN, 200)

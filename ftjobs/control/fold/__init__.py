@@ -62,7 +62,7 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
                 attempt.holds, attempt.last_step = False, event.step - 1
     if state.first_offer_at is not None:  # the run may have passed a step that is on offer
         state.first_offer_at = None
-        _go_on_from(state, event.step)
+        _weigh_offers(state)
 
 
 def _apply_to_run(state: RunState, event: ev.Event) -> None:
@@ -126,9 +126,13 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
 
 def _go_on_from(state: RunState, step: int) -> None:
     state.step = step
+    _weigh_offers(state)
+
+
+def _weigh_offers(state: RunState) -> None:
     for group in state.groups.values():
         if (attempt := group.attempt) and attempt.offer is not None:
-            attempt.holds = 0 < step <= attempt.offer
+            attempt.holds = 0 < state.step <= attempt.offer
 
 
 def _end_turn(state: RunState, restart: Restart, event: ev.TurnEnded) -> None:

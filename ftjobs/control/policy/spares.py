@@ -121,7 +121,7 @@ def _queued_since(group: Group) -> float | None:
     if launch is None or launch.hosts or launch.job.running_since is not None:
         return None
     is_inherited = launch.contact_changed_at > launch.job.requested_at
-    if is_inherited and not launch.job.waiting_reason:
+    if is_inherited and not launch.job.is_known_to_wait:
         return None  # it may be training, with no record of its start
     return max(launch.job.requested_at, stopping.at if stopping else 0)
 
@@ -137,9 +137,8 @@ def _reason_to_stop_waiting(state: RunState, launch: Launch, now: float) -> str 
 
 def _may_be_in_use(state: RunState, spare: Launch) -> bool:
     """An earlier runner may have given it to a group, with no record of that."""
-    is_queued = spare.job.running_since is None and bool(spare.job.waiting_reason)
     is_inherited = spare.hosts or spare.job.looked_up or spare.job.unconfirmed
-    return bool(is_inherited) and not (is_queued or spare.is_ready)
+    return bool(is_inherited) and not (spare.job.is_known_to_wait or spare.is_ready)
 
 
 def _drawbacks(state: RunState, spare: Launch, now: float) -> tuple[bool, float]:
