@@ -60,7 +60,8 @@ def _open(ctx: click.Context, param: click.Parameter, name: str | None) -> Run |
     return None if ctx.resilient_parsing else Run(name)  # the shell may only be completing a word
 
 
-open_run = click.argument("run", required=False, shell_complete=complete_run, callback=_open)
+run_argument = partial(click.argument, "run", required=False, shell_complete=complete_run)
+open_run = run_argument(callback=_open)
 
 
 def known_statuses(runs: list[Run]) -> Iterator[tuple[Run, RunStatus]]:

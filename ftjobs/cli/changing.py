@@ -65,8 +65,11 @@ def stop(run: "Run") -> None:
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="[RUN]...", shell_complete=complete_run)
-@number_option(
-    "--older-than-days", type=click.FloatRange(0), help="Every run that ended more than N days ago."
+@click.option(
+    "--older-than-days",
+    type=click.FloatRange(min=0),
+    metavar="N",
+    help="Every run that ended more than N days ago.",
 )
 @click.option("--checkpoints", is_flag=True, help="Those inside the runs' directories too.")
 def rm(names: tuple[str, ...], older_than_days: float | None, checkpoints: bool) -> None:

@@ -5,16 +5,16 @@ from typing import Any
 import click
 
 from ftjobs.cli._options import (
-    complete_run,
     count_option,
     json_option,
     number_option,
     positive_option,
+    run_argument,
 )
 
 
 @click.command()
-@click.argument("run", required=False, shell_complete=complete_run)
+@run_argument()
 @positive_option("--mtbf-secs", required=True, help="Between failures, over the whole job.")
 @count_option("--replica-count", help="Default: the run's.")
 @count_option("--min-replicas", default=1, help="Default: 1.")

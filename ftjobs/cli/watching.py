@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -65,17 +65,19 @@ def status(run: "Run", as_json: bool, watch: bool) -> None:
 @number_option("--tail", help="Only each rank's last N lines.")
 @click.option("--timestamps", is_flag=True, help="Begin each line with its date and time.")
 @click.option("--runner", is_flag=True, help="What the runner saw and did, instead.")
-def logs(run: "Run", runner: bool, timestamps: bool, **options: Any) -> None:
+def logs(
+    run: "Run", follow: bool, tail: int | None, timestamps: bool, runner: bool, **chosen: int | None
+) -> None:
     """Print the workers' output."""
-    if not runner:
-        for line in run.log_lines(**options, timestamps=timestamps):
-            when = date_and_time(line.at) if line.at else "(time not recorded)"
-            click.echo(f"{when} {line}" if timestamps else str(line))
-    elif any(options[name] is not None for name in ("group", "attempt", "rank")):
+    if runner and any(number is not None for number in chosen.values()):
         raise UsageError("--runner: it cannot go with --group, --attempt or --rank")
-    else:
-        for text in run.runner_lines(options["follow"], tail=options["tail"]):
+    if runner:
+        for text in run.runner_lines(follow, tail=tail):
             click.echo(text)
+        return
+    for line in run.log_lines(**chosen, follow=follow, tail=tail, timestamps=timestamps):
+        when = date_and_time(line.at) if line.at else "(time not recorded)"
+        click.echo(f"{when} {line}" if timestamps else str(line))
 
 
 def _updates(run: "Run", watch: bool) -> Iterator["RunStatus"]:
