@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TORCHTITAN := .venv-torchtitan
 # Tests mostly wait, so this can be more than the cores.
-WORKERS ?= 3
+WORKERS ?= 4
 KIT_PYTHON ?= 3.12
 IMAGE_PYTHON ?= $(BIN)/python
 
