@@ -3,6 +3,8 @@
 from ftjobs.api._attending import Ending
 from ftjobs.api._planning import Plan, doctor, start
 from ftjobs.api._run import Run, remove, runs, simulate
+from ftjobs.model.client_messages import RunStatus
 from ftjobs.model.errors import FtjobsError
 
-__all__ = ["Ending", "FtjobsError", "Plan", "Run", "doctor", "remove", "runs", "simulate", "start"]
+__all__ = ["Ending", "FtjobsError", "Plan", "Run", "RunStatus"]
+__all__ += ["doctor", "remove", "runs", "simulate", "start"]

@@ -1,4 +1,4 @@
-"""The `ftjobs` command. Commands import what they need when they run, so `--help` is quick."""
+"""The `ftjobs` command. Its commands parse arguments, call `api` and print."""
 
 import atexit
 import gc

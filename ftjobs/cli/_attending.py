@@ -3,43 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
 
 import click
 
+from ftjobs.cli import api
 from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED, EXIT_INTERRUPTED
 from ftjobs.model.terminal import printable
-
-if TYPE_CHECKING:
-    from ftjobs.api import Ending, Plan, Run
-    from ftjobs.model.client_messages import RunStatus
 
 _MAX_ROWS = 12
 
 
-def explain_scheduler(plan: Plan) -> None:
+def carry_out(plan: api.Plan, detach: bool, dry_run: bool) -> int:
+    run = start(plan, detach, dry_run)
+    return attend(run) if run and not detach else 0
+
+
+def start(plan: api.Plan, detach: bool, dry_run: bool) -> api.Run | None:
     if plan.why_scheduler:
         click.echo(f"scheduler: {plan.scheduler}, because {plan.why_scheduler}", err=True)
-
-
-def carry_out(plan: Plan, detach: bool, dry_run: bool) -> int:
-    explain_scheduler(plan)
     if plan.note:
         click.echo(f"note: {plan.note}", err=True)
     if dry_run:
         click.echo(plan.preview(detach))
-        return 0
-    started = start(plan, detach)
-    return 0 if detach else attend(started)
-
-
-def start(plan: Plan, detach: bool) -> Run:
+        return None
     run = plan.start(detach)
     click.echo(f"run {run.id}, in {run.directory}")
     return run
 
 
-def attend(run: Run, with_verdict: bool = True) -> int:
+def attend(run: api.Run, with_verdict: bool = True) -> int:
     """Shows a live table on a terminal, and plain lines anywhere. Returns the exit code."""
     from rich.console import Console
     from rich.live import Live
@@ -49,7 +41,7 @@ def attend(run: Run, with_verdict: bool = True) -> int:
     console = Console(markup=False, highlight=False, emoji=False)
     live = Live(console=console, auto_refresh=False, transient=True)
 
-    def show(status: RunStatus) -> None:
+    def show(status: api.RunStatus) -> None:
         live.start()
         live.update(status_table(status, _MAX_ROWS), refresh=True)
 
@@ -65,7 +57,7 @@ def attend(run: Run, with_verdict: bool = True) -> int:
     return tell_ending(run, ending, with_verdict)
 
 
-def tell_ending(run: Run, ending: Ending, with_verdict: bool = True) -> int:
+def tell_ending(run: api.Run, ending: api.Ending, with_verdict: bool = True) -> int:
     """Returns the exit code."""
     if ending.outcome == "failed":
         click.echo(printable(f"{ending.log_tail}\nError: {ending.message}".lstrip()), err=True)

@@ -10,30 +10,23 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from ftjobs.cli import api
 from ftjobs.model.errors import FtjobsError, UsageError
 from ftjobs.model.platforms import PLATFORMS
 
 if TYPE_CHECKING:
-    from ftjobs.api import Run
-    from ftjobs.model.client_messages import RunStatus
     from ftjobs.model.config import RunConfig
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
-class _PositiveNumber(click.ParamType):  # type: ignore[type-arg]
-    name = "number"
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        number = float(click.FLOAT.convert(value, param, ctx))
-        if not 0 < number < math.inf:
-            self.fail(f"{value} is not a positive number", param, ctx)
-        return number
+def _positive(text: str) -> float:
+    if not 0 < (number := float(click.FLOAT(text))) < math.inf:
+        raise click.BadParameter(f"{text} is not a positive number")
+    return number
 
 
-positive_option = partial(click.option, type=_PositiveNumber())
+positive_option = partial(click.option, type=_positive, metavar="NUMBER")
 number_option = partial(click.option, type=click.IntRange(min=0), metavar="N")
 count_option = partial(click.option, type=click.IntRange(min=1), metavar="N")
 json_option = partial(click.option, "--json", "as_json", is_flag=True, help="Print JSON.")
@@ -49,22 +42,19 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Decorated], Decorated]
 
 
 def complete_run(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    from ftjobs.api import runs
-
-    return [run.id for run in runs() if run.id.startswith(typed)]
+    return [run.id for run in api.runs() if run.id.startswith(typed)]
 
 
-def _open(ctx: click.Context, param: click.Parameter, name: str | None) -> Run | None:
-    from ftjobs.api import Run
-
-    return None if ctx.resilient_parsing else Run(name)  # the shell may only be completing a word
+def _open(ctx: click.Context, param: click.Parameter, name: str | None) -> api.Run | None:
+    # The shell may only be completing a word.
+    return None if ctx.resilient_parsing else api.Run(name)
 
 
 run_argument = partial(click.argument, "run", required=False, shell_complete=complete_run)
 open_run = run_argument(callback=_open)
 
 
-def known_statuses(runs: list[Run]) -> Iterator[tuple[Run, RunStatus]]:
+def known_statuses(runs: list[api.Run]) -> Iterator[tuple[api.Run, api.RunStatus]]:
     for run in runs:
         try:
             yield run, run.status()
@@ -124,11 +114,9 @@ config_options = stack(
     ),
     click.option("--num-fragments", type=int, help="DiLoCo's model fragments. Default: 2."),
 )
-job_options = stack(
-    config_options,
-    click.option("--detach", is_flag=True, help="Run the runner as a job, and return."),
-    click.option("--dry-run", is_flag=True, help="Show what would be submitted."),
-)
+detach_option = click.option("--detach", is_flag=True, help="Run the runner as a job, and return.")
+_dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would be submitted.")
+job_options = stack(config_options, detach_option, _dry_run_option)
 
 
 def config_from(options: dict[str, Any], defaults: dict[str, Any] | None = None) -> RunConfig:

@@ -12,13 +12,8 @@ from ftjobs.model.client_messages import GroupStatus, RunStatus, SpareStatus
 from ftjobs.model.events import group_label
 from ftjobs.model.terminal import printable
 
-_COLOURS = {
-    "training": "green",
-    "ready": "green",
-    "in use": "green",
-    "completed": "green",
-    "abandoned": "red",
-}
+_COLOURS = dict.fromkeys(["training", "ready", "in use", "completed"], "green")
+_COLOURS["abandoned"] = "red"
 
 
 def print_runs(statuses: list[RunStatus]) -> None:

@@ -1,21 +1,18 @@
 """The commands that change a run, end it or remove it."""
 
 import time
-from typing import TYPE_CHECKING
 
 import click
 
+from ftjobs.cli import api
 from ftjobs.cli._options import complete_run, known_statuses, number_option, open_run
 from ftjobs.model.errors import UsageError
-
-if TYPE_CHECKING:
-    from ftjobs.api import Run
 
 
 @click.command()
 @open_run
 @click.option("--replica-count", type=int, required=True, help="The new number of groups.")
-def scale(run: "Run", replica_count: int) -> None:
+def scale(run: "api.Run", replica_count: int) -> None:
     """Add groups, or remove the highest-numbered ones, while training goes on."""
     run.scale(replica_count)
     click.echo(f"{run.id}: scaling to {replica_count} group(s)")
@@ -25,7 +22,7 @@ def scale(run: "Run", replica_count: int) -> None:
 @open_run
 @number_option("--group", "groups", multiple=True, help="Only these.")
 @click.option("--new-code", is_flag=True, help="Onto a new snapshot of the workspace.")
-def restart(run: "Run", groups: tuple[int, ...], new_code: bool) -> None:
+def restart(run: "api.Run", groups: tuple[int, ...], new_code: bool) -> None:
     """Restart groups one at a time, and revive any that were given up.
 
     Each trains again before the next goes. It stops at the first that fails, with exit 1.
@@ -42,7 +39,6 @@ def set_keys(words: tuple[str, ...]) -> None:
 
     It takes the keys under `notify`, and those under `recovery` that workers are not built on.
     """
-    from ftjobs import api
 
     name, settings = (None, words) if "=" in words[0] else (words[0], words[1:])
     run = api.Run(name)
@@ -52,7 +48,7 @@ def set_keys(words: tuple[str, ...]) -> None:
 
 @click.command()
 @open_run
-def stop(run: "Run") -> None:
+def stop(run: "api.Run") -> None:
     """End a run and all its jobs, even if its runner is dead."""
     if (status := run.status()).step and not status.ended:
         advice = f"`ftjobs continue {run.id}` goes on from the script's last checkpoint"
@@ -74,7 +70,6 @@ def stop(run: "Run") -> None:
 @click.option("--checkpoints", is_flag=True, help="Those inside the runs' directories too.")
 def rm(names: tuple[str, ...], older_than_days: float | None, checkpoints: bool) -> None:
     """Delete ended runs' histories, logs and snapshots. Checkpoints stay."""
-    from ftjobs import api
 
     if bool(names) == (older_than_days is not None):
         raise UsageError("name the runs to remove, or give --older-than-days")

@@ -6,16 +6,13 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from ftjobs.cli import _attending
+from ftjobs.cli import _attending, api
 from ftjobs.cli._options import ScriptCommand, config_from, job_options, script_argument
 from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED, FtjobsError
-
-if TYPE_CHECKING:
-    from ftjobs.api import Run
 
 _DEFAULTS = {"name": "demo", "scheduler": "local", "replica_count": 3, "verify": True}
 # Each fault, and the seconds before it.
@@ -34,19 +31,15 @@ def demo(detach: bool, dry_run: bool, **options: Any) -> int:
 
     It takes the flags of `run`. Its defaults are three groups on this machine, with --verify.
     """
-    from ftjobs.api import Plan
     from ftjobs.report.text import render_text
 
     config = config_from(options, _DEFAULTS)
-    if (plan := Plan(config)).runs_bundled_trainer:  # it would otherwise go on for ever
+    if (plan := api.Plan(config)).runs_bundled_trainer:  # it would otherwise go on for ever
         steps = _SEMI_SYNC_STEPS if config.semi_sync else _STEPS
-        plan = Plan(config.model_copy(update={"args": [f"--steps={steps}", *config.args]}))
-    _attending.explain_scheduler(plan)
-    if dry_run:
-        click.echo(plan.preview(detach))
+        plan = api.Plan(config.model_copy(update={"args": [f"--steps={steps}", *config.args]}))
+    if (run := _attending.start(plan, detach, dry_run)) is None:
         return 0
     click.echo(f"{len(_FAULTS)} faults will be injected.")
-    run = _attending.start(plan, detach)
     code = _punish_detached(run) if detach else _punish_attached(run)
     report = run.report()
     click.echo(f"\n{render_text(report)}")
@@ -57,24 +50,23 @@ def demo(detach: bool, dry_run: bool, **options: Any) -> int:
     return code or (EXIT_DIVERGED if report.verdict.result == "fail" else 0)
 
 
-def _punish_detached(run: Run) -> int:
+def _punish_detached(run: api.Run) -> int:
     with run:
         _punish(run, click.echo)
         return EXIT_FAILED if run.wait().state == "failed" else 0
 
 
-def _punish_attached(run: Run) -> int:
-    from ftjobs.api import Run
-
+def _punish_attached(run: api.Run) -> int:
     # A Run is not for two threads. The runner tells of each fault, so the punisher stays quiet.
-    punisher = threading.Thread(target=_punish, args=(Run(str(run.directory)), None), daemon=True)
+    same_run = api.Run(str(run.directory))
+    punisher = threading.Thread(target=_punish, args=(same_run, None), daemon=True)
     punisher.start()
     if (code := _attending.attend(run, with_verdict=False)) == 0:
         punisher.join()
     return code
 
 
-def _punish(run: Run, say: Callable[[str], object] | None) -> None:
+def _punish(run: api.Run, say: Callable[[str], object] | None) -> None:
     with contextlib.suppress(FtjobsError):  # the run's own end says what went wrong
         began = run.wait(lambda status: all(g.state == "training" for g in status.groups)).step
         run.wait(lambda status: status.step >= began + _CALM_STEPS)

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ftjobs.cli import api
 from ftjobs.cli._options import complete_run, count_option, number_option, positive_option, stack
 from ftjobs.model.errors import EXIT_FAILED, FtjobsError, UnreachableError
 
@@ -84,18 +85,15 @@ def kill_all(**options: Any) -> int:
 )
 def kill_loop(run: str | None, replay: str | None, **options: Any) -> None:
     """Hit groups again and again, until stopped or until the run ends."""
-    from ftjobs.api import Run
 
-    handle, past = Run(run), Run(replay) if replay else None
+    handle, past = api.Run(run), api.Run(replay) if replay else None
     _say(f"punishing {handle.id}")
     hits = handle.punish(**options, replay=past, say=_say)
     _say(f"done: {sum(hit.missed is None for hit in hits)} fault(s) delivered")
 
 
 def _strike_once(run: str | None, **options: Any) -> int:
-    from ftjobs.api import Run
-
-    handle = Run(run)
+    handle = api.Run(run)
     status = handle.status()
     is_silent = not (status.ended or status.runner_alive) and status.state != "starting"
     # A runner that still has a job is only busy or on its way back, so the punisher waits for it.

@@ -1,15 +1,12 @@
 """`ftjobs report`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from ftjobs.cli import api
 from ftjobs.cli._options import json_option, open_run, positive_option
 from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED
-
-if TYPE_CHECKING:
-    from ftjobs.api import Run
 
 
 @click.command()
@@ -22,10 +19,9 @@ if TYPE_CHECKING:
 @positive_option("--max-stall-secs", help="Exit 1 if an incident stalled longer.")
 @positive_option("--max-recovery-secs", help="Exit 1 if a recovery took longer.")
 def report(
-    run: "Run", as_json: bool, html: Path | None, against: str | None, **limits: float | None
+    run: "api.Run", as_json: bool, html: Path | None, against: str | None, **limits: float | None
 ) -> int:
     """Say what each failure cost and whether the model stayed correct. Exit 4 if it did not."""
-    from ftjobs import api
     from ftjobs.report import text, thresholds
 
     figures = run.report(html, against=api.Run(against) if against else None)

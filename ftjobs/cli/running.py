@@ -1,69 +1,62 @@
 """The commands that start a run, or stay with one until it ends."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from ftjobs.cli import _attending
-from ftjobs.cli._options import ScriptCommand, config_from, job_options, open_run, script_argument
+from ftjobs.cli import _attending, _options, api
 from ftjobs.model.errors import UnreachableError
-
-if TYPE_CHECKING:
-    from ftjobs.api import Run
-    from ftjobs.model.client_messages import RunStatus
 
 # A detached runner that keeps crashing waits up to a minute between its starts.
 _NO_RUNNER_SECS = 90
 
 
-@click.command(cls=ScriptCommand)
-@script_argument
-@job_options
+@click.command(cls=_options.ScriptCommand)
+@_options.script_argument
+@_options.job_options
 def run(detach: bool, dry_run: bool, **options: Any) -> int:
     """Start a lighthouse and the replica groups, and keep them alive.
 
     With no script, the bundled trainer runs until it is stopped, or for `-- --steps N`.
     """
-    from ftjobs.api import Plan
 
-    return _attending.carry_out(Plan(config_from(options)), detach, dry_run)
+    return _attending.carry_out(api.Plan(_options.config_from(options)), detach, dry_run)
 
 
-@click.command("continue", cls=ScriptCommand)
-@open_run
-@job_options
+@click.command("continue", cls=_options.ScriptCommand)
+@_options.open_run
+@_options.job_options
 @click.option("--new-code", is_flag=True, help="Take a new snapshot, in place of the run's.")
-def continue_run(run: "Run", detach: bool, dry_run: bool, new_code: bool, **options: Any) -> int:
+def continue_run(run: "api.Run", new_code: bool, detach: bool, dry_run: bool, **flags: Any) -> int:
     """Start a new run with an ended run's settings, code and checkpoints.
 
     The flags are those of `run`, and go on top. It refuses to train from step 0.
     """
-    from ftjobs.api import Plan
 
-    plan = Plan(config_from(options, run.settings()), continues=run, new_code=new_code)
+    plan = api.Plan(_options.config_from(flags, run.settings()), continues=run, new_code=new_code)
     return _attending.carry_out(plan, detach, dry_run)
 
 
 @click.command()
-@open_run
-@click.option("--detach", is_flag=True, help="Run the runner as a job, and return.")
-def resume(run: "Run", detach: bool) -> int:
+@_options.open_run
+@_options.detach_option
+def resume(run: "api.Run", detach: bool) -> int:
     """Start a new runner for a run whose runner died. It adopts the jobs."""
     run.resume(detach)
     return 0 if detach else _attending.attend(run)
 
 
 @click.command()
-@open_run
-def wait(run: "Run") -> int:
+@_options.open_run
+def wait(run: "api.Run") -> int:
     """Wait for a run to end, and exit as `run` would have.
 
     Exit 3 if it has no runner and none is on its way. Ctrl-C leaves the run alone.
     """
     attended_at = time.monotonic()
 
-    def is_over(status: "RunStatus") -> bool:
+    def is_over(status: "api.RunStatus") -> bool:
         nonlocal attended_at
         is_overdue = time.monotonic() - attended_at > _NO_RUNNER_SECS
         if status.runner_alive or (is_overdue and run.why_no_runner()):

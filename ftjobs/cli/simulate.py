@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ftjobs.cli import api
 from ftjobs.cli._options import (
     count_option,
     json_option,
@@ -41,7 +42,6 @@ def simulate(run: str | None, as_json: bool, **given: Any) -> None:
 
     Failures cost what they cost in RUN. With --step-secs and --phase, no run is needed.
     """
-    from ftjobs import api
 
     self_contained = run is None and given["step_secs"] and given["phases"]
     prediction = api.simulate(None if self_contained else api.Run(run), **given)

@@ -3,17 +3,13 @@
 import json
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import click
 
+from ftjobs.cli import api
 from ftjobs.cli._options import json_option, known_statuses, number_option, open_run
 from ftjobs.model.errors import UsageError
 from ftjobs.model.terminal import date_and_time
-
-if TYPE_CHECKING:
-    from ftjobs.api import Run
-    from ftjobs.model.client_messages import RunStatus
 
 _REFRESH_SECS = 1
 
@@ -30,7 +26,6 @@ _REFRESH_SECS = 1
 @json_option(help="Print a list of what `status --json` prints.")
 def list_runs(namespace: str | None, as_json: bool) -> None:
     """List the runs in $FTJOBS_HOME (default ~/.ftjobs), the most recently active last."""
-    from ftjobs import api
     from ftjobs.cli._tables import print_runs
 
     runs = api.runs() if namespace is None else api.runs(kubernetes=namespace)
@@ -45,7 +40,7 @@ def list_runs(namespace: str | None, as_json: bool) -> None:
 @open_run
 @json_option(help="Print JSON; with --watch, an object a line.")
 @click.option("--watch", is_flag=True, help="Keep it up to date until the run ends.")
-def status(run: "Run", as_json: bool, watch: bool) -> None:
+def status(run: "api.Run", as_json: bool, watch: bool) -> None:
     """Show what each group is doing."""
     if as_json:
         for each in _updates(run, watch):
@@ -66,7 +61,12 @@ def status(run: "Run", as_json: bool, watch: bool) -> None:
 @click.option("--timestamps", is_flag=True, help="Begin each line with its date and time.")
 @click.option("--runner", is_flag=True, help="What the runner saw and did, instead.")
 def logs(
-    run: "Run", follow: bool, tail: int | None, timestamps: bool, runner: bool, **chosen: int | None
+    run: "api.Run",
+    follow: bool,
+    tail: int | None,
+    timestamps: bool,
+    runner: bool,
+    **chosen: int | None,
 ) -> None:
     """Print the workers' output."""
     if runner and any(number is not None for number in chosen.values()):
@@ -80,7 +80,7 @@ def logs(
         click.echo(f"{when} {line}" if timestamps else str(line))
 
 
-def _updates(run: "Run", watch: bool) -> Iterator["RunStatus"]:
+def _updates(run: "api.Run", watch: bool) -> Iterator["api.RunStatus"]:
     while True:
         latest = run.status()
         if not latest.ended and not latest.runner_alive:
