@@ -25,6 +25,7 @@ from ftjobs.model import protocol
 from ftjobs.model.agent_messages import AgentKey, Hello
 from ftjobs.model.errors import FtjobsError
 from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.network import rpc
 from ftjobs.network.addresses import join_host_port
 from ftjobs.worker.process import processes
 
@@ -48,9 +49,7 @@ async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None =
     config, (group, launch, node) = run.config(), key
     place = Placement(run, config, group, launch, node)
     hello = Hello(
-        group=group,
-        launch=launch,
-        node=node,
+        **place.whose,
         host=os.environ.get(config.platform.node_name_variable) or socket.gethostname(),
         workers=1 if group == LIGHTHOUSE else place.workers,
         protocol=PROTOCOL,
@@ -58,8 +57,9 @@ async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None =
     )
     link = RunnerLink(run, hello, config.recovery.node_timeout_secs)
     # A spare also answers as the node whose place it has taken.
-    answering = probes.Answerer(run.run_id, lambda: (key, hello.key))
-    hello.address = join_host_port(place.host, await answering.start(config))
+    answerer = probes.answerer(run.run_id, lambda: (key, hello.key))
+    hello.address = rpc.listen(answerer, config)
+    await answerer.start()
     await Agent(place, link, hello.host).run()
     link.leave_backlog()
     return 0
@@ -84,12 +84,9 @@ def main() -> None:
     processes.adopt_orphans()
     code = 1
     try:
-        if args.run_dir:
-            serving = serve_run(
-                RunDir(args.run_dir), (args.group, args.launch, args.node), args.inside
-            )
-        else:
-            serving = serve_alone(args)
+        key = args.group, args.launch, args.node
+        run = args.run_dir and RunDir(args.run_dir)
+        serving = serve_run(run, key, args.inside) if run else serve_alone(args)
         code = asyncio.new_event_loop().run_until_complete(serving)
     except FtjobsError as error:
         logging.error("%s", error)

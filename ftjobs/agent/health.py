@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Collection
-from typing import Any
 
 from ftjobs.agent.placement import Placement
 from ftjobs.jobs import nvml
@@ -62,10 +61,10 @@ class Health:
                 await asyncio.wait_for(until_free(), _RELEASE_SECS)
 
     async def _check(self, place: Placement, with_command: bool) -> None:
-        whose: dict[str, Any] = {"group": place.group, "launch": place.launch, "node": place.node}
+        whose = place.whose | {"host": self._host}
 
         def tell(check: events.Check, problem: str | None) -> None:
-            self._report(events.NodeChecked(**whose, host=self._host, check=check, problem=problem))
+            self._report(events.NodeChecked(**whose, check=check, problem=problem))
 
         if place.own_gpus or _gpus_asked_for(place):
             asking = asyncio.to_thread(self._gpu_problem, place)

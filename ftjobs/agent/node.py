@@ -6,12 +6,12 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, Protocol
 
 from ftjobs.agent import faults, probes
-from ftjobs.agent.attempts.base import Attempt
+from ftjobs.agent.attempts.base import Attempt, Node
 from ftjobs.agent.attempts.fork_client import ForkClient
 from ftjobs.agent.attempts.lighthouse import LighthouseAttempt
 from ftjobs.agent.attempts.training import TrainingAttempt
@@ -19,6 +19,7 @@ from ftjobs.agent.health import Health
 from ftjobs.agent.placement import Placement
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events
+from ftjobs.model.background import Tasks
 from ftjobs.model.errors import FtjobsError
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,7 @@ class Link(Protocol):
     def report(self, report: wire.Report) -> None: ...
     def become(self, key: wire.AgentKey) -> None: ...
     async def flush(self, timeout_secs: float) -> None: ...
-    async def serve(
-        self, obey: Callable[[wire.Order], None], vitals: Callable[[], wire.Vitals | None]
-    ) -> None: ...
+    async def serve(self, obey: wire.Obey, vitals: wire.ReadVitals) -> None: ...
 
 
 class Agent:
@@ -49,7 +48,7 @@ class Agent:
         self._latest_attempt = -1
         self._latest_guest = -1
         self._leaving = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._finished: asyncio.Future[None] = asyncio.Future()
         self._start_fork_server()
         self._serving = self._start(self._check_and_serve(with_command=True))
@@ -65,9 +64,8 @@ class Agent:
     async def _check_and_serve(self, with_command: bool) -> None:
         """The check comes first, so that the runner never sees a node without its outcome."""
         await self._health.check(self._place, with_command)
-        await asyncio.gather(
-            self._link.serve(self._obey, self._vitals), self._leave_when_orphaned()
-        )
+        serving = self._link.serve(self._obey, self._vitals)
+        await asyncio.gather(serving, self._leave_when_orphaned())
 
     def _become(self, key: wire.AgentKey) -> None:
         """A spare takes a node's place, and says hello again as that node."""
@@ -136,12 +134,8 @@ class Agent:
             self._leave()
 
     def _begin(self, number: int, assignment: wire.Assignment) -> None:
-        attempt: Attempt
-        parts = (self._place, self._forks, self._health, self._link.report)
-        if self._place.group == events.LIGHTHOUSE:
-            attempt = LighthouseAttempt(*parts, number)
-        else:
-            attempt = TrainingAttempt(*parts, assignment)
+        kind = LighthouseAttempt if self._place.group == events.LIGHTHOUSE else TrainingAttempt
+        attempt = kind(Node(self._place, self._forks, self._health, self._link.report), assignment)
         attempt.learn(self._facts)
         previous = self._attempt_task
 
@@ -162,10 +156,7 @@ class Agent:
     def _preempt(self, grace_secs: float, number: signal.Signals = signal.SIGTERM) -> None:
         if not self._leaving:
             log.info("told to leave by %s", number.name)
-            place = self._place
-            self._link.report(
-                events.AgentLeaving(group=place.group, launch=place.launch, node=place.node)
-            )
+            self._link.report(events.AgentLeaving(**self._place.whose))
         if self._attempt:
             self._attempt.stop(wire.Stop(signal=number.name, grace_secs=grace_secs))
         self._leave()
@@ -175,7 +166,8 @@ class Agent:
             if self._attempt_task:
                 await self._attempt_task
             await self._flush()
-            self._finish()
+            if not self._finished.done():
+                self._finished.set_result(None)
 
         if not self._leaving:
             self._leaving = True
@@ -211,39 +203,23 @@ class Agent:
         return attempt.vitals() if attempt and not attempt.stopping else None
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """An error in any task ends the agent, which the runner then replaces."""
-
-        def check(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and task.exception():
-                self._finish(task.exception())
-
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(check)
+        task = self._tasks.start(work)
+        task.add_done_callback(self._end_if_it_failed)
         return task
 
-    def _finish(self, error: BaseException | None = None) -> None:
-        if self._finished.done():
-            return
-        if error:
+    def _end_if_it_failed(self, task: asyncio.Task[None]) -> None:
+        """An error in any task ends the agent, which the runner then replaces."""
+        if not task.cancelled() and (error := task.exception()) and not self._finished.done():
             self._finished.set_exception(error)
-        else:
-            self._finished.set_result(None)
 
 
 async def _host_lighthouse(place: Placement, launch: int) -> None:
     """Starts the lighthouse's agent, which takes its own orders and cannot outlive this one."""
-    arguments = [
-        f"--run-dir={place.run.path}",
-        f"--group={events.LIGHTHOUSE}",
-        f"--launch={launch}",
-    ]
-    arguments += ["--node=0", "--inside", str(place.group), str(place.launch)]
+    command = [sys.executable, "-m", "ftjobs.agent", f"--run-dir={place.run.path}"]
+    command += [f"--group={events.LIGHTHOUSE}", f"--launch={launch}", "--node=0"]
+    command += ["--inside", str(place.group), str(place.launch)]
     try:
-        guest = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "ftjobs.agent", *arguments
-        )
+        guest = await asyncio.create_subprocess_exec(*command)
     except OSError as error:
         log.warning("cannot start the lighthouse here: %s", error)
     else:

@@ -31,9 +31,7 @@ class Outbox:
             del reports[next(iter(reports))]
 
     def after(self, number: int) -> list[tuple[int, wire.Report]]:
-        waiting = [
-            item for kind in self._kinds.values() for item in kind.items() if item[0] > number
-        ]
+        waiting = (e for kind in self._kinds.values() for e in kind.items() if e[0] > number)
         return sorted(waiting, key=lambda item: item[0])
 
     def acknowledge(self, through: int) -> None:

@@ -1,5 +1,6 @@
 """Where this agent stands in the run, and the variables that its workers get."""
 
+import contextlib
 import os
 import socket
 from dataclasses import asdict, dataclass
@@ -12,6 +13,7 @@ from ftjobs.jobs import gpus, redaction
 from ftjobs.jobs.workload import Command, fill, on_nodes, worker_command, workspace_of
 from ftjobs.model import worker_messages as messages
 from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UsageError
 from ftjobs.model.events import LIGHTHOUSE, group_label
 from ftjobs.model.nccl import SURVIVAL_SETTINGS
 from ftjobs.network import addresses
@@ -35,6 +37,10 @@ class Placement:
 
     def __post_init__(self) -> None:
         self.config = on_nodes(self.config, self.run.snapshot(0))
+        self.whose: dict[str, Any] = {"group": self.group, "launch": self.launch, "node": self.node}
+        self.title = f"ftjobs {self.run.run_id} {group_label(self.group)}"
+        self.checkpoints = self.run.checkpoints_for(self.config)
+        self.starts_warm = self.config.recovery.warm_start and not self.config.no_python
 
     @cached_property
     def host(self) -> str:
@@ -61,18 +67,6 @@ class Placement:
     @property
     def world_size(self) -> int:
         return self.config.nodes * self.workers
-
-    @property
-    def starts_warm(self) -> bool:
-        return self.config.recovery.warm_start and not self.config.no_python
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.run.checkpoints_for(self.config)
-
-    @property
-    def title(self) -> str:
-        return f"ftjobs {self.run.run_id} {group_label(self.group)}"
 
     def command(self, replica_count: int) -> Command:
         return worker_command(
@@ -163,7 +157,9 @@ class Placement:
         }
         ports, chosen = self.config.network.ports, {**os.environ, **self.config.env}
         if rank == 0 and ports and "TORCHFT_MANAGER_PORT" not in chosen:
-            env["TORCHFT_MANAGER_PORT"] = _free_port(ports)
+            env["TORCHFT_MANAGER_PORT"] = ports.partition("-")[0]
+            with contextlib.suppress(UsageError):  # the manager then fails, and names the port
+                env["TORCHFT_MANAGER_PORT"] = addresses.on_a_free_port(ports, _try_port)
         counted = {name for name, value in self.config.env.items() if "{replica_count}" in value}
         env = {n: v for n, v in self._user_env(replica_count).items() if n in counted} | env
         return {name: str(value) for name, value in env.items()}
@@ -223,14 +219,6 @@ class Placement:
         return next(name for name, own in addresses.interfaces().items() if self.host in own)
 
 
-def _free_port(ports: str) -> int:
-    candidates = addresses.candidate_ports(ports)
-    for port in candidates:
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind(("", port))
-                return port
-            except OSError:
-                continue
-    return candidates[0]  # the manager then fails, and names the port
+def _try_port(port: int) -> int:
+    with socket.create_server(("", port)):
+        return port

@@ -8,34 +8,18 @@ from typing import Any
 import grpc
 
 from ftjobs.model.agent_messages import AgentKey, Probe, Probed, Report
-from ftjobs.model.config import RunConfig
-from ftjobs.network import addresses, rpc
+from ftjobs.network import rpc
 
 _SERVICE = "ftjobs.Agent"
 
 
-class Answerer:
-    """Says whether it is the agent that a caller names, because a dead one's port can be reused."""
+def answerer(run_id: str, keys: Callable[[], Iterable[AgentKey]]) -> Any:
+    """It says if it is the agent that a caller names, because a dead one's port can be reused."""
 
-    def __init__(self, run_id: str, keys: Callable[[], Iterable[AgentKey]]) -> None:
-        self._run_id, self._keys = run_id, keys
-        self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
+    async def answer(body: bytes, context: Any) -> bytes:
+        return b"yes" if any(body == _name(run_id, key) for key in keys()) else b"no"
 
-    async def start(self, config: RunConfig) -> int:
-        """Returns its port."""
-        handlers = {"Probe": grpc.unary_unary_rpc_method_handler(self._answer)}
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(_SERVICE, handlers)]
-        )
-        host, bind = addresses.bind_host(config), self._server.add_insecure_port
-        port: int = addresses.on_a_free_port(
-            config.network.ports, lambda port: bind(addresses.join_host_port(host, port))
-        )
-        await self._server.start()
-        return port
-
-    async def _answer(self, body: bytes, context: Any) -> bytes:
-        return b"yes" if any(body == _name(self._run_id, key) for key in self._keys()) else b"no"
+    return rpc.make_server(_SERVICE, Probe=answer)
 
 
 async def carry_out(probe: Probe, run_id: str, report: Callable[[Report], None]) -> None:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
 import grpc
@@ -16,6 +16,7 @@ from ftjobs.agent.outbox import Outbox
 from ftjobs.history.run_dir import RunDir, write_atomically
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events as ev
+from ftjobs.model.background import wait_at_most
 from ftjobs.network import rpc
 
 log = logging.getLogger(__name__)
@@ -44,9 +45,7 @@ class RunnerLink:
             self._news.set()
         elif report.send_after_secs is not None:
             asyncio.get_running_loop().call_later(report.send_after_secs, self._news.set)
-        if not isinstance(
-            report, wire.Round | wire.Fingerprint
-        ):  # those are acknowledged in batches
+        if not isinstance(report, wire.ROUTINE):
             self._drained.clear()
 
     def become(self, key: wire.AgentKey) -> None:
@@ -73,19 +72,15 @@ class RunnerLink:
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, wire.Update(sent=0, reports=reports).model_dump_json().encode())
 
-    async def serve(
-        self, obey: Callable[[wire.Order], None], vitals: Callable[[], wire.Vitals | None]
-    ) -> None:
-        last_complaint = ""
+    async def serve(self, obey: wire.Obey, vitals: wire.ReadVitals) -> None:
+        self._obey, self._vitals, last_complaint = obey, vitals, ""
         while True:
             try:
                 # Always the highest generation: a superseded runner is never dialled again.
                 generation = await asyncio.to_thread(self._run.latest_generation)
                 record = await asyncio.to_thread(self._run.runner_record, generation)
                 if record and not record.released:
-                    await self._stay_attached(
-                        generation, self._attach(record.address, obey, vitals)
-                    )
+                    await self._stay_attached(generation, self._attach(record.address))
             except (grpc.aio.AioRpcError, OSError) as error:
                 complaint = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
                 if str(complaint) != last_complaint:
@@ -112,30 +107,21 @@ class RunnerLink:
             for task in either:
                 task.cancel()
 
-    async def _attach(
-        self,
-        address: str,
-        obey: Callable[[wire.Order], None],
-        vitals: Callable[[], wire.Vitals | None],
-    ) -> None:
-        options = [
-            *rpc.CHANNEL_OPTIONS,
-            *rpc.KEEPALIVE_OPTIONS,
-            ("grpc.min_reconnect_backoff_ms", 3000),  # in effect, the connect timeout
-        ]
+    async def _attach(self, address: str) -> None:
+        options = [*rpc.CHANNEL_OPTIONS, *rpc.KEEPALIVE_OPTIONS]
         async with grpc.aio.insecure_channel(address, options=options) as channel:
             call = channel.stream_stream(rpc.ATTACH)(metadata=[(rpc.TOKEN_KEY, self._token)])
-            sender = asyncio.create_task(self._send_updates(call, vitals))
+            sender = asyncio.create_task(self._send_updates(call))
             try:
                 async for body in call:
                     if not self.connected:
                         log.info("connected to the runner at %s", address)
                     self.connected = True
-                    self._take(body, obey)
+                    self._take(body)
             finally:
                 sender.cancel()
 
-    def _take(self, body: bytes, obey: Callable[[wire.Order], None]) -> None:
+    def _take(self, body: bytes) -> None:
         order, hello = _ORDER.validate_json(body), self._hello
         if isinstance(order, wire.Ack):
             self._outbox.acknowledge(order.through)
@@ -153,13 +139,9 @@ class RunnerLink:
             lighthouse = {ev.LIGHTHOUSE: order.generation} if order.generation else {}
             for group, attempt in (order.dead | lighthouse).items():
                 hello.attempts_heard_of[group] = max(attempt, hello.attempts_heard_of.get(group, 0))
-        obey(order)
+        self._obey(order)
 
-    async def _send_updates(
-        self,
-        call: grpc.aio.StreamStreamCall[bytes, bytes],
-        vitals: Callable[[], wire.Vitals | None],
-    ) -> None:
+    async def _send_updates(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
         self._hello.milestones = self._outbox.milestones(self._hello.attempt)
         hello: wire.Hello | None = self._hello
         sent_through = 0
@@ -168,16 +150,12 @@ class RunnerLink:
                 self._news.clear()
                 reports = self._outbox.after(sent_through)
                 sent_through = self._outbox.last_number
-                update = wire.Update(
-                    sent=time.monotonic(), hello=hello, reports=reports, vitals=vitals()
-                )
+                now, vitals = time.monotonic(), self._vitals()
+                update = wire.Update(sent=now, hello=hello, reports=reports, vitals=vitals)
                 body = update.model_dump_json(exclude_none=True).encode()
                 if len(body) > rpc.MAX_MESSAGE_BYTES:  # it would be refused at every reconnect
                     update.reports = [r for r in reports if not isinstance(r[1], wire.Fingerprint)]
                     body = update.model_dump_json(exclude_none=True).encode()
                 await call.write(body)
                 hello = None
-                pulse_secs = self._node_timeout_secs / _PULSES_PER_TIMEOUT
-                timer = asyncio.get_running_loop().call_later(pulse_secs, self._news.set)
-                await self._news.wait()
-                timer.cancel()
+                await wait_at_most(self._news, self._node_timeout_secs / _PULSES_PER_TIMEOUT)

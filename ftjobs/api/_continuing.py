@@ -20,11 +20,8 @@ def settings_of(run: RunDir, state: RunState) -> dict[str, Any]:
         advice = "`ftjobs resume` gives it a runner, and `ftjobs stop` ends it"
         raise UsageError(f"{run.run_id} has not ended; {advice}")
     config = run.config().with_changes({"recovery": state.changed_recovery})
-    at_the_end = {
-        "replica_count": state.replica_count,
-        "checkpoint_dir": str(platforms.checkpoints_of(run)),
-    }
-    return config.model_dump() | at_the_end
+    folder = str(platforms.checkpoints_of(run))
+    return config.model_dump() | {"replica_count": state.replica_count, "checkpoint_dir": folder}
 
 
 def require_checkpoints(run: RunDir, config: RunConfig) -> None:
@@ -44,9 +41,8 @@ def require_checkpoints(run: RunDir, config: RunConfig) -> None:
 
 def code_of(run: RunDir, state: RunState, config: RunConfig) -> bytes | None:
     before = run.config()
-    if not config.snapshot or any(
-        getattr(before, k) != getattr(config, k) for k in _CHOOSE_THE_CODE
-    ):
+    is_same_code = all(getattr(before, key) == getattr(config, key) for key in _CHOOSE_THE_CODE)
+    if not (config.snapshot and is_same_code):
         return None
     try:
         return run.snapshot_archive(state.snapshot).read_bytes()

@@ -9,7 +9,7 @@ from ftjobs.history.rank_logs import ALL_LOGS, LogLine, LogReader
 from ftjobs.history.records import HistoryReader
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import RunStatus
-from ftjobs.model.errors import UsageError
+from ftjobs.model.errors import require_group
 from ftjobs.model.terminal import date_and_time, printable
 from ftjobs.platforms.access import Access
 
@@ -37,8 +37,8 @@ def workers_lines(
         for line in reader.read(final):
             found = True
             yield line
-        if not found and group is not None and group >= count:
-            raise UsageError(f"there is no group {group}; the run has groups 0 to {count - 1}")
+        if not found and group is not None:
+            require_group(group, count)
         if final:
             return
         time.sleep(_FOLLOW_SECS)

@@ -19,15 +19,8 @@ from ftjobs.control.status import describe
 from ftjobs.history.rank_logs import LogLine, LogReader
 from ftjobs.history.records import HistoryReader, read_history
 from ftjobs.history.run_dir import RunDir, all_runs, find_run, has_ended
-from ftjobs.model import protocol
+from ftjobs.model import errors, protocol
 from ftjobs.model.client_messages import GetStatus, Hit, RunStatus, ScaleRun
-from ftjobs.model.errors import (
-    AmbiguousRunError,
-    DiskError,
-    FtjobsError,
-    UnreachableError,
-    UsageError,
-)
 from ftjobs.model.events import RunCreated
 from ftjobs.platforms.access import Access
 from ftjobs.punisher.loop import WARM_UP_STEPS, Punisher
@@ -74,12 +67,12 @@ def simulate(run: Run | None = None, *, mtbf_secs: float, **options: Any) -> Pre
 
 
 def _find(reference: str | None) -> RunDir:
-    with contextlib.suppress(AmbiguousRunError):
+    with contextlib.suppress(errors.AmbiguousRunError):
         return find_run(reference)
     # The copy of a remote run does not show that the run has ended until it is refreshed.
     for run in all_runs():
         if not has_ended(run):
-            with contextlib.suppress(FtjobsError):
+            with contextlib.suppress(errors.FtjobsError):
                 platforms.of_run(run).access(run).refresh()
     return find_run(reference)
 
@@ -119,18 +112,15 @@ class Run:
         """From the runner if it answers, and otherwise from the history."""
         obstacle = protocol.obstacle(self._header)
         # Someone else's token cannot be read.
-        with contextlib.suppress(UnreachableError, UsageError):
+        with contextlib.suppress(errors.UnreachableError, errors.UsageError):
             if not obstacle and (status := self._access.call(GetStatus()).status):
                 return status
         state = self._replayed()
         status = describe(state, runner_alive=False, now=time.time())
         if obstacle and not state.ended:
             status.warnings.append(obstacle)
-        if (
-            state.generation == 0
-            and not state.ended
-            and (words := self._access.runners_last_words())
-        ):
+        never_ran = state.generation == 0 and not state.ended
+        if never_ran and (words := self._access.runners_last_words()):
             status.warnings.append(f"the runner's job said: {words}")
         return status
 
@@ -144,7 +134,7 @@ class Run:
             if until(status) if until else status.ended and not status.runner_alive:
                 return status
             if until and status.ended:
-                raise FtjobsError(f"{self.id} has {status.state}: {status.message}")
+                raise errors.FtjobsError(f"{self.id} has {status.state}: {status.message}")
             waited = time.monotonic() - started
             if timeout_secs is not None and waited > timeout_secs:
                 raise TimeoutError(f"{self.id} is still {status.state} after {timeout_secs:g} s")
@@ -165,11 +155,11 @@ class Run:
     def resume(self, detach: bool = True) -> None:
         """Gives a run whose runner died a new one. Without `detach`, `attend` must follow."""
         if self._require_live().runner_alive:
-            raise UsageError(f"{self.id} already has a live runner")
+            raise errors.UsageError(f"{self.id} already has a live runner")
         if self._access.can_host_runner:
             self._dir.require_writable()
         if detach or not self._access.can_host_runner:
-            self._access.start_runner()
+            self._access.backend.launch_runner()
 
     def attend(self, say: Say = print, show: Show | None = None) -> Ending | None:
         """Is the run's runner until it ends or, on a remote platform, follows it.
@@ -204,7 +194,7 @@ class Run:
             if asked_at is None or (overdue and not status.runner_alive):
                 try:
                     request_stop(self._access)
-                except DiskError as error:
+                except errors.DiskError as error:
                     return self._stop_unrecorded(status, error)
                 asked_at = time.monotonic()
             time.sleep(_POLL_SECS)
@@ -240,7 +230,7 @@ class Run:
             replay._access.refresh()
             strikes, from_step = recorded_strikes(read_history(replay._dir.history)[1]), 1
             if not strikes:
-                raise UsageError(f"--replay: no fault was injected into {replay.id}")
+                raise errors.UsageError(f"--replay: no fault was injected into {replay.id}")
         self._require_live()
         punisher = Punisher(self._access.call, self.status, say or (lambda line: None))
         return punisher.punish(strikes, aim, num_failures, duration_secs, from_step)
@@ -287,10 +277,10 @@ class Run:
             try:
                 Path(html).write_text(render_page(report), encoding="utf-8")
             except OSError as error:
-                raise UsageError(f"--html: cannot write {html}: {error.strerror}") from None
+                raise errors.UsageError(f"--html: cannot write {html}: {error.strerror}") from None
         return report
 
-    def _stop_unrecorded(self, status: RunStatus, error: DiskError) -> RunStatus:
+    def _stop_unrecorded(self, status: RunStatus, error: errors.DiskError) -> RunStatus:
         while self._access.backend.cancel_the_rest():
             time.sleep(self._access.backend.busy_poll_secs)
         warning = f"{error}; its jobs are gone, and another `ftjobs stop` can record that later"
@@ -298,7 +288,7 @@ class Run:
 
     def _require_live(self) -> RunStatus:
         if (status := self.status()).ended:
-            raise UsageError(f"{self.id} is over: it has {status.state}")
+            raise errors.UsageError(f"{self.id} is over: it has {status.state}")
         protocol.require(self._header)
         return status
 

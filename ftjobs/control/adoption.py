@@ -49,8 +49,8 @@ def adopt_attempt(state: RunState, hello: wire.Hello) -> Iterator[ev.Event]:
         return
     if replaced := state.groups[hello.group].live_attempt:
         if replaced.running:
-            yield ev.AttemptStopping(group=hello.group, attempt=replaced.number, cause="unrecorded")
-        yield ev.AttemptEnded(group=hello.group, attempt=replaced.number)
+            yield replaced.stopping("unrecorded")
+        yield ev.AttemptEnded(**replaced.whose)
     yield ev.AttemptStarted(group=hello.group, launch=hello.launch, attempt=hello.attempt)
 
 

@@ -1,10 +1,11 @@
 """What the runner knows of one start of a group's workers."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ftjobs.control.launches import Launch
-from ftjobs.model.causes import Reason
-from ftjobs.model.events import BadGradients, LeftBehind, Straggling
+from ftjobs.model.causes import Cause, Reason
+from ftjobs.model.events import AttemptStopping, BadGradients, LeftBehind, Straggling
 from ftjobs.model.lifecycle import Lifecycle, Phase
 
 _LAG_MEMORY_STEPS = 20
@@ -66,6 +67,18 @@ class Attempt(Lifecycle):
     # The nodes whose workers are gone, and those of them on which all exited with 0 unprompted.
     exited: set[int] = field(default_factory=set)
     completed: set[int] = field(default_factory=set)
+
+    @property
+    def group(self) -> int:
+        return self.launch.group
+
+    @property
+    def whose(self) -> dict[str, Any]:
+        """The fields by which an event names it."""
+        return {"group": self.group, "attempt": self.number}
+
+    def stopping(self, cause: Cause, detail: str = "", rank: int | None = None) -> AttemptStopping:
+        return AttemptStopping(**self.whose, cause=cause, detail=detail, rank=rank)
 
     @property
     def has_asked(self) -> bool:

@@ -16,10 +16,8 @@ def news_in(state: RunState, report: ev.CodeSeen) -> Iterator[ev.CodeSeen]:
 def warnings(state: RunState) -> Iterator[str]:
     attempts = {g.number: a for g in state.trainers() if (a := g.attempt) and a.running}
     if state.code_change:
-        change, seen_by_a_start_at = state.code_change
-        if older := [
-            n for n, attempt in attempts.items() if attempt.started_at < seen_by_a_start_at
-        ]:
+        change, seen_from = state.code_change
+        if older := [n for n, attempt in attempts.items() if attempt.started_at < seen_from]:
             yield f"{change.detail}, and {_name(older)} the code from before"
     newest = max((attempt.snapshot for attempt in attempts.values()), default=0)
     if older := [number for number, attempt in attempts.items() if attempt.snapshot < newest]:

@@ -69,10 +69,6 @@ def _compare(state: RunState, by_group: dict[int, Fingerprint]) -> Iterator[Stat
         entries=len(reference),
         shared=shared,
         diverged={name: sides[-1][0] for sides, names in splits.items() for name in names},
-        splits=[
-            Split(entries=names, sides=[to_ranges(list(side)) for side in sides])
-            for sides, names in splits.items()
-        ]
-        or None,
+        splits=[Split(entries=n, sides=[*map(to_ranges, s)]) for s, n in splits.items()] or None,
         equal_weights=equal_weights,
     )

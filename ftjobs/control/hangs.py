@@ -1,10 +1,9 @@
 """Tells a rank that hangs from those that only wait for it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ftjobs.control.attempts import Attempt
-from ftjobs.control.state import RunState
+from ftjobs.control.state import RunState, Sighting
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
 from ftjobs.model.lifecycle import Phase
@@ -12,8 +11,7 @@ from ftjobs.model.lifecycle import Phase
 _HEALTHY_GAP_FACTOR = 3
 
 
-@dataclass(frozen=True)
-class Hang:
+class Hang(NamedTuple):
     event: ev.HangDetected
     # The last holder of the state is reported, and never killed.
     spared: bool
@@ -30,33 +28,20 @@ class HangWatchdog:
         self._blamed_secs: dict[tuple[int, int, int], float] = {}
         self._checked_at: float | None = None
 
-    def check(
-        self, state: RunState, vitals: Iterable[tuple[int, Vitals]], now: float
-    ) -> Hang | None:
+    def check(self, state: RunState, seen: list[Sighting], now: float) -> Hang | None:
         """Returns at most one hang, so that the next call sees what was done about it."""
         elapsed, self._checked_at = now - (self._checked_at or now), now
-        current = [
-            (group, attempt, each)
-            for group, each in vitals
-            if (attempt := state.groups[group].attempt)
-            and attempt.number == each.attempt
-            and attempt.running
-        ]
         someone_waits = any(
-            each.waiting and (attempt.holds or (state.step == 0 and attempt.has_joined))
-            for _, attempt, each in current
+            vitals.waiting and (attempt.holds or (state.step == 0 and attempt.has_joined))
+            for attempt, vitals in seen
         )
-        blamed = {}
-        hangs = []
-        for group, attempt, each in current:
-            key = (group, attempt.number, each.rank)
-            secs = self._blamed_secs.get(key, 0) + elapsed * _is_to_blame(
-                attempt, each, someone_waits
-            )
-            blamed[key] = min(secs, each.idle_secs)
-            if event := _verdict(state, group, attempt, each, blamed[key]):
-                hangs.append(Hang(event, [g.number for g in state.holders()] == [group]))
-        self._blamed_secs = blamed
+        before, self._blamed_secs, hangs = self._blamed_secs, {}, []
+        for attempt, vitals in seen:
+            key = (attempt.group, attempt.number, vitals.rank)
+            secs = before.get(key, 0) + elapsed * _is_to_blame(attempt, vitals, someone_waits)
+            secs = self._blamed_secs[key] = min(secs, vitals.idle_secs)
+            if event := _verdict(state, attempt, vitals, secs):
+                hangs.append(Hang(event, [g.number for g in state.holders()] == [attempt.group]))
         return min(hangs, key=lambda hang: hang.spared, default=None)
 
 
@@ -68,25 +53,17 @@ def _is_to_blame(attempt: Attempt, vitals: Vitals, someone_waits: bool) -> bool:
 
 
 def _verdict(
-    state: RunState, group: int, attempt: Attempt, vitals: Vitals, blamed_secs: float
+    state: RunState, attempt: Attempt, vitals: Vitals, blamed_secs: float
 ) -> ev.HangDetected | None:
-    recovery = state.plan.recovery
+    recovery, rank = state.plan.recovery, vitals.rank
     if not attempt.has_asked:
         if vitals.state == "queueing" or vitals.idle_secs <= recovery.startup_timeout_secs:
             return None
-        detail = f"rank {vitals.rank} did not start within {recovery.startup_timeout_secs:g} s"
-        return ev.HangDetected(
-            group=group,
-            attempt=attempt.number,
-            cause="startup-timeout",
-            detail=detail,
-            rank=vitals.rank,
-        )
+        detail = f"rank {rank} did not start within {recovery.startup_timeout_secs:g} s"
+        return ev.HangDetected(**attempt.whose, cause="startup-timeout", detail=detail, rank=rank)
     allowed = max(recovery.hang_timeout_secs, _HEALTHY_GAP_FACTOR * state.longest_recent_gap.secs)
     if blamed_secs <= allowed:
         return None
     how = "was silent" if vitals.state == "silent" else "made no progress"
-    detail = f"rank {vitals.rank} {how} for {allowed:.3g} s"
-    return ev.HangDetected(
-        group=group, attempt=attempt.number, cause="hung", detail=detail, rank=vitals.rank
-    )
+    detail = f"rank {rank} {how} for {allowed:.3g} s"
+    return ev.HangDetected(**attempt.whose, cause="hung", detail=detail, rank=rank)

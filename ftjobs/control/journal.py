@@ -1,6 +1,6 @@
 """The one place where the state changes: an event is applied, written and announced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ftjobs.control import fold, policy
 from ftjobs.control.state import RunState
@@ -33,10 +33,16 @@ class Journal:
             listener(event)
         return True
 
+    def record_all(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self.record(event)
+
+    def notice(self, message: str) -> bool:
+        return self.record(Notice(message=message))
+
     def decide(self) -> None:
         while decisions := policy.decide(self.state, self.now()):
-            for decision in decisions:
-                self.record(decision)
+            self.record_all(decisions)
 
     def _is_news(self, message: str) -> bool:
         """Every rank of every attempt would say the same, so a notice comes once an hour."""

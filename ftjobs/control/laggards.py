@@ -4,13 +4,12 @@ Each rank reduces with the same-numbered ranks of the other groups. So a laggard
 busy in the script while its counterparts wait in torchft.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ftjobs.control.attempts import Attempt
-from ftjobs.control.state import RunState
+from ftjobs.control.state import RunState, Sighting
 from ftjobs.model import events as ev
-from ftjobs.model.agent_messages import Pace, Vitals
+from ftjobs.model.agent_messages import Pace
 from ftjobs.model.lifecycle import Phase
 
 _RUNNING_SECS = 5
@@ -20,8 +19,7 @@ _SILENT_IN_A_HEAL_SECS = 15
 _PAUSE_FACTOR = 3
 
 
-@dataclass(frozen=True)
-class _Lag:
+class _Lag(NamedTuple):
     group: int
     rank: int
     secs: float
@@ -30,15 +28,11 @@ class _Lag:
     queued_on_gpu: int
 
 
-def find(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftBehind]:
+def find(state: RunState, seen: list[Sighting]) -> list[ev.LeftBehind]:
     if not state.plan.recovery.assist or state.ending or state.lighthouse()[0] is None:
         return []
     members = {group: each for group, each in state.running_attempts().items() if each.is_member}
-    paces = [
-        (group, each.pace)
-        for group, each in vitals
-        if group in members and each.attempt == members[group].number and each.pace
-    ]
+    paces = [(a.group, vitals.pace) for a, vitals in seen if a.is_member and vitals.pace]
     if len(paces) != len(members) * state.plan.nodes:
         return []  # whom we cannot see may be the one that all are waiting for
     by_rank: dict[int, list[_Lag]] = {}
@@ -56,8 +50,7 @@ def find(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftB
     quorum_id = max(pace.quorum_id for _, pace in paces)
     return [
         ev.LeftBehind(
-            group=lag.group,
-            attempt=members[lag.group].number,
+            **members[lag.group].whose,
             step=state.step + 1,
             quorum_id=quorum_id,
             rank=lag.rank,
@@ -79,9 +72,7 @@ def _not_blocked_by_the_gpu(lags: list[_Lag]) -> list[_Lag]:
 
 def _can_do_without(state: RunState, members: dict[int, Attempt], laggards: set[int]) -> bool:
     """Before its first commit a group is still warming up, and so perhaps are the laggards."""
-    rest = [
-        a for group, a in members.items() if group not in laggards and a.holds and a.has_committed
-    ]
+    rest = [a for a in members.values() if a.group not in laggards and a.holds and a.has_committed]
     needed = max(state.plan.min_replicas, *(attempt.min_groups for attempt in members.values()))
     return len(rest) >= max(needed, len(laggards))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from ftjobs.model.agent_messages import AgentKey
 from ftjobs.model.causes import Reason
@@ -105,6 +106,15 @@ class Launch:
     def in_job(cls, job: Job, nodes: int) -> Launch:
         slots = [Slot(job) for _ in range(nodes)]
         return cls(job.group, job.number, Role.of(job.group), job, slots)
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.group, self.number
+
+    @property
+    def whose(self) -> dict[str, Any]:
+        """The fields by which an event names it."""
+        return {"group": self.group, "launch": self.number}
 
     @property
     def jobs(self) -> list[Job]:

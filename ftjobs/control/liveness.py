@@ -5,11 +5,10 @@ agents, the witnesses, probe a silent one. It is lost only if they miss it, then
 answers the runner, and then they miss it again.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ftjobs.control.launches import Launch, Role, Slot
-from ftjobs.control.state import RunState
+from ftjobs.control.state import RunState, Sighting
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import AgentKey, Probe, Probed, Vitals
 
@@ -61,11 +60,15 @@ class Liveness:
             elif contact:
                 contact.missed_at = max(contact.missed_at, report.asked_at)
 
-    def fresh_vitals(self, now: float) -> Iterator[tuple[int, Vitals]]:
-        heard_after = now - self._timeout
-        for (group, _, _), contact in self.contacts.items():
-            if contact.vitals and contact.heard_at > heard_after:
-                yield group, contact.vitals
+    def sightings(self, now: float) -> list[Sighting]:
+        """From the nodes that were heard lately, and whose attempt still runs."""
+        running, heard_after = self._state.running_attempts(), now - self._timeout
+        return [
+            (attempt, contact.vitals)
+            for (group, _, _), contact in self.contacts.items()
+            if contact.vitals and contact.heard_at > heard_after
+            if (attempt := running.get(group)) and attempt.number == contact.vitals.attempt
+        ]
 
     def check(self, now: float, polled_from: float) -> Findings:
         """`polled_from` is when the runner began its latest poll that the scheduler answered."""

@@ -12,6 +12,7 @@ from ftjobs.model.noise import explained, last_error
 from ftjobs.model.terminal import printable
 
 _PROGRESS_SECS = 10
+_SYMPTOMS = (ev.WorkerFailed, ev.HangDetected, ev.LeftBehind, ev.LaunchRetired, ev.NodeDropped)
 
 
 def stamped(at: float, line: str) -> str:
@@ -64,13 +65,7 @@ class CalmNarrator(Narrator):
                 self._broken_checks.add(event.check)
             case ev.LaunchRetired(cause="unfit") | ev.NodeDropped(cause="unfit"):
                 return line_for(event)  # no injected fault explains that
-            case (
-                ev.WorkerFailed()
-                | ev.HangDetected()
-                | ev.LeftBehind()
-                | ev.LaunchRetired()
-                | ev.NodeDropped()
-            ):
+            case ev.GroupEvent() if isinstance(event, _SYMPTOMS):
                 blow = self._blows.get(event.group)
                 if blow and not _is_scripts_own(event, blow):
                     return None

@@ -7,13 +7,12 @@ median of all of them, which is never that of a rank that stands out. Both are o
 import functools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from ftjobs.control.attempts import Attempt
-from ftjobs.control.state import RunState
+from ftjobs.control.state import RunState, Sighting
 from ftjobs.model import events as ev
-from ftjobs.model.agent_messages import Pace, Vitals
+from ftjobs.model.agent_messages import Pace
 
 _CHECK_SECS = 1
 _SLOW, _BACK_TO_NORMAL = 1.25, 1.15
@@ -24,7 +23,7 @@ _UNSEEN_STEPS, _UNSEEN_SECS = 10, 2
 _SPIKE = 100
 
 # One for each node of each group that trains.
-_Paces = list[tuple[int, Attempt, Pace]]
+_Paces = list[tuple[Attempt, Pace]]
 
 
 class Outliers:
@@ -35,17 +34,10 @@ class Outliers:
         # The run's step at the last three checks. By now every rank has reported the older two.
         self._steps: list[int] = []
 
-    def check(
-        self, state: RunState, vitals: Iterable[tuple[int, Vitals]], now: float
-    ) -> list[ev.Event]:
+    def check(self, state: RunState, seen: list[Sighting], now: float) -> list[ev.Event]:
         if now - self._checked_at < _CHECK_SECS or state.ending:
             return []
-        paces = [
-            (group, attempt, each.pace)
-            for group, each in vitals
-            if (attempt := state.groups[group].attempt) and attempt.number == each.attempt
-            if attempt.holds and each.pace
-        ]
+        paces = [(attempt, each.pace) for attempt, each in seen if attempt.holds and each.pace]
         steps = self._steps or [state.step] * 3
         self._checked_at, self._steps = now, [*steps[1:], state.step]
         return [*self._stragglers(state, paces, now), *_spikes(paces, steps[0], steps[1])]
@@ -53,10 +45,9 @@ class Outliers:
     def _stragglers(self, state: RunState, paces: _Paces, now: float) -> Iterator[ev.Event]:
         before, self._slow_since = self._slow_since, {}
         for group, (slowdown, excess, rank, attempt) in _slowest_ranks(paces).items():
-            whose: dict[str, Any] = {"group": group, "attempt": attempt.number}
             known, key = attempt.straggling, (group, attempt.number)
             if known and (slowdown < _BACK_TO_NORMAL or excess < _MIN_EXCESS_SECS / 2):
-                yield ev.StragglingEnded(**whose)
+                yield ev.StragglingEnded(**attempt.whose)
             is_news = not (known and 0.5 < excess / known.excess_secs < 2)
             if is_news and slowdown >= _SLOW and excess >= _MIN_EXCESS_SECS:
                 at, step = before.get(key, (now, state.step))
@@ -65,7 +56,7 @@ class Outliers:
                     continue
                 unseen_secs = _UNSEEN_STEPS * (now - at) / (state.step - step) + _UNSEEN_SECS
                 yield ev.Straggling(
-                    **whose,
+                    **attempt.whose,
                     rank=rank,
                     slowdown=round(slowdown, 2),
                     excess_secs=round(excess, 4),
@@ -76,15 +67,15 @@ class Outliers:
 def _slowest_ranks(paces: _Paces) -> dict[int, tuple[float, float, int, Attempt]]:
     """By group: how many times slower than its peers, and by how many seconds, and which rank."""
     by_rank = defaultdict(list)
-    for _, _, pace in paces:
+    for _, pace in paces:
         for rank, secs in pace.busy_secs.items():
             by_rank[rank].append(secs)
     usual = {rank: statistics.median_low(each) for rank, each in by_rank.items() if each[1:]}
     slowest: dict[int, tuple[float, float, int, Attempt]] = {}
-    for group, attempt, pace in paces:
+    for attempt, pace in paces:
         for rank, secs in pace.busy_secs.items():
-            if usual.get(rank) and (group not in slowest or secs / usual[rank] > slowest[group][0]):
-                slowest[group] = (secs / usual[rank], secs - usual[rank], rank, attempt)
+            if usual.get(rank) and secs / usual[rank] > slowest.get(attempt.group, [-1])[0]:
+                slowest[attempt.group] = (secs / usual[rank], secs - usual[rank], rank, attempt)
     return slowest
 
 
@@ -93,12 +84,12 @@ def _spikes(paces: _Paces, after_step: int, last_step: int) -> Iterator[ev.Event
     def usual(rank: int, step: int) -> float:
         """A rank that did not report this step is still near the last one that it did."""
         sizes = []
-        for own in (pace.sizes.get(rank, {}) for _, _, pace in paces):
+        for own in (pace.sizes.get(rank, {}) for _, pace in paces):
             if earlier := [each for each in own if each <= step]:
                 sizes.append(own[max(earlier)])
         return statistics.median_low(sizes)
 
-    for group, attempt, pace in paces:
+    for attempt, pace in paces:
         ratios = [
             (min(size / usual(rank, step), 1e300), step, rank)
             for rank, sizes in pace.sizes.items()
@@ -107,6 +98,4 @@ def _spikes(paces: _Paces, after_step: int, last_step: int) -> Iterator[ev.Event
         ]
         if ratios:
             ratio, step, rank = max(ratios)
-            yield ev.GradientSpiked(
-                group=group, attempt=attempt.number, step=step, rank=rank, ratio=round(ratio, 0)
-            )
+            yield ev.GradientSpiked(**attempt.whose, step=step, rank=rank, ratio=round(ratio, 0))

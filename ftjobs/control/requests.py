@@ -5,7 +5,7 @@ from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import ChangeSettings, RestartGroups, ScaleRun
 from ftjobs.model.config import MAX_GROUPS
-from ftjobs.model.errors import UsageError
+from ftjobs.model.errors import UsageError, require_group
 
 
 def grant(state: RunState, request: ScaleRun | RestartGroups | ChangeSettings) -> ev.Event:
@@ -36,9 +36,7 @@ def _restart(state: RunState, request: RestartGroups) -> ev.RestartRequested:
     if state.restart and not state.restart.is_over:
         raise UsageError(f"a restart is under way, at group {state.restart.groups_left[0]}")
     for number in request.groups:
-        if not 0 <= number < state.replica_count:
-            last = state.replica_count - 1
-            raise UsageError(f"there is no group {number}; the run has groups 0 to {last}")
+        require_group(number, state.replica_count)
     groups = [state.groups[n] for n in sorted(set(request.groups or range(state.replica_count)))]
     # Those with nothing to lose go first, since they then hold the state for the others.
     groups.sort(key=lambda group: group.holds_state)

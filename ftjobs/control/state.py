@@ -8,19 +8,15 @@ from typing import Any
 
 from ftjobs.control.attempts import Attempt
 from ftjobs.control.launches import Job, Launch, Role
+from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import Vitals
 from ftjobs.model.causes import Reason
-from ftjobs.model.events import (
-    LIGHTHOUSE,
-    SPARES,
-    Check,
-    CodeSeen,
-    GroupRanges,
-    RunCreated,
-    RunEnding,
-)
 from ftjobs.model.lifecycle import Phase
 
 AVOID_HOST_SECS = 600
+
+# What one node says of its ranks, with the attempt that they belong to.
+Sighting = tuple[Attempt, Vitals]
 
 
 @dataclass
@@ -59,17 +55,13 @@ class Group:
     @property
     def launch(self) -> Launch | None:
         """The launch in use."""
-        for launch in self.launches:
-            if launch.retired is None:
-                return launch
-        return None
+        return next((launch for launch in self.launches if launch.retired is None), None)
 
     @property
     def successor(self) -> Launch | None:
         """A later launch that waits to take over."""
-        if len(self.launches) < 2:
-            return None
-        return next(iter([each for each in self.launches if not each.retired][1:]), None)
+        later = [each for each in self.launches if not each.retired][1:]
+        return later[0] if later else None
 
     @property
     def live_attempt(self) -> Attempt | None:
@@ -139,19 +131,19 @@ class CheckRecord:
 
 @dataclass
 class RunState:
-    plan: RunCreated
+    plan: ev.RunCreated
     replica_count: int
     # Of ftjobs, in the latest runner.
     release: str
     groups: dict[int, Group] = field(default_factory=dict)
-    pool: Group = field(default_factory=lambda: Group(SPARES))
+    pool: Group = field(default_factory=lambda: Group(ev.SPARES))
     generation: int = 0
     step: int = 0
     step_at: float = 0.0
     # The highest step ever. Progress means passing it, so a crash loop cannot hide in rollbacks.
     high_water: int = 0
     quorum_id: int = -1
-    members: GroupRanges = field(default_factory=list)
+    members: ev.GroupRanges = field(default_factory=list)
     longest_recent_gap: Gap = Gap()
     left_behind_at: float = 0.0
     # How long the latest heal took to fetch.
@@ -167,7 +159,7 @@ class RunState:
     dead: dict[int, tuple[int, float]] = field(default_factory=dict)
     # Host to the time at which it was found bad.
     bad_hosts: dict[str, float] = field(default_factory=dict)
-    checks: dict[Check, CheckRecord] = field(default_factory=dict)
+    checks: dict[ev.Check, CheckRecord] = field(default_factory=dict)
     diverged: set[tuple[int, str]] = field(default_factory=set)
     fault_count: int = 0
     restart: Restart | None = None
@@ -175,7 +167,7 @@ class RunState:
     snapshot: int = 0
     # The latest digest of each of the user's files, and the last time that one had changed.
     code: dict[str, str] = field(default_factory=dict)
-    code_change: tuple[CodeSeen, float] | None = None
+    code_change: tuple[ev.CodeSeen, float] | None = None
     # What `ftjobs set` has changed. `plan.recovery` has it too.
     changed_recovery: dict[str, Any] = field(default_factory=dict)
     last_log_tail: str = ""
@@ -183,15 +175,15 @@ class RunState:
     # Groups whose script has exited with 0, and the run's step and the time when it did. While
     # there is one, training is taken to be over.
     finished: dict[int, tuple[int, float]] = field(default_factory=dict)
-    ending: RunEnding | None = None
+    ending: ev.RunEnding | None = None
     grace_over: bool = False
     killing: bool = False
     ended: bool = False
 
     @classmethod
-    def new(cls, plan: RunCreated) -> RunState:
+    def new(cls, plan: ev.RunCreated) -> RunState:
         state = cls(plan, plan.replica_count, plan.release)
-        first = 0 if plan.external_lighthouse else LIGHTHOUSE
+        first = 0 if plan.external_lighthouse else ev.LIGHTHOUSE
         state.groups = {number: Group(number) for number in range(first, plan.replica_count)}
         return state
 
@@ -199,11 +191,11 @@ class RunState:
         return self.plan.nodes if Role.of(group) is Role.TRAINER else 1
 
     def has_owner(self, number: int) -> bool:
-        return number in self.groups or number == SPARES
+        return number in self.groups or number == ev.SPARES
 
     def owner(self, number: int) -> Group:
         """The group, or the pool, that launches with this group number belong to."""
-        return self.pool if number == SPARES else self.groups[number]
+        return self.pool if number == ev.SPARES else self.groups[number]
 
     def is_wanted(self, group: Group) -> bool:
         return group.number < self.replica_count and group.abandoned is None
@@ -265,14 +257,12 @@ class RunState:
 
     def jobs_of(self, group: Group) -> Iterator[Job]:
         """Those that have not ended: its own, and the spares that it took."""
-        taken = (
-            each for each in self.pool.launches if each.serves and each.serves[0] == group.number
-        )
+        taken = (s for s in self.pool.launches if s.serves and s.serves[0] == group.number)
         return (each.job for each in (*group.launches, *taken) if not each.job.gone)
 
     def guests_in(self, launch: Launch) -> list[Launch]:
-        lighthouses = self.groups[LIGHTHOUSE].launches if LIGHTHOUSE in self.groups else []
-        return [each for each in lighthouses if each.job.inside == (launch.group, launch.number)]
+        lighthouses = self.groups[ev.LIGHTHOUSE].launches if ev.LIGHTHOUSE in self.groups else []
+        return [each for each in lighthouses if each.job.inside == launch.key]
 
     def hears_every_attempt(self) -> bool:
         return all(each.launch.is_ready for each in self.running_attempts().values())
@@ -281,7 +271,7 @@ class RunState:
         """Its URL while it is up, and its generation."""
         if self.plan.external_lighthouse:
             return self.plan.external_lighthouse, 0
-        attempt = self.groups[LIGHTHOUSE].attempt
+        attempt = self.groups[ev.LIGHTHOUSE].attempt
         if attempt is None:
             return None, 0
         is_up = attempt.address and attempt.running

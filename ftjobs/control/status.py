@@ -6,8 +6,7 @@ from typing import Any
 from ftjobs.control import code_changes, waiting
 from ftjobs.control.launches import Launch, Role
 from ftjobs.control.policy import failed_rounds
-from ftjobs.control.state import Group, RunState
-from ftjobs.model.agent_messages import Vitals
+from ftjobs.control.state import Group, RunState, Sighting
 from ftjobs.model.client_messages import GroupStatus, RestartStatus, RunStatus, SpareStatus
 from ftjobs.model.events import LIGHTHOUSE, group_label
 from ftjobs.model.lifecycle import Phase
@@ -15,10 +14,7 @@ from ftjobs.model.platforms import shares_one_machine
 
 
 def describe(
-    state: RunState,
-    runner_alive: bool,
-    now: float | None = None,
-    vitals: Sequence[tuple[int, Vitals]] = (),
+    state: RunState, runner_alive: bool, now: float | None = None, seen: Sequence[Sighting] = ()
 ) -> RunStatus:
     """Without `now`, it is as of the last event."""
     lighthouse = state.groups.get(LIGHTHOUSE)
@@ -29,7 +25,7 @@ def describe(
     ]
     name, live = _run_state(state, groups), now is not None and runner_alive
     now = max(now or 0, state.last_event_at)
-    if name == "training" and live and waiting.is_overdue(state, vitals, now):
+    if name == "training" and live and waiting.is_overdue(state, seen, now):
         name = "stalled"
     waits = live and name in ("stalled", "recovering")
     awaits_commits = state.step_at and not state.ended
@@ -51,7 +47,7 @@ def describe(
         release=state.release,
         warnings=[] if state.ending or not runner_alive else list(_warnings(state)),
         secs_since_commit=round(now - state.step_at, 1) if awaits_commits else None,
-        waiting_for=waiting.whom_for(state, vitals) if waits else "",
+        waiting_for=waiting.whom_for(state, seen) if waits else "",
         stale_secs=None if runner_alive or state.ended else round(now - state.last_event_at, 1),
         ended_at=state.last_event_at if state.ended else None,
         restart=state.restart and RestartStatus(**vars(state.restart)),

@@ -42,9 +42,8 @@ def examine(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
         advice = f"{error}\nrun this where the cluster can be reached, or use --scheduler local"
         yield Finding("the scheduler and the lighthouse answer", advice)
     except FtjobsError as error:
-        yield Finding(
-            "the job can be submitted", f"{error}\ncorrect that in the flags or the job file"
-        )
+        advice = f"{error}\ncorrect that in the flags or the job file"
+        yield Finding("the job can be submitted", advice)
 
 
 def _script_text(config: RunConfig) -> str:

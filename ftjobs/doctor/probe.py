@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torchx import specs
 
 from ftjobs import platforms
+from ftjobs.doctor import probe_node
 from ftjobs.doctor.probe_node import NodeReport, read_reports
 from ftjobs.history.run_dir import RunDir, home, new_run_id
 from ftjobs.jobs import apps
@@ -22,10 +23,9 @@ _SHARED = "the compute nodes share the run directory"
 
 def check_nodes(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
     run = RunDir(home() / f".{new_run_id('doctor')}")
-    with _listen(config) as listener:
-        address = addresses.join_host_port(
-            addresses.advertised_host(config), listener.getsockname()[1]
-        )
+    host = addresses.advertised_host(config)
+    with _listen(host, config.network.ports) as listener:
+        address = addresses.join_host_port(host, listener.getsockname()[1])
         backend, app = _largest_accepted(run, config, address)
         yield Finding(f"the scheduler accepts a group's job ({backend.config.scheduler})")
         try:
@@ -42,13 +42,10 @@ def check_nodes(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
         yield from _judge(reports, config, address)
 
 
-def _listen(config: RunConfig) -> socket.socket:
+def _listen(host: str, ports: str | None) -> socket.socket:
     """Listens where the runner would. The kernel completes connections without an accept."""
-    host = addresses.advertised_host(config)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return addresses.on_a_free_port(
-        config.network.ports, lambda port: socket.create_server((host, port), family=family)
-    )
+    return addresses.on_a_free_port(ports, lambda n: socket.create_server((host, n), family=family))
 
 
 def _largest_accepted(run: RunDir, config: RunConfig, address: str) -> tuple[Backend, specs.AppDef]:
@@ -57,9 +54,7 @@ def _largest_accepted(run: RunDir, config: RunConfig, address: str) -> tuple[Bac
     def probe_job(nodes: int) -> tuple[Backend, specs.AppDef]:
         sized = config.model_copy(update={"nodes": nodes})
         arguments = [apps.as_text(str(run.path)), specs.macros.replica_id, address]
-        app = apps.group_app(
-            run.run_id.lstrip("."), sized, ["ftjobs.doctor.probe_node", *arguments]
-        )
+        app = apps.group_app(run.run_id.lstrip("."), sized, [probe_node.__name__, *arguments])
         backend = platforms.named(config.scheduler).backend(run, sized)
         backend.check(app)
         return backend, app
@@ -82,9 +77,8 @@ def _run_probe(
             if sum(report.finished for report in reports) == backend.config.nodes:
                 return reports, None
             if not jobs or jobs[0].ended:
-                return [], _explain_failure(
-                    backend.last_words(app.name, job_id), jobs[0].reason if jobs else "gone"
-                )
+                reason = jobs[0].reason if jobs else "gone"
+                return [], _explain_failure(backend.last_words(app.name, job_id), reason)
             if time.monotonic() > deadline:
                 advice = f"it is {jobs[0].reason or 'running'}; allow it more time with --wait-secs"
                 return [], Finding(f"the probe job finishes in {wait_secs:g} s", advice)
@@ -95,10 +89,8 @@ def _run_probe(
 
 def _explain_failure(last_words: str, reason: str) -> Finding:
     if last_words:
-        advice = (
-            f"{last_words}\nthe nodes need this interpreter, with ftjobs; see `python` and `setup`"
-        )
-        return Finding("the probe job runs", advice)
+        advice = "the nodes need this interpreter, with ftjobs; see `python` and `setup`"
+        return Finding("the probe job runs", f"{last_words}\n{advice}")
     advice = (
         f"the probe job ended ({reason}) without writing to {home()}; "
         "set FTJOBS_HOME to a directory on a file system that the compute nodes mount"

@@ -11,54 +11,44 @@ from ftjobs.model.nccl import SURVIVAL_SETTINGS
 # torchft's defaults. What a script passes to its Manager cannot be seen from here.
 _HEARTBEAT_SECS = 0.1
 _QUORUM_TIMEOUT_SECS = 60.0
-# torch's default.
-_NCCL_MONITOR_SECS = 480
+# torch's default for NCCL.
+_MONITOR_SECS = 480
+_HANG = "recovery.hang_timeout_secs"
 
 
 def check_timeouts(config: RunConfig) -> Iterator[Finding]:
-    relations = list(_relations(config))
+    problems = list(_problems(config))
     if config.process_group not in ("gloo", "baby-gloo"):
-        relations += _nccl_relations(config)
-    problems = [advice for holds, advice in relations if not holds]
-    yield Finding("the timeouts are in a workable order", "\n".join(problems) or None)
+        problems += _nccl_problems(config)
+    advice = "\n".join(f"{remedy}, or {harm}" for remedy, harm in problems)
+    yield Finding("the timeouts are in a workable order", advice or None)
 
 
-def _relations(config: RunConfig) -> Iterator[tuple[bool, str]]:
+def _problems(config: RunConfig) -> Iterator[tuple[str, str]]:
+    """Each is what to do, and what happens otherwise."""
     lighthouse, recovery = config.lighthouse, config.recovery
-    heartbeat = lighthouse.heartbeat_timeout_secs
-    yield (
-        heartbeat >= 5 * _HEARTBEAT_SECS,
-        "raise lighthouse.heartbeat_timeout_secs to 0.5 or more, or healthy groups are dropped",
-    )
-    yield (
-        lighthouse.quorum_tick_ms / 1000 <= heartbeat,
-        "lower lighthouse.quorum_tick_ms below the heartbeat timeout, or it delays every recovery",
-    )
-    yield (
-        lighthouse.join_timeout_secs > heartbeat,
-        "raise lighthouse.join_timeout_secs above the heartbeat timeout, or stragglers are evicted",
-    )
-    yield (
-        recovery.node_timeout_secs >= heartbeat,
-        "raise recovery.node_timeout_secs to the heartbeat timeout, or a hiccup costs a new job",
-    )
-    yield (
-        recovery.hang_timeout_secs > recovery.node_timeout_secs,
-        "raise recovery.hang_timeout_secs above the node timeout, or a lost node reads as a hang",
-    )
+    heartbeat, beats = lighthouse.heartbeat_timeout_secs, "the heartbeat timeout"
+    if heartbeat < 5 * _HEARTBEAT_SECS:
+        yield "raise lighthouse.heartbeat_timeout_secs to 0.5 or more", "healthy groups are dropped"
+    if lighthouse.quorum_tick_ms / 1000 > heartbeat:
+        yield f"lower lighthouse.quorum_tick_ms below {beats}", "it delays every recovery"
+    if lighthouse.join_timeout_secs <= heartbeat:
+        yield f"raise lighthouse.join_timeout_secs above {beats}", "stragglers are evicted"
+    if recovery.node_timeout_secs < heartbeat:
+        yield f"raise recovery.node_timeout_secs to {beats}", "a hiccup costs a new job"
+    if recovery.hang_timeout_secs <= recovery.node_timeout_secs:
+        yield f"raise {_HANG} above the node timeout", "a lost node reads as a hang"
     chosen = {**os.environ, **config.env}.get("TORCHFT_QUORUM_TIMEOUT_SEC")
+    is_in_force = chosen is not None or not recovery.assist or config.no_python
     if chosen is not None and not chosen.isdecimal():
-        yield False, "set TORCHFT_QUORUM_TIMEOUT_SEC to a whole number, as torchft requires"
-    elif chosen is not None or not recovery.assist or config.no_python:
-        yield (
-            float(chosen or _QUORUM_TIMEOUT_SECS) > recovery.hang_timeout_secs,
-            "set TORCHFT_QUORUM_TIMEOUT_SEC above recovery.hang_timeout_secs, or the healthy "
-            "groups time out before a hung one is killed",
-        )
+        yield "set TORCHFT_QUORUM_TIMEOUT_SEC to a whole number", "torchft refuses it"
+    elif is_in_force and float(chosen or _QUORUM_TIMEOUT_SECS) <= recovery.hang_timeout_secs:
+        harm = "the healthy groups time out before a hung one is killed"
+        yield f"set TORCHFT_QUORUM_TIMEOUT_SEC above {_HANG}", harm
 
 
-def _nccl_relations(config: RunConfig) -> Iterator[tuple[bool, str]]:
-    """ftjobs' defaults hold these, but a cluster's modules often export other values."""
+def _nccl_problems(config: RunConfig) -> Iterator[tuple[str, str]]:
+    """ftjobs' defaults have none, but a cluster's modules often export other values."""
     env = {**SURVIVAL_SETTINGS, **os.environ, **config.env}
     hang_secs = config.recovery.hang_timeout_secs
 
@@ -70,34 +60,22 @@ def _nccl_relations(config: RunConfig) -> Iterator[tuple[bool, str]]:
         digits = re.match(r"\d+", env.get(f"TORCH_NCCL_{name}", ""))
         return int(digits[0]) if digits else default
 
-    yield (
-        not is_on("ASYNC_ERROR_HANDLING"),
-        "unset TORCH_NCCL_ASYNC_ERROR_HANDLING, or torch ends the survivors of a peer's death",
-    )
-    yield (
-        not is_on("DESYNC_DEBUG") and env.get("TORCH_DISTRIBUTED_DEBUG", "").upper() != "DETAIL",
-        "unset TORCH_NCCL_DESYNC_DEBUG and TORCH_DISTRIBUTED_DEBUG=DETAIL, or torch ends the "
-        "survivors of a peer's death",
-    )
-    if is_on("ENABLE_MONITORING"):
-        yield (
-            not is_on("DUMP_ON_TIMEOUT"),
-            "unset TORCH_NCCL_ENABLE_MONITORING or TORCH_NCCL_DUMP_ON_TIMEOUT, or survivors are "
-            "aborted minutes after each recovery",
-        )
-        yield (
-            number("HEARTBEAT_TIMEOUT_SEC", _NCCL_MONITOR_SECS) > hang_secs,
-            "raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC above recovery.hang_timeout_secs, or torch "
-            "kills a stuck rank first, even the last that holds the state",
-        )
-    yield (
-        4 * number("WAIT_TIMEOUT_DUMP_MILSEC", 0) / 1000 < config.lighthouse.join_timeout_secs,
-        "lower TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC: a survivor sleeps four times that after an "
-        "error, which must be less than lighthouse.join_timeout_secs",
-    )
-    if "TORCH_NCCL_NONBLOCKING_TIMEOUT" in env:  # otherwise torchft sets its group's timeout
-        yield (
-            1 <= number("NONBLOCKING_TIMEOUT", 0) < hang_secs,
-            "set TORCH_NCCL_NONBLOCKING_TIMEOUT to whole seconds below recovery.hang_timeout_secs, "
-            "or a peer's death during a reconfigure can look like a hang",
-        )
+    harm = "torch ends the survivors of a peer's death"
+    if is_on("ASYNC_ERROR_HANDLING"):
+        yield "unset TORCH_NCCL_ASYNC_ERROR_HANDLING", harm
+    if is_on("DESYNC_DEBUG") or env.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
+        yield "unset TORCH_NCCL_DESYNC_DEBUG and TORCH_DISTRIBUTED_DEBUG=DETAIL", harm
+    if is_on("ENABLE_MONITORING") and is_on("DUMP_ON_TIMEOUT"):
+        harm = "survivors are aborted minutes after each recovery"
+        yield "unset TORCH_NCCL_ENABLE_MONITORING or TORCH_NCCL_DUMP_ON_TIMEOUT", harm
+    if is_on("ENABLE_MONITORING") and number("HEARTBEAT_TIMEOUT_SEC", _MONITOR_SECS) <= hang_secs:
+        harm = "torch kills a stuck rank first, even the last that holds the state"
+        yield f"raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC above {_HANG}", harm
+    if 4 * number("WAIT_TIMEOUT_DUMP_MILSEC", 0) / 1000 >= config.lighthouse.join_timeout_secs:
+        harm = "a survivor, which sleeps four times that, outlasts lighthouse.join_timeout_secs"
+        yield "lower TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", harm
+    # Where it is unset, torchft takes its group's timeout.
+    is_set = "TORCH_NCCL_NONBLOCKING_TIMEOUT" in env
+    if is_set and not 1 <= number("NONBLOCKING_TIMEOUT", 0) < hang_secs:
+        harm = "a peer's death during a reconfigure can look like a hang"
+        yield f"set TORCH_NCCL_NONBLOCKING_TIMEOUT to whole seconds below {_HANG}", harm

@@ -8,22 +8,14 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from ftjobs.model import events as ev
 from ftjobs.model.errors import UsageError
-from ftjobs.model.events import (
-    FORMAT,
-    AttemptStopping,
-    Event,
-    RunCreated,
-    StepCommitted,
-    Stored,
-    WorkerFailed,
-)
 
-_EVENT: TypeAdapter[Event] = TypeAdapter(Stored, config={"defer_build": True})
+_EVENT: TypeAdapter[ev.Event] = TypeAdapter(ev.Stored, config={"defer_build": True})
 _MAX_UNWRITTEN_STEP_BYTES = 16 << 20
 
 
-def encode(event: Event) -> bytes:
+def encode(event: ev.Event) -> bytes:
     return event.model_dump_json(exclude_none=True).encode() + b"\n"
 
 
@@ -34,7 +26,7 @@ class HistoryReader:
         self._path = path
         self.offset = 0
 
-    def read(self) -> Iterator[Event]:
+    def read(self) -> Iterator[ev.Event]:
         _EVENT.rebuild()
         decode = _EVENT.validator.validate_json
         with self._path.open("rb") as file:
@@ -51,16 +43,16 @@ class HistoryReader:
                         f"{self._path}: the record at byte {self.offset} is damaged, "
                         "or was written by a newer ftjobs"
                     ) from None
-                if type(event) is not StepCommitted:
+                if type(event) is not ev.StepCommitted:
                     _add_missing_fields(event)
                 self.offset += len(line)
                 yield event
 
-    def read_from_start(self) -> tuple[RunCreated, Iterator[Event]]:
+    def read_from_start(self) -> tuple[ev.RunCreated, Iterator[ev.Event]]:
         """The first record, and the rest."""
         self.offset = 0
         events = self.read()
-        if not isinstance(header := next(events, None), RunCreated):
+        if not isinstance(header := next(events, None), ev.RunCreated):
             raise UsageError(f"{self._path} holds no whole record")
         return header, events
 
@@ -72,23 +64,23 @@ class HistoryReader:
             version = None
         if version is None:
             raise UsageError(f"{self._path} is not an ftjobs history")
-        if version > FORMAT:
+        if version > ev.FORMAT:
             raise UsageError(
                 f"{self._path} is in history format {version}, and this ftjobs reads up to "
-                f"format {FORMAT}; upgrade ftjobs"
+                f"format {ev.FORMAT}; upgrade ftjobs"
             )
 
 
-def _add_missing_fields(event: Event) -> None:
+def _add_missing_fields(event: ev.Event) -> None:
     """Releases up to 0.2 had these facts only in the words."""
-    if isinstance(event, AttemptStopping) and event.rank is None:
+    if isinstance(event, ev.AttemptStopping) and event.rank is None:
         named = re.match(r"rank (\d{1,9}) ", event.detail)
         event.rank = int(named[1]) if named else None
-    elif isinstance(event, WorkerFailed) and event.signalled is None:
+    elif isinstance(event, ev.WorkerFailed) and event.signalled is None:
         event.signalled = bool(re.search("SIG(KILL|TERM)|after a signal", event.detail))
 
 
-def read_history(path: Path) -> tuple[RunCreated, Iterator[Event]]:
+def read_history(path: Path) -> tuple[ev.RunCreated, Iterator[ev.Event]]:
     return HistoryReader(path).read_from_start()
 
 
@@ -101,8 +93,8 @@ class HistoryWriter:
         self._unwritten = bytearray()
         self.error: OSError | None = None
 
-    def append(self, event: Event) -> None:
-        routine = isinstance(event, StepCommitted) and event.members is None
+    def append(self, event: ev.Event) -> None:
+        routine = isinstance(event, ev.StepCommitted) and event.members is None
         if not (routine and len(self._unwritten) > _MAX_UNWRITTEN_STEP_BYTES):
             self._unwritten += encode(event)
         self.flush()

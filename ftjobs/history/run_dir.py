@@ -52,29 +52,16 @@ def new_run_id(name: str) -> str:
     return f"{slug[:_MAX_SLUG].strip('-')}-{secrets.token_hex(3)}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunDir:
     path: Path
 
-    @property
-    def run_id(self) -> str:
-        return self.path.name
-
-    @property
-    def history(self) -> Path:
-        return self.path / "history.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def backlogs(self) -> Path:
-        return self.path / "backlogs"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
+    def __post_init__(self) -> None:
+        self.run_id = self.path.name
+        self.history = self.path / "history.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.backlogs = self.path / "backlogs"
+        self.logs = self.path / "logs"
 
     def snapshot(self, number: int) -> Path:
         return self.path / "code" / str(number)
@@ -184,23 +171,18 @@ class RunDir:
 
 
 def header_for(run_id: str, config: RunConfig) -> RunCreated:
+    copied = ["scheduler", "replica_count", "min_replicas", "nodes", "spare_nodes"]
+    copied += ["verify", "recovery", "checkpoint_dir"]
     return RunCreated(
+        **{key: getattr(config, key) for key in copied},
         at=time.time(),
         release=__version__,
         protocol=PROTOCOL,
         run_id=run_id,
         name=config.name or run_id,
-        scheduler=config.scheduler,
-        replica_count=config.replica_count,
-        min_replicas=config.min_replicas,
-        nodes=config.nodes,
         external_lighthouse=config.lighthouse.address,
         join_timeout_secs=config.lighthouse.join_timeout_secs,
-        verify=config.verify,
         verify_ignore=config.verify_ignore or None,
-        recovery=config.recovery,
-        checkpoint_dir=config.checkpoint_dir,
-        spare_nodes=config.spare_nodes,
         has_health_check=config.health_check is not None,
     )
 

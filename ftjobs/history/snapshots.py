@@ -72,9 +72,8 @@ def _within_limits(workspace: Path, left_out: set[Path]) -> list[Path]:
         paths.append(path)
         counts[top], sizes[top], total = counts[top] + 1, sizes[top] + size, total + size
         if total > MAX_MB * 10**6 or len(paths) > MAX_FILES:
-            limit, by = (
-                (f"{MAX_FILES:,} files", counts) if paths[MAX_FILES:] else (f"{MAX_MB} MB", sizes)
-            )
+            limit = f"{MAX_FILES:,} files" if paths[MAX_FILES:] else f"{MAX_MB} MB"
+            by = counts if paths[MAX_FILES:] else sizes
             raise UsageError(
                 f"snapshot: {workspace} has more than {limit}, above all in "
                 f"{by.most_common(1)[0][0]}; list what is not code in .gitignore, or choose "
@@ -132,12 +131,9 @@ def _is_ignored(path: Path, is_dir: bool, rules: _Rules) -> bool:
 def _add(tar: tarfile.TarFile, workspace: Path, path: Path) -> None:
     entry = tarfile.TarInfo(str(path.relative_to(workspace)))
     if path.is_dir():
-        target, root = path.resolve(), workspace.resolve()
-        is_inside = target.is_relative_to(root)
-        entry.type = tarfile.SYMTYPE
-        entry.linkname = (
-            os.path.relpath(target, path.parent.resolve()) if is_inside else str(target)
-        )
+        entry.type, entry.linkname = tarfile.SYMTYPE, str(target := path.resolve())
+        if target.is_relative_to(workspace.resolve()):
+            entry.linkname = os.path.relpath(target, path.parent.resolve())
         tar.addfile(entry)
     else:
         content = path.read_bytes()

@@ -74,18 +74,10 @@ def python_app(
     name: str, config: RunConfig, role: str, module_and_arguments: list[str]
 ) -> specs.AppDef:
     entrypoint, *arguments = _interpreter(config, role)
-    return specs.AppDef(
-        name=name,
-        roles=[
-            specs.Role(
-                name=role,
-                image="",
-                entrypoint=entrypoint,
-                args=[*map(as_text, arguments), "-m", *module_and_arguments],
-                resource=specs.Resource(cpu=_UNSET, gpu=0, memMB=_UNSET),
-            )
-        ],
-    )
+    args = [*map(as_text, arguments), "-m", *module_and_arguments]
+    nothing = specs.Resource(cpu=_UNSET, gpu=0, memMB=_UNSET)
+    only_role = specs.Role(role, image="", entrypoint=entrypoint, args=args, resource=nothing)
+    return specs.AppDef(name, roles=[only_role])
 
 
 def shell(config: RunConfig) -> str:

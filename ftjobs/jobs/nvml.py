@@ -5,11 +5,13 @@ GPUs go by the names that CUDA_VISIBLE_DEVICES takes.
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from typing import Any
 
 import pynvml
+
+from ftjobs.model.background import in_thread
 
 _START_SECS = 30
 # These say that a question cannot be asked here, as under MIG, without ECC or with an old driver.
@@ -25,17 +27,9 @@ _CANNOT_TELL = (
 
 def count() -> int:
     """A driver that is stuck counts as having no GPU, and must not hold up this process's exit."""
-    answer = [0]
-
-    def ask() -> None:
-        with contextlib.suppress(pynvml.NVMLError):
-            _start()
-            answer.append(pynvml.nvmlDeviceGetCount())
-
-    asking = threading.Thread(target=ask, daemon=True)
-    asking.start()
-    asking.join(_START_SECS)
-    return answer[-1]
+    with contextlib.suppress(pynvml.NVMLError, futures.TimeoutError):
+        return len(in_thread(_all_gpus).result(_START_SECS))
+    return 0
 
 
 def identifiable(gpus: Sequence[str], order: str | None) -> list[str]:
@@ -44,7 +38,6 @@ def identifiable(gpus: Sequence[str], order: str | None) -> list[str]:
     NVML numbers cards by their place on the bus. By default CUDA puts the fastest model first.
     """
     with contextlib.suppress(pynvml.NVMLError):
-        _start()
         every_gpu = _all_gpus()
         models = {name for _, name in _ask_each(every_gpu, pynvml.nvmlDeviceGetName)}
         if order != "PCI_BUS_ID" and len(models) > 1 and not {*every_gpu} <= {*gpus}:
@@ -64,8 +57,7 @@ def used_bytes(gpus: Sequence[str]) -> dict[str, int]:
 def first_problem(gpus: Sequence[str], at_least: int = 0) -> str | None:
     """`at_least` is how many GPUs the node was asked for."""
     try:
-        _start()
-        present = pynvml.nvmlDeviceGetCount()
+        present = len(_all_gpus())
     except pynvml.NVMLError as error:
         return None if error.value in _CANNOT_TELL else f"its GPU driver does not answer: {error}"
     if all(gpu.isdecimal() for gpu in gpus) and present < (wanted := max(at_least, len({*gpus}))):
@@ -123,6 +115,7 @@ def _handle(gpu: str) -> Any:
 
 
 def _all_gpus() -> list[str]:
+    _start()
     return [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
 
 

@@ -27,10 +27,8 @@ def pack_code(config: RunConfig) -> bytes:
     workspace, script = workspace_of(config), script_in_workspace(config)
     if script and not script.is_file():
         raise UsageError(f"script: there is no file {config.script} in {workspace}")
-    is_a_file_here = (
-        config.script and os.path.isabs(config.script) and os.path.isfile(config.script)
-    )
-    if is_a_file_here and not script:
+    named = Path(config.script or "")
+    if not script and named.is_absolute() and os.path.isfile(named):
         raise UsageError(
             f"snapshot: {config.script} is outside {workspace}, so it would not be frozen; "
             "set workspace_dir to a directory that has it"

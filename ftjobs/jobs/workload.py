@@ -59,9 +59,8 @@ def worker_command(
     if torchtitan.detect(workspace):
         workers = max(1, world_size // config.nodes)
         filled = config.model_copy(update={"args": args, "nproc_per_node": workers})
-        return Command(
-            "module", *torchtitan.command(filled, workspace, group, replica_count, checkpoint_dir)
-        )
+        module, args = torchtitan.command(filled, workspace, group, replica_count, checkpoint_dir)
+        return Command("module", module, args)
     method = config.semi_sync or ("hsdp" if world_size > 1 else "ddp")
     return Command("script", str(EXAMPLES / f"train_{method}.py"), args)
 

@@ -6,7 +6,7 @@ resumed runner, and the agent just converges on it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -62,6 +62,8 @@ class Probed(events.Event):
     reached: list[tuple[AgentKey, bool]]
 
 
+# These come at every step, so they are acknowledged in batches.
+ROUTINE = (Round, Fingerprint)
 Report = Annotated[
     Round
     | Probed
@@ -235,6 +237,8 @@ class Probe(Tagged):
 Order = Annotated[
     Assignment | Facts | Ack | Fault | Interrupt | DumpStacks | Probe, Field(discriminator="type")
 ]
+Obey = Callable[[Order], None]
+ReadVitals = Callable[[], Vitals | None]
 
 
 def from_ranges(ranges: Iterable[tuple[int, int]]) -> set[int]:

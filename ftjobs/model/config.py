@@ -338,13 +338,9 @@ class RunConfig(Section):
 
     def with_changes(self, changes: Changes) -> RunConfig:
         """The values must have been checked."""
-        update = {
-            name: getattr(self, name).model_copy(update=each) for name, each in changes.items()
-        }
-        return self.model_copy(update=update)
+        sections = {name: getattr(self, name).model_copy(update=changes[name]) for name in changes}
+        return self.model_copy(update=sections)
 
     def with_a_gpu_per_worker(self) -> RunConfig:
         count = self.nproc_per_node if isinstance(self.nproc_per_node, int) else 1
-        return self.model_copy(
-            update={"resources": self.resources.model_copy(update={"gpu": count})}
-        )
+        return self.with_changes({"resources": {"gpu": count}})

@@ -37,3 +37,8 @@ class RejectedError(UsageError):
 
 class RejectedForNowError(RejectedError):
     """The job itself is fine. A partition is drained, say, or the user has too many jobs."""
+
+
+def require_group(number: int, replica_count: int) -> None:
+    if not 0 <= number < replica_count:
+        raise UsageError(f"there is no group {number}; the run has groups 0 to {replica_count - 1}")

@@ -5,7 +5,8 @@ They are plain dataclasses, so that nothing of ftjobs imports pydantic into the 
 
 import json
 from dataclasses import dataclass, field
-from typing import get_args
+
+from typing_extensions import dataclass_transform
 
 
 @dataclass(frozen=True)
@@ -22,31 +23,36 @@ class HookSettings:
     host: str | None
 
 
-@dataclass
-class Listening:
+_BY_NAME: dict[str, type["Message"]] = {}
+
+
+@dataclass_transform(field_specifiers=(field,))
+class Message:
+    def __init_subclass__(cls) -> None:
+        _BY_NAME[cls.__name__] = dataclass(cls)
+
+
+class Listening(Message):
     """From the attempt's store, lighthouse or watchdog."""
 
     service: str
     port: int
 
 
-@dataclass
-class Hooked:
+class Hooked(Message):
     hooks: list[str]
     versions: dict[str, str]
     min_replica_size: int = 1
     losses: list[str] = field(default_factory=list)
 
 
-@dataclass
-class UsesCode:
+class UsesCode(Message):
     """A digest for each of the user's own files that the worker has loaded."""
 
     files: dict[str, str]
 
 
-@dataclass
-class Pulse:
+class Pulse(Message):
     idle_secs: float
     # It is in a torchft call that waits for other ranks.
     waiting: bool
@@ -62,8 +68,7 @@ class Pulse:
     position: tuple[int, int] = (0, 0)
 
 
-@dataclass
-class RoundEnded:
+class RoundEnded(Message):
     step: int
     committed: bool
     quorum_id: int
@@ -71,60 +76,54 @@ class RoundEnded:
     had_enough_groups: bool = False
 
 
-@dataclass
-class RoundsFail:
+class RoundsFail(Message):
     error: str
 
 
-@dataclass
-class GaveBadGradients:
+class GaveBadGradients(Message):
     step: int
     quorum_id: int
     lasting: bool
 
 
-@dataclass
-class FoundNotFinite:
+class FoundNotFinite(Message):
     step: int
     entries: list[str]
 
 
-@dataclass
-class LoadedCheckpoint:
+class LoadedCheckpoint(Message):
     name: str
 
 
-@dataclass
-class Fetched:
+class Fetched(Message):
     step: int
     quorum_id: int
     size_bytes: int
     secs: float
 
 
-@dataclass
-class Fingerprinted:
+class Fingerprinted(Message):
     step: int
     rank: int
     entries: dict[str, int]
     trained: list[str] | None
 
 
-@dataclass
-class FaultOutcome:
+class FaultOutcome(Message):
     fault: int
     # Why it could not be delivered.
     missed: str | None = None
 
 
-@dataclass
-class Warned:
+class Warned(Message):
     text: str
 
 
-@dataclass
-class Failing:
+class Failing(Message):
     """The script has raised, and the process is about to exit."""
+
+
+# The rest go from the agent to a worker.
 
 
 @dataclass
@@ -139,8 +138,7 @@ class Regroup:
     position: int
 
 
-@dataclass
-class GiveUpQuorum:
+class GiveUpQuorum(Message):
     quorum_id: int
     regroup: Regroup | None = None
     # This group is one of those that the others go on without.
@@ -151,49 +149,25 @@ class GiveUpQuorum:
             self.regroup = Regroup(**self.regroup)
 
 
-@dataclass
-class RaiseFault:
+class RaiseFault(Message):
     fault: int
     kind: str
     secs: float
 
 
-@dataclass
-class SetHangTimeout:
+class SetHangTimeout(Message):
     secs: float
 
 
-@dataclass
-class DumpFlightRecorder:
+class DumpFlightRecorder(Message):
     path: str
 
 
-FromWorker = (
-    Listening
-    | Hooked
-    | UsesCode
-    | Pulse
-    | RoundEnded
-    | RoundsFail
-    | GaveBadGradients
-    | FoundNotFinite
-    | LoadedCheckpoint
-    | Fetched
-    | Fingerprinted
-    | FaultOutcome
-    | Warned
-    | Failing
-)
-ToWorker = GiveUpQuorum | RaiseFault | SetHangTimeout | DumpFlightRecorder
-
-_BY_NAME = {kind.__name__: kind for kind in get_args(FromWorker | ToWorker)}
-
-
-def encode(rank: int, message: FromWorker | ToWorker) -> bytes:
+def encode(rank: int, message: Message) -> bytes:
     return json.dumps([rank, type(message).__name__, vars(message)], default=vars).encode() + b"\n"
 
 
-def decode(line: bytes) -> tuple[int, FromWorker | ToWorker]:
+def decode(line: bytes) -> tuple[int, Message]:
     try:
         rank, name, fields = json.loads(line)
         return rank, _BY_NAME[name](**fields)

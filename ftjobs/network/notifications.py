@@ -43,15 +43,10 @@ def check_urls(urls: Sequence[str], sent_from_here: bool = True) -> None:
 
 def deliver(notify: Notify, notification: Notification, directory: str | None) -> list[str]:
     """Returns what went wrong. The command runs in `directory`, if this machine has it."""
-    calls = [
-        (
-            f"notify.urls.{number}",
-            [sys.executable, "-c", _APPRISE],
-            json.dumps([url, notification.title, notification.body]),
-            "/",
-        )
-        for number, url in enumerate(notify.urls)
-    ]
+    calls = []
+    for number, url in enumerate(notify.urls):
+        text = json.dumps([url, notification.title, notification.body])
+        calls.append((f"notify.urls.{number}", [sys.executable, "-c", _APPRISE], text, "/"))
     if notify.command:
         cwd = directory if directory and os.path.isdir(directory) else "/"
         text = notification.model_dump_json() + "\n"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ftjobs.history.run_dir import RunDir, has_files
 from ftjobs.model.client_messages import GetStatus, Inject, Reply, Request
 from ftjobs.model.errors import FtjobsError, UnreachableError
+from ftjobs.model.job_names import runner_job_name
 from ftjobs.network.rpc import call_runner
 
 if TYPE_CHECKING:
@@ -37,14 +38,7 @@ class Access:
         """Updates the history in `run`, and the logs that match a glob. Here they are current."""
 
     def call(self, request: Request) -> Reply:
-        record = self.run.runner_record()
-        if record is None or record.released:
-            raise UnreachableError(f"{self.run.run_id} has no runner; `ftjobs resume` starts one")
-        return call_runner(record.address, self.run.token(), request, timeout_for(request))
-
-    def start_runner(self) -> None:
-        """Submits it as a job, so that it outlives this process."""
-        self.backend.launch_runner()
+        return call_runner_of(self.run, request)
 
     def why_no_runner(self) -> str:
         """In the scheduler's words, while the runner's job waits."""
@@ -56,7 +50,7 @@ class Access:
 
     def runners_last_words(self) -> str:
         with contextlib.suppress(FtjobsError):
-            return self.backend.runners_last_words()
+            return self.backend.last_words(runner_job_name(self.run.run_id))
         return ""
 
     def may_have_checkpoints(self) -> bool:
@@ -78,6 +72,13 @@ class Access:
 
     def clean_up(self) -> None:
         """Called after the end. The runner has cancelled its jobs, so nothing is left here."""
+
+
+def call_runner_of(run: RunDir, request: Request) -> Reply:
+    record = run.runner_record()
+    if record is None or record.released:
+        raise UnreachableError(f"{run.run_id} has no runner; `ftjobs resume` starts one")
+    return call_runner(record.address, run.token(), request, timeout_for(request))
 
 
 def timeout_for(request: Request) -> float:

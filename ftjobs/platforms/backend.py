@@ -4,7 +4,7 @@ import abc
 import contextlib
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -114,14 +114,15 @@ class Backend(Scheduler[Any]):
         own = [line for line in self.log_tail(name, job_id) if not _NOT_ITS_OWN.match(line)]
         return redaction.redact("; ".join(own[-_LAST_LINES:]), self.config.env, os.environ)
 
+    def app_for(self, group: int, launch: int, avoid: Sequence[str] = ()) -> specs.AppDef:
+        return apps.launch_app(self.run, self.config, group, launch, avoid)
+
     def launch(self, app: specs.AppDef) -> str:
         return specs.parse_app_handle(self._torchx().run(app, self.backend)).app_id
 
     def launch_runner(self, after_job: str | None = None) -> None:
+        """As a job, so that it outlives this process."""
         self.launch(apps.runner_app(self.run, self.config, after_job))
-
-    def runners_last_words(self) -> str:
-        return self.last_words(runner_job_name(self.run.run_id))
 
     def runner_jobs(self) -> list[JobInfo]:
         return self.find([runner_job_name(self.run.run_id)])

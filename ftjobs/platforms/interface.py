@@ -38,7 +38,7 @@ class Platform:
         return config
 
     def start_first_runner(self, run: RunDir) -> None:
-        self.access(run).start_runner()
+        self.access(run).backend.launch_runner()
 
     def directory_on_nodes(self, run: RunDir) -> RunDir:
         return run

@@ -1,5 +1,6 @@
 """Carries out strikes through the runner, and waits when one cannot be made yet."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -63,25 +64,23 @@ class Punisher:
         said = None
         while status := self._live_status():
             sent_at = time.monotonic()
-            reason = (
-                aim_strike(strike, aim, status) if status.runner_alive else "the runner is down"
-            )
-            if not isinstance(reason, str):
-                try:
-                    reply = self._call(reason)
-                except UnreachableError:
-                    reply = Reply(wait="the runner is down")
-                if reply.wait is None:
-                    return sent_at, reply.hits
-                reason = reply.wait
+            reply = self._try(strike, aim, status)
+            if (reason := reply.wait) is None:
+                return sent_at, reply.hits
             if reason != said:
                 self._say(f"waiting: {reason}")
                 said = reason
-            if not (
-                aim.during and status.runner_alive and time.monotonic() - sent_at > _RETRY_SECS
-            ):
+            lay_in_wait = aim.during and time.monotonic() - sent_at > _RETRY_SECS
+            if not (lay_in_wait and status.runner_alive):
                 time.sleep(_RETRY_SECS if status.runner_alive else 1)
         return time.monotonic(), []
+
+    def _try(self, strike: Strike, aim: Aim, status: RunStatus) -> Reply:
+        with contextlib.suppress(UnreachableError):
+            if status.runner_alive:
+                request = aim_strike(strike, aim, status)
+                return Reply(wait=request) if isinstance(request, str) else self._call(request)
+        return Reply(wait="the runner is down")
 
     def _sleep_until(self, when: float) -> bool:
         while (remaining := min(when, self._deadline) - time.monotonic()) > _IDLE_CHECK_SECS:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftjobs.model.client_messages import Inject, RunStatus
-from ftjobs.model.errors import UsageError
+from ftjobs.model.errors import UsageError, require_group
 from ftjobs.model.faults import FAULTS
 from ftjobs.punisher.schedule import Strike
 
@@ -56,12 +56,10 @@ def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
     else:
         # Hitting groups that are still coming back would use up their no-progress budget.
         ready = [number for number in allowed if by_number[number].state == "training"]
+    if not ready:
+        return "no group that can be hit is up"
     if len(ready) < (aim.burst or 1):
-        return (
-            "too few of the groups that can be hit are training"
-            if ready
-            else "no group that can be hit is up"
-        )
+        return "too few of the groups that can be hit are training"
     request.groups = ready[: aim.burst]
     return request
 
@@ -71,9 +69,7 @@ def check_aim(aim: Aim, strike: Strike, status: RunStatus) -> None:
     if FAULTS[strike.kind].hits == "control":
         return
     for number in (*(strike.groups or aim.groups), *aim.protect):
-        if not 0 <= number < status.replica_count:
-            last = status.replica_count - 1
-            raise UsageError(f"there is no group {number}; the run has groups 0 to {last}")
+        require_group(number, status.replica_count)
     allowed = _allowed_groups(strike.groups or aim.groups, aim.protect, status)
     if not allowed:
         raise UsageError("every group that could be hit is protected")

@@ -1,7 +1,5 @@
 """Trouble that stopped no attempt: laggards, stragglers, spikes and early exits."""
 
-from collections.abc import Iterator
-
 from ftjobs.report.ledger import Ledger, Life
 from ftjobs.report.model import Absence, EarlyExit, Spike, Straggler
 from ftjobs.report.progress import Progress, Window
@@ -10,6 +8,7 @@ from ftjobs.report.progress import Progress, Window
 class Anomalies:
     def __init__(self, ledger: Ledger, origin: float, last_at: float) -> None:
         self._ledger, self._origin, self._last_at = ledger, origin, last_at
+        self._lives = ledger.all_lives()
 
     def absences(self) -> list[Absence]:
         found = [
@@ -21,7 +20,7 @@ class Anomalies:
                 secs=round((lag.back_at or self._end_of(life)) - lag.left.at, 3),
                 came_back=lag.back_at is not None,
             )
-            for life in self._lives()
+            for life in self._lives
             for lag in life.lags
         ]
         return sorted(found, key=lambda each: each.at_secs)
@@ -30,13 +29,13 @@ class Anomalies:
         """When a straggler set the pace, and what it added to each step."""
         return [
             ((each.start, each.end or self._end_of(life)), each.seen.excess_secs)
-            for life in self._lives()
+            for life in self._lives
             for each in life.slowdowns
         ]
 
     def stragglers(self, progress: Progress) -> list[Straggler]:
         found = []
-        for life in self._lives():
+        for life in self._lives:
             for each in life.slowdowns:
                 start, end = max(each.start, life.held_at or 0), each.end or self._end_of(life)
                 cost = progress.cost_of_slowdown((start, end))
@@ -59,7 +58,7 @@ class Anomalies:
                 host=life.launch.host_of(each.rank),
                 **each.model_dump(include={"group", "rank", "step", "ratio"}),
             )
-            for life in self._lives()
+            for life in self._lives
             for each in life.spikes
         ]
         return sorted(found, key=lambda each: each.at_secs)
@@ -69,9 +68,6 @@ class Anomalies:
             EarlyExit(at_secs=self._secs(each.at), group=each.group, step=each.step)
             for each in self._ledger.left_early
         ]
-
-    def _lives(self) -> Iterator[Life]:
-        return (life for lives in self._ledger.lives.values() for life in lives)
 
     def _end_of(self, life: Life) -> float:
         return life.stop.at if life.stop else self._last_at

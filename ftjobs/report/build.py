@@ -21,6 +21,7 @@ from ftjobs.report.spares import Pool
 from ftjobs.report.verdict import judge
 
 _MAX_CODE_CHANGES = 5
+_SHARED_HOST = "every group ran on {}, so losing that node would have lost the state"
 
 
 def build_report(header: ev.RunCreated, events: Iterable[ev.Event]) -> Report:
@@ -110,7 +111,6 @@ class _Run:
             for number, each in enumerate(outages, 1)
         ]
         stragglers, spikes = anomalies.stragglers(progress), anomalies.spikes()
-        stuck_until = max((o.end for o in outages if o.result != "recovered"), default=None)
         return Report(
             run_id=header.run_id,
             name=header.name,
@@ -145,24 +145,23 @@ class _Run:
             undelivered_faults=undelivered(ledger.faults.values(), outages, origin),
             versions={name: ", ".join(sorted(seen)) for name, seen in self._versions.items()},
             hooks=sorted(self._hooks),
-            warnings=[
-                f"every group ran on {host}, so losing that node would have lost the state"
-                for host in sorted(ledger.shared_hosts)
-                if not shares_one_machine(header.scheduler)
-            ]
-            + sorted(self._lost_guarantees)
-            + [*self._broken_checks.values(), *self._changes[-_MAX_CODE_CHANGES:]],
-            timeline=Timeline(
-                spans=[
-                    Span(group, activity, start - origin, end - origin)
-                    for group, activity, start, end in self._spans(outages)
-                    if end > start
-                ],
-                commits=[
-                    (at - origin, step, count) for at, step, count in progress.sample(stuck_until)
-                ],
-                requested_groups=[(at - origin, count) for at, count in self._requested],
-            ),
+            warnings=self._warnings(),
+            timeline=self._timeline(outages, progress),
+        )
+
+    def _warnings(self) -> list[str]:
+        hosts = () if shares_one_machine(self._header.scheduler) else self._ledger.shared_hosts
+        shared = [_SHARED_HOST.format(host) for host in sorted(hosts)]
+        changes = self._changes[-_MAX_CODE_CHANGES:]
+        return [*shared, *sorted(self._lost_guarantees), *self._broken_checks.values(), *changes]
+
+    def _timeline(self, outages: list[Outage], progress: Progress) -> Timeline:
+        origin, spans = self._header.at, self._spans(outages)
+        stuck_until = max((o.end for o in outages if o.result != "recovered"), default=None)
+        return Timeline(
+            [Span(g, doing, a - origin, b - origin) for g, doing, a, b in spans if b > a],
+            [(at - origin, step, count) for at, step, count in progress.sample(stuck_until)],
+            [(at - origin, count) for at, count in self._requested],
         )
 
     def _stall(self, outage: Outage, progress: Progress) -> float | None:

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import matplotlib
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.report import wording
-from ftjobs.report.model import PHASES, Activity, Curve, Incident, Report, Setback
+from ftjobs.report.model import PHASES, Activity, Curve, Incident, Report
 
 COLOURS: dict[Activity, str] = {
     "up": "#cfe8dc",
@@ -64,15 +64,8 @@ def recoveries(incidents: list[Incident]) -> str:
                 axes.barh(row, secs, left=left, height=0.62, color=colour, linewidth=0)
                 left += secs
         longest = max(longest, left)
-        axes.annotate(
-            wording.recovery(incident),
-            (left, row),
-            xytext=(5, 0),
-            textcoords="offset points",
-            va="center",
-            fontsize=9,
-            color=_INK if incident.recovered else COLOURS["detect"],
-        )
+        colour = _INK if incident.recovered else COLOURS["detect"]
+        _write(axes, wording.recovery(incident), left, row, va="center", fontsize=9, color=colour)
     axes.set_yticks(range(len(incidents)), [_title(incident) for incident in incidents])
     axes.set(ylim=(len(incidents) - 0.5, -0.5), xlim=(0, longest * 1.12))
     _tidy(axes)
@@ -105,11 +98,8 @@ def _draw_curve(report: Report, ours: Curve, theirs: Curve) -> Figure:
         ("s", COLOURS["teardown"], {step for step, value in ours if value is None}),
     ]
     for marker, colour, steps in marks:
-        style: dict[str, Any] = {
-            "color": colour,
-            "transform": along_the_top,
-            "rasterized": len(steps) > 300,
-        }
+        style: dict[str, Any] = {"color": colour, "transform": along_the_top}
+        style["rasterized"] = len(steps) > 300
         axes.plot(sorted(steps), [1] * len(steps), marker, markersize=5, clip_on=False, **style)
         if len(steps) <= 100:
             axes.vlines(sorted(steps), 0, 1, linewidth=0.6, alpha=0.35, **style)
@@ -142,11 +132,8 @@ def _draw_lanes(axes: Axes, report: Report, lanes: list[int | None]) -> None:
         )
         axes.add_collection(shapes)
 
-    marks = []
-    for incident in report.incidents:
-        hits: list[Incident | Setback] = [incident, *incident.setbacks]
-        edge = row_of[incident.group] - half
-        marks += [(hit.at_secs, edge, hit.fault, hit.fault or hit.cause) for hit in hits]
+    hits = [(hit, row_of[each.group] - half) for each in report.incidents for hit in each.hits]
+    marks = [(hit.at_secs, edge, hit.fault, hit.fault or hit.cause) for hit, edge in hits]
     few = len(marks) <= _MAX_NAMED_MARKS
     for injected, marker, colour in ((True, "v", _INK), (False, "X", COLOURS["detect"])):
         chosen = [(at, row) for at, row, fault, _ in marks if bool(fault) == injected]
@@ -180,9 +167,11 @@ def _name_marks(axes: Axes, marks: list[tuple[float, float, str]], duration: flo
         end = at + duration * 0.0075 * (len(name) + 1)
         if at >= taken_until.get(row, 0) and end <= duration:
             taken_until[row] = end
-            axes.annotate(
-                name, (at, row), xytext=(5, 2), textcoords="offset points", fontsize=8, color=_INK
-            )
+            _write(axes, name, at, row, va="bottom", fontsize=8, color=_INK)
+
+
+def _write(axes: Axes, text: str, x: float, y: float, **style: Any) -> None:
+    axes.annotate(text, (x, y), xytext=(5, 0), textcoords="offset points", **style)
 
 
 def _draw_progress(steps: Axes, groups: Axes, report: Report) -> None:
@@ -226,9 +215,7 @@ def _tidy(axes: Axes) -> None:
 def _svg(figure: Figure, name: str) -> str:
     out = io.StringIO()
     # Text stays text, and the salt makes ids repeatable, yet different between the charts.
-    with matplotlib.rc_context(
-        {"svg.fonttype": "none", "svg.hashsalt": name, "svg.image_inline": True}
-    ):
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": name, "svg.image_inline": True}):
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         figure.savefig(out, format="svg", dpi=130, transparent=True, metadata=metadata)
     svg = out.getvalue()

@@ -76,36 +76,25 @@ class Comparisons:
             return _unknown("the state was never compared, which takes two groups in one quorum")
         # Within one step, the weights are more likely the effect than the cause.
         divergences = sorted(self._divergences, key=lambda d: (d.at, is_weight(d.entry)))
-        unexplained = [d for d in divergences if not self._has_baseline(d.rank, trouble_at)]
-        if late := [
-            d for d in divergences if d.at >= trouble_at and self._has_baseline(d.rank, trouble_at)
-        ]:
+        known = {rank for rank in self._first_times if self._has_baseline(rank, trouble_at)}
+        unexplained = [d for d in divergences if d.rank not in known]
+        if late := [d for d in divergences if d.at >= trouble_at and d.rank in known]:
             return self._verdict("fail", late, "but agreed before the first fault or incident")
 
         barren = self._barren_rounds(trouble_at)
         if barren >= _BARREN_ROUNDS and divergences:
-            return self._verdict(
-                "fail",
-                divergences,
-                "and the groups share no trained tensor: are gradients averaged?",
-            )
+            remark = "and the groups share no trained tensor: are gradients averaged?"
+            return self._verdict("fail", divergences, remark)
         if barren >= _BARREN_ROUNDS:
             return _unknown("no registered tensor changes, so their agreement proves nothing")
         if unexplained:
-            return self._verdict(
-                "unknown",
-                unexplained,
-                "with too few undisturbed comparisons to tell if that is by design",
-            )
+            remark = "with too few undisturbed comparisons to tell if that is by design"
+            return self._verdict("unknown", unexplained, remark)
         if barren and divergences:
-            return self._verdict(
-                "unknown",
-                divergences,
-                "and the last comparison found no trained tensor that the groups share",
-            )
-        if recovery and not any(
-            r.at >= recovery[0] and r.step >= recovery[1] for r in reversed(self._rounds)
-        ):
+            remark = "and the last comparison found no trained tensor that the groups share"
+            return self._verdict("unknown", divergences, remark)
+        back_at, step = recovery or (0, 0)
+        if not any(each.at >= back_at and each.step >= step for each in reversed(self._rounds)):
             return _unknown("the state was not compared after the last recovery")
 
         reason = f"the groups' state agreed at {counted(len(self._rounds), 'compared step')}"

@@ -7,7 +7,7 @@ from typing import TypeVar
 from ftjobs.model.causes import CAUSES
 from ftjobs.report.incidents import as_time
 from ftjobs.report.ledger import Ledger
-from ftjobs.report.model import Evidence, Host, Incident, Setback, Spike, Straggler, SuspectHost
+from ftjobs.report.model import Evidence, Host, Incident, Spike, Straggler, SuspectHost
 from ftjobs.report.wording import duration
 
 # A spike or a straggler is reported up to this long after the fault that caused it is over.
@@ -27,8 +27,7 @@ def tally_hosts(
         *((each.host, each.group, "spike") for each in _not_injected(spikes, incidents)),
     ]
     for incident in incidents:
-        hits: list[Incident | Setback] = [incident, *incident.setbacks]
-        for hit in hits:
+        for hit in incident.hits:
             if hit.fault or hit.cause == "fault":
                 troubles.append((hit.host, incident.group, None))
             elif CAUSES[hit.cause].blame != "plan":
@@ -67,11 +66,9 @@ def suspect_hosts(
             how = f"{slow.slowdown:.1f} times slower than its peers for {duration(slow.secs)}"
             found[slow.host].append((slow.at_secs, f"rank {slow.rank} was {how}"))
     poisonings = defaultdict(list)
-    for incident in incidents:
-        hits: list[Incident | Setback] = [incident, *incident.setbacks]
-        for hit in hits:
-            if hit.cause == "bad-gradients" and not hit.fault:
-                poisonings[hit.host].append((hit.at_secs, hit.detail))
+    for hit in (hit for incident in incidents for hit in incident.hits):
+        if hit.cause == "bad-gradients" and not hit.fault:
+            poisonings[hit.host].append((hit.at_secs, hit.detail))
     for host, each in poisonings.items():
         if len(each) >= _REPEATED_POISONINGS or host in found:
             known = {detail for _, detail in found[host]}

@@ -7,16 +7,8 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta, timezone
 
 from ftjobs.model.events import FaultKind
+from ftjobs.report import model
 from ftjobs.report.ledger import Fault
-from ftjobs.report.model import (
-    PHASES,
-    FaultFigures,
-    Incident,
-    Percentiles,
-    Phases,
-    Setback,
-    UndeliveredFault,
-)
 from ftjobs.report.outages import Hit, Outage
 
 _ERROR = re.compile(r"(?:\[rank\d+\]: )?((?:[\w.]*(?:Error|Exception)\b|Fatal Python error).*)")
@@ -26,33 +18,26 @@ _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
 def describe(
     outage: Outage, number: int, origin: float, step: int, stall: float | None
-) -> Incident:
-    secs = dict.fromkeys(PHASES, 0.0)
+) -> model.Incident:
+    secs = dict.fromkeys(model.PHASES, 0.0)
     for phase, start, end in outage.spans:
         # Rounding the edges, not the lengths, keeps the sum equal to the total.
         secs[phase] += round(end - origin, 3) - round(start - origin, 3)
     recovered = outage.result == "recovered"
-    finished = PHASES if recovered else PHASES[: PHASES.index(outage.phase)]
+    finished = model.PHASES if recovered else model.PHASES[: model.PHASES.index(outage.phase)]
     first, *later = (_setback(hit, origin) for hit in outage.hits)
-    return Incident(
+    return model.Incident(
+        **dict(first, at_secs=round(outage.start - origin, 3)),
         number=number,
-        at_secs=round(outage.start - origin, 3),
         group=outage.group,
-        cause=first.cause,
-        detail=first.detail,
-        fault=first.fault,
         planned=first.cause in ("time-limit", "restarted", "straggler"),
         recovered=recovered,
         unfinished=outage.result == "unfinished",
         stall_secs=None if stall is None else round(stall, 3),
         total_secs=round(sum(secs.values()), 3) if recovered else None,
-        phases=Phases(**{phase: round(secs[phase], 3) for phase in finished}),
+        phases=model.Phases(**{phase: round(secs[phase], 3) for phase in finished}),
         steps_lost=outage.steps_lost,
-        log_tail=first.log_tail,
         setbacks=later,
-        host=first.host,
-        rank=first.rank,
-        error=first.error,
         time=as_time(outage.start),
         step=step,
         restarted=outage.restarted,
@@ -65,10 +50,10 @@ def as_time(at: float) -> datetime:
 
 def undelivered(
     faults: Iterable[Fault], outages: list[Outage], origin: float
-) -> list[UndeliveredFault]:
+) -> list[model.UndeliveredFault]:
     delivered = {hit.fault.injected.fault for o in outages for hit in o.hits if hit.fault}
     return [
-        UndeliveredFault(
+        model.UndeliveredFault(
             at_secs=round(fault.injected.at - origin, 3),
             group=fault.injected.group,
             fault=fault.injected.kind,
@@ -80,20 +65,20 @@ def undelivered(
 
 
 def figures_by_fault(
-    faults: Iterable[Fault], incidents: list[Incident]
-) -> dict[FaultKind, FaultFigures]:
+    faults: Iterable[Fault], incidents: list[model.Incident]
+) -> dict[FaultKind, model.FaultFigures]:
     injected = Counter(fault.injected.kind for fault in faults)
     delivered: Counter[FaultKind | None] = Counter()
     recovered: Counter[FaultKind | None] = Counter()
-    opened: defaultdict[FaultKind | None, list[Incident]] = defaultdict(list)
+    opened: defaultdict[FaultKind | None, list[model.Incident]] = defaultdict(list)
     for incident in incidents:
-        kinds = [incident.fault, *(setback.fault for setback in incident.setbacks)]
+        kinds = [hit.fault for hit in incident.hits]
         delivered.update(kinds)
         if incident.recovered:
             recovered.update(kinds)
         opened[incident.fault].append(incident)
     return {
-        kind: FaultFigures(
+        kind: model.FaultFigures(
             injected=injected[kind],
             delivered=delivered[kind],
             recovered=recovered[kind],
@@ -104,17 +89,17 @@ def figures_by_fault(
     }
 
 
-def percentiles(values: Iterable[float | None]) -> Percentiles | None:
+def percentiles(values: Iterable[float | None]) -> model.Percentiles | None:
     """Percentiles by nearest rank, so that each one is a value that was measured."""
     known = sorted(value for value in values if value is not None)
     if not known:
         return None
     p50, p90, p99 = (known[math.ceil(len(known) * percent / 100) - 1] for percent in (50, 90, 99))
-    return Percentiles(p50=p50, p90=p90, p99=p99, max=known[-1])
+    return model.Percentiles(p50=p50, p90=p90, p99=p99, max=known[-1])
 
 
-def _setback(hit: Hit, origin: float) -> Setback:
-    return Setback(
+def _setback(hit: Hit, origin: float) -> model.Setback:
+    return model.Setback(
         at_secs=round(hit.at - origin, 3),
         cause=hit.cause,
         detail=hit.detail,

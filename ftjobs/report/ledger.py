@@ -124,11 +124,8 @@ class Ledger:
                 self.failed_checks.append(event)
             case ev.CheckOverruled():
                 key = (event.group, event.launch, event.check)
-                self.failed_checks = [
-                    each
-                    for each in self.failed_checks
-                    if (each.group, each.launch, each.check) != key
-                ]
+                checks = self.failed_checks
+                self.failed_checks = [c for c in checks if (c.group, c.launch, c.check) != key]
             case ev.LaunchEvent():
                 self._add_to_launch(self._launches[event.group, event.launch], event)
             case ev.FaultInjected():
@@ -172,7 +169,10 @@ class Ledger:
         return max(times, default=None)
 
     def left_behind(self) -> list[ev.LeftBehind]:
-        return [lag.left for lives in self.lives.values() for life in lives for lag in life.lags]
+        return [lag.left for life in self.all_lives() for lag in life.lags]
+
+    def all_lives(self) -> list[Life]:
+        return [life for lives in self.lives.values() for life in lives]
 
     def close(self) -> None:
         for group in list(self._faults_between_attempts):
@@ -230,9 +230,7 @@ class Ledger:
     def _note_shared_hosts(self, hosts: set[str]) -> None:
         groups = [life for group, life in self._running.items() if group != ev.LIGHTHOUSE]
         if len(groups) > 1:
-            self.shared_hosts |= {
-                h for h in hosts if all(h in g.launch.hosts.values() for g in groups)
-            }
+            self.shared_hosts |= hosts.intersection(*(g.launch.hosts.values() for g in groups))
 
     def _add_to_launch(self, launch: Launch, event: ev.LaunchEvent) -> None:
         if isinstance(event, ev.AgentConnected):

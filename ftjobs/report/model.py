@@ -29,7 +29,7 @@ class Phases(BaseModel):
 
 
 class Setback(BaseModel):
-    """A further failure or fault that shares an incident's recovery."""
+    """A failure or a fault. After an incident's first, the others share its recovery."""
 
     at_secs: float
     cause: IncidentCause
@@ -41,15 +41,11 @@ class Setback(BaseModel):
     error: str = ""
 
 
-class Incident(BaseModel):
+class Incident(Setback):
     """One group's trouble, from its first sign until the group trains again."""
 
     number: int
-    at_secs: float
     group: int | None
-    cause: IncidentCause
-    detail: str
-    fault: FaultKind | None
     planned: bool
     recovered: bool
     unfinished: bool
@@ -57,15 +53,15 @@ class Incident(BaseModel):
     total_secs: float | None
     phases: Phases
     steps_lost: int
-    log_tail: str
     setbacks: list[Setback]
-    host: str | None = None
-    rank: int | None = None
-    error: str = ""
     time: AwareDatetime | None = None
     # The latest committed step when it began.
     step: int = 0
     restarted: bool = True
+
+    @property
+    def hits(self) -> list[Setback]:
+        return [self, *self.setbacks]
 
 
 class Heal(BaseModel):

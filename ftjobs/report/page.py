@@ -1,5 +1,7 @@
 """The report as one HTML page that needs no network and runs no script."""
 
+import inspect
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
@@ -24,21 +26,7 @@ def render_page(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        cause=wording.cause,
-        clock=wording.clock,
-        counted=wording.counted,
-        duration=wording.duration,
-        heals_during=wording.heals_during,
-        log_lines=wording.log_lines,
-        percent=wording.percent,
-        place=wording.place,
-        recovery=wording.recovery,
-        spare_tally=wording.spare_tally,
-        target=wording.target,
-        transfer=wording.transfer,
-        troubles=wording.troubles,
-    )
+    environment.filters.update(inspect.getmembers(wording, inspect.isfunction))
     shown = wording.worst(report.incidents, _MAX_INCIDENTS)
     return environment.get_template("page.html.j2").render(
         report=report,
@@ -46,12 +34,8 @@ def render_page(report: Report) -> str:
         anomalies=wording.anomalies(report, _MAX_ANOMALIES),
         hosts=report.hosts[:_MAX_HOSTS],
         suspects=report.suspect_hosts[:_MAX_HOSTS],
-        listed=wording.listed,
-        goodput_note=wording.goodput_note(report),
         comparison=wording.comparison(report),
         curve_charts={name: Markup(svg) for name, svg in charts.curves(report).items()},
-        tally=wording.incident_tally(report),
-        software=wording.software(report),
         recovery_secs=percentiles(incident.total_secs for incident in report.incidents),
         timeline_chart=Markup(charts.timeline(report)),
         recoveries_chart=Markup(charts.recoveries(shown)) if shown else None,

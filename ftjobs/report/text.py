@@ -77,29 +77,21 @@ def _incidents(report: Report) -> list[str]:
     shown = wording.worst(report.incidents, _MAX_INCIDENTS)
     if not shown:
         return []
-    header, *rows = _table(
-        [["#", "at", "target", "fault", "cause", "stall", "recovery", "where", "time"]]
-        + [
-            [
-                str(incident.number),
-                duration(incident.at_secs),
-                wording.target(incident.group),
-                incident.fault or "-",
-                wording.cause(incident),
-                duration(incident.stall_secs),
-                wording.recovery(incident),
-                wording.place(incident) or "-",
-                wording.clock(incident),
-            ]
-            for incident in shown
-        ]
-    )
+    columns = ["#", "at", "target", "fault", "cause", "stall", "recovery", "where", "time"]
+    header, *rows = _table([columns, *map(_row, shown)])
     lines = [header]
     for incident, row in zip(shown, rows, strict=True):
         lines += [row, *(f"    {note}"[:_LINE_WIDTH] for note in _notes(incident, report))]
     if hidden := len(report.incidents) - len(shown):
         lines.append(f"These are the worst; --json has the other {hidden:,}.")
     return lines
+
+
+def _row(incident: Incident) -> list[str]:
+    when = [str(incident.number), duration(incident.at_secs)]
+    what = [wording.target(incident.group), incident.fault or "-", wording.cause(incident)]
+    cost = [duration(incident.stall_secs), wording.recovery(incident)]
+    return [*when, *what, *cost, wording.place(incident) or "-", wording.clock(incident)]
 
 
 def _notes(incident: Incident, report: Report) -> list[str]:
@@ -154,18 +146,11 @@ def _faults(report: Report) -> list[str]:
     # With one fault of each kind, the percentiles would only repeat the incidents.
     repeated = any(figures.injected > 1 for figures in report.faults.values())
     if repeated or (report.faults and len(report.incidents) > _MAX_INCIDENTS):
-        lines = _table(
-            [["fault", "recovered", "stall p50 / p90 / max", "recovery p50 / p90 / max"]]
-            + [
-                [
-                    kind,
-                    f"{figures.recovered} of {figures.delivered}",
-                    _spread(figures.stall_secs),
-                    _spread(figures.total_secs),
-                ]
-                for kind, figures in report.faults.items()
-            ]
-        )
+        rows = [["fault", "recovered", "stall p50 / p90 / max", "recovery p50 / p90 / max"]]
+        for kind, each in report.faults.items():
+            share = f"{each.recovered} of {each.delivered}"
+            rows.append([kind, share, _spread(each.stall_secs), _spread(each.total_secs)])
+        lines = _table(rows)
     missed = Counter((fault.fault, fault.reason) for fault in report.undelivered_faults)
     for (kind, reason), count in missed.most_common(_MAX_MISSED_REASONS):
         lines.append(f"Not delivered: {count} {kind}: {reason}"[:_LINE_WIDTH])

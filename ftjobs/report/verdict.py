@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from ftjobs.model.events import HealStarted, RunCreated, StateHeld, group_label
+from ftjobs.model.events import HealStarted, RunCreated, StateHeld
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.ledger import Ledger, Life
@@ -76,14 +76,13 @@ def _heal_loop(ledger: Ledger, outages: list[Outage]) -> Verdict | None:
         begun = bisect_right(starts, until)
         return begun > 0 and reach[begun - 1] > since
 
-    for group, lives in ledger.lives.items():
-        for life in lives:
-            if heal := _one_heal_too_many(life, disturbed):
-                reason = (
-                    f"{group_label(group)} healed again and again, up to step {heal.step}, "
-                    "with no fault or incident to explain it"
-                )
-                return Verdict(result="fail", reason=reason, step=heal.step, group=group)
+    for life in ledger.all_lives():
+        if heal := _one_heal_too_many(life, disturbed):
+            reason = (
+                f"group {heal.group} healed again and again, up to step {heal.step}, "
+                "with no fault or incident to explain it"
+            )
+            return Verdict(result="fail", reason=reason, step=heal.step, group=heal.group)
     return None
 
 
@@ -94,10 +93,8 @@ def _one_heal_too_many(life: Life, disturbed: Callable[[float, float], bool]) ->
         if previous and disturbed(previous.at, event.at):
             unexplained = 0
         elif previous and isinstance(event, HealStarted):
-            settled = (
-                isinstance(previous, StateHeld) and event.step - previous.step >= _STEPS_TO_SETTLE
-            )
-            unexplained = 0 if settled else unexplained + 1
+            kept_up_for = event.step - previous.step if isinstance(previous, StateHeld) else 0
+            unexplained = 0 if kept_up_for >= _STEPS_TO_SETTLE else unexplained + 1
             if unexplained > _MAX_UNEXPLAINED_HEALS:
                 return event
         previous = event

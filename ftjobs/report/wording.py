@@ -9,22 +9,11 @@ from rich import filesize
 
 from ftjobs.model.events import group_label
 from ftjobs.model.terminal import printable
-from ftjobs.report.model import (
-    Absence,
-    EarlyExit,
-    Evidence,
-    Heal,
-    Host,
-    Incident,
-    Report,
-    Setback,
-    Spares,
-    Spike,
-    Straggler,
-    Swap,
-)
+from ftjobs.report import model
 
-_Anomaly = TypeVar("_Anomaly", Absence, EarlyExit, Spike, Straggler, Swap)
+_Anomaly = TypeVar(
+    "_Anomaly", model.Absence, model.EarlyExit, model.Spike, model.Straggler, model.Swap
+)
 _MAX_LISTED = 8
 
 
@@ -48,12 +37,12 @@ def listed(noun: str, numbers: Sequence[int]) -> str:
     return f"{noun}s {', '.join(names[:-1])} and {names[-1]}" if names[1:] else f"{noun} {names[0]}"
 
 
-def place(where: Incident | Setback | Spike | Straggler) -> str:
+def place(where: model.Setback | model.Spike | model.Straggler) -> str:
     rank = "" if where.rank is None else f"rank {where.rank}"
     return " on ".join(filter(None, [rank, where.host]))
 
 
-def clock(when: Incident | Evidence) -> str:
+def clock(when: model.Incident | model.Evidence) -> str:
     """In the reader's time zone."""
     return f"{when.time.astimezone():%Y-%m-%d %H:%M:%S %Z}" if when.time else ""
 
@@ -76,22 +65,22 @@ def size(count: int | None) -> str:
     return "n/a" if count is None else filesize.decimal(count)
 
 
-def transfer(heal: Heal) -> str:
+def transfer(heal: model.Heal) -> str:
     return f"{size(heal.bytes)} in {duration(heal.secs)}, {size(heal.bytes_per_sec)}/s"
 
 
-def heals_during(incident: Incident, report: Report) -> list[Heal]:
+def heals_during(incident: model.Incident, report: model.Report) -> list[model.Heal]:
     end = incident.at_secs + (math.inf if incident.total_secs is None else incident.total_secs)
     own = (heal for heal in report.heals if heal.group == incident.group)
     return [heal for heal in own if incident.at_secs <= heal.at_secs <= end]
 
 
-def heal_tally(report: Report) -> str:
+def heal_tally(report: model.Report) -> str:
     median = sorted(report.heals, key=lambda heal: heal.secs)[(len(report.heals) - 1) // 2]
     return f"{len(report.heals):,}; the median took {transfer(median)}"
 
 
-def spare_tally(spares: Spares) -> str:
+def spare_tally(spares: model.Spares) -> str:
     text = f"{spares.wanted:,}, idle for {duration(spares.idle_node_secs)} of node time; "
     if not spares.swaps:
         return text + "none was needed"
@@ -99,13 +88,13 @@ def spare_tally(spares: Spares) -> str:
     return text + f"{counted(len(spares.swaps), 'swap')} saved about {saved} of node time"
 
 
-def goodput_note(report: Report) -> str:
+def goodput_note(report: model.Report) -> str:
     if report.goodput_confidence in (None, "high"):
         return ""
     return f"{report.goodput_confidence} confidence: a healthy step is {report.goodput_evidence}"
 
 
-def anomalies(report: Report, limit: int) -> list[str]:
+def anomalies(report: model.Report, limit: int) -> list[str]:
     """The worst of each kind, in order of time."""
 
     def lines(
@@ -124,11 +113,11 @@ def anomalies(report: Report, limit: int) -> list[str]:
     ]
 
 
-def troubles(host: Host) -> str:
+def troubles(host: model.Host) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in host.troubles.items()) or "none"
 
 
-def comparison(report: Report) -> list[list[str]]:
+def comparison(report: model.Report) -> list[list[str]]:
     """A table of this run beside the one that it is compared with."""
     if not (other := report.against):
         return []
@@ -155,25 +144,25 @@ def comparison(report: Report) -> list[list[str]]:
     ]
 
 
-def _early_exit(exit: EarlyExit) -> str:
+def _early_exit(exit: model.EarlyExit) -> str:
     return f"Left early: {target(exit.group)} exited with code 0 at step {exit.step:,}"
 
 
-def _straggler(slow: Straggler) -> str:
+def _straggler(slow: model.Straggler) -> str:
     return (
         f"Straggler: {target(slow.group)}, {place(slow)}, was {slow.slowdown:.1f} times slower "
         f"than its peers for {duration(slow.secs)}, which cost the run {duration(slow.cost_secs)}"
     )
 
 
-def _spike(spike: Spike) -> str:
+def _spike(spike: model.Spike) -> str:
     return (
         f"Spike: {target(spike.group)}, {place(spike)}, had a gradient {spike.ratio:,.7g} times "
         f"its peers' in step {spike.step:,}; it was not blocked"
     )
 
 
-def _absence(absence: Absence) -> str:
+def _absence(absence: model.Absence) -> str:
     return (
         f"Left behind: {target(absence.group)} at step {absence.step:,}, for "
         f"{duration(absence.secs)}{'' if absence.came_back else ', and it did not come back'}: "
@@ -181,7 +170,7 @@ def _absence(absence: Absence) -> str:
     )
 
 
-def _swap(swap: Swap) -> str:
+def _swap(swap: model.Swap) -> str:
     waited = f", after a wait of {duration(swap.waited_secs)}" if swap.waited_secs else ""
     return (
         f"Spare: at {duration(swap.at_secs)}, {swap.spare_host or 'one'} took the place of "
@@ -189,13 +178,13 @@ def _swap(swap: Swap) -> str:
     )
 
 
-def recovery(incident: Incident) -> str:
+def recovery(incident: model.Incident) -> str:
     if incident.recovered:
         return duration(incident.total_secs)
     return "unfinished" if incident.unfinished else "not recovered"
 
 
-def cause(incident: Incident) -> str:
+def cause(incident: model.Incident) -> str:
     if incident.cause != "fault":
         return f"{incident.cause} (planned)" if incident.planned else incident.cause
     if incident.group is None:
@@ -203,7 +192,7 @@ def cause(incident: Incident) -> str:
     return "survived" if incident.recovered else "no restart"
 
 
-def incident_tally(report: Report) -> str:
+def incident_tally(report: model.Report) -> str:
     recovered = sum(incident.recovered for incident in report.incidents)
     unfinished = sum(incident.unfinished for incident in report.incidents)
     counts = {
@@ -214,13 +203,13 @@ def incident_tally(report: Report) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count) or "none"
 
 
-def software(report: Report) -> str:
+def software(report: model.Report) -> str:
     parts = [f"{package} {version}" for package, version in report.versions.items()]
     hooks = f"hooks: {', '.join(report.hooks) or 'none'}"
     return f"{', '.join(parts)}; {hooks}" if parts else hooks
 
 
-def worst(incidents: list[Incident], limit: int) -> list[Incident]:
+def worst(incidents: list[model.Incident], limit: int) -> list[model.Incident]:
     """Picks the unrecovered incidents, then the unfinished, then the longest. Sorts by time."""
     ranked = sorted(incidents, key=lambda i: (i.recovered, i.unfinished, -(i.total_secs or 0)))
     return sorted(ranked[:limit], key=lambda incident: incident.number)

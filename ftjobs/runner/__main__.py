@@ -11,16 +11,11 @@ from ftjobs.runner.supervisor import CRASHED, supervise
 
 def _run(args: argparse.Namespace) -> int:
     """`detached` is imported late, so that a supervisor that only waits stays small."""
-    if args.supervised:
-        from ftjobs.runner.detached import serve
+    if not (args.supervised or args.create):
+        return supervise(args.run_dir)
+    from ftjobs.runner.detached import create_or_find, serve
 
-        return serve(args.run_dir)
-    run_dir = args.run_dir
-    if args.create:
-        from ftjobs.runner.detached import create_or_find
-
-        run_dir = create_or_find(args.create)
-    return supervise(run_dir)
+    return serve(args.run_dir) if args.supervised else supervise(create_or_find(args.create))
 
 
 def main() -> int:

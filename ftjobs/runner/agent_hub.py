@@ -90,28 +90,28 @@ class AgentHub:
                 self._take(key, report)
 
     def attach(self, hello: wire.Hello, update: wire.Update) -> Session:
-        state, key = self._state, hello.key
+        journal, state, key = self._journal, self._state, hello.key
         session = Session(key, hello)
         if hello.protocol != PROTOCOL:
             if not state.ending:
-                self._journal.record(ev.Notice(message=protocol.refusal(hello.host)))
+                journal.notice(protocol.refusal(hello.host))
             session.send(wire.Assignment(leave=True))
             return session
-        self._record_all(adoption.adopt_launch(state, hello.group, hello.launch, hello.inside))
+        journal.record_all(adoption.adopt_launch(state, hello.group, hello.launch, hello.inside))
         launch = state.find_launch(hello.group, hello.launch)
         is_ours = launch and launch.job.inside == hello.inside
         if is_ours:
-            self._record_all(adoption.adopt_spares(state, hello))
+            journal.record_all(adoption.adopt_spares(state, hello))
         if not (is_ours and launch and launch.expects(hello.node, hello.spare, hello.address)):
             session.send(wire.Assignment(leave=True))
             return session
         if previous := self._sessions.setdefault(hello.group, {}).get(key):
             previous.outgoing.put_nowait(None)
         self._sessions[hello.group][key] = session
-        self.contacts[key] = Contact(self._journal.now())
-        self._record_all(adoption.adopt_attempt(state, hello))
+        self.contacts[key] = Contact(journal.now())
+        journal.record_all(adoption.adopt_attempt(state, hello))
         for report in adoption.missing_milestones(state, hello):
-            report.at = round(self._journal.now() - max(0, update.sent - report.at), 4)
+            report.at = round(journal.now() - max(0, update.sent - report.at), 4)
             self._take(key, report)
         self.receive(session, update)
         session.send(assignments.current_facts(state))
@@ -147,9 +147,7 @@ class AgentHub:
             self._note_connected(session.hello)
         if update.reports:
             last = update.reports[-1][0]
-            urgent = any(
-                not isinstance(r, wire.Round | wire.Fingerprint) for _, r in update.reports
-            )
+            urgent = any(not isinstance(report, wire.ROUTINE) for _, report in update.reports)
             if urgent or last - session.acknowledged >= _ACK_EVERY_REPORTS:
                 session.acknowledged = last
                 session.send(wire.Ack(through=last))
@@ -171,8 +169,7 @@ class AgentHub:
                 assignment = assignments.assignment_for(self._state, *session.key)
                 if assignment != session.assignment:
                     session.assignment = assignment
-                    # Send the latest step first, or the attempt could join a quorum that is behind
-                    # it.
+                    # The latest step goes first, or the attempt could join a quorum behind it.
                     self._send_facts([session])
                     session.send(assignment)
 
@@ -189,29 +186,18 @@ class AgentHub:
     def tick(self) -> None:
         """Sends the latest step to relays that may be behind, and ends overdue comparisons."""
         groups, floor = self._state.groups, assignments.floor(self._state)
-        self._send_facts(
-            [
-                session
-                for session in self._relays()
-                if (session.failed_last_round or not groups[session.key[0]].holds_state)
-                and session.floor_sent != floor
-            ]
-        )
-        self._record_all(self._comparer.flush(self._state, self._journal.now()))
+        stale = (each for each in self._relays() if each.floor_sent != floor)
+        behind = [s for s in stale if s.failed_last_round or not groups[s.key[0]].holds_state]
+        self._send_facts(behind)
+        self._journal.record_all(self._comparer.flush(self._state, self._journal.now()))
 
     def _note_connected(self, hello: wire.Hello) -> None:
         launch = self._state.find_launch(hello.group, hello.launch)
         slot = launch and launch.slots[hello.node]
         if slot and not (slot.connected or slot.lost):
-            fields = {"group", "launch", "node", "host", "workers", "address"}
+            fields = hello.model_dump(include=set(ev.AgentConnected.model_fields))
             used = adoption.attempts_used(self._state, hello)
-            self._journal.record(
-                ev.AgentConnected(**hello.model_dump(include=fields), attempts_used=used)
-            )
-
-    def _record_all(self, events: Iterable[ev.Event]) -> None:
-        for event in events:
-            self._journal.record(event)
+            self._journal.record(ev.AgentConnected(**fields, attempts_used=used))
 
     def _relays(self) -> Iterator[Session]:
         for group, sessions in self._sessions.items():
@@ -236,13 +222,13 @@ class AgentHub:
         if isinstance(report, ev.AttemptEvent) and attempt and attempt.launch.number != key[1]:
             return
         if isinstance(report, wire.Round):
-            self._record_all(self._rounds.merge(self._state, report))
+            self._journal.record_all(self._rounds.merge(self._state, report))
             for listener in self.round_listeners:
                 listener(report)
         elif isinstance(report, wire.Fingerprint):
-            self._record_all(self._comparer.add(self._state, report))
+            self._journal.record_all(self._comparer.add(self._state, report))
         elif isinstance(report, ev.CodeSeen):
-            self._record_all(code_changes.news_in(self._state, report))
+            self._journal.record_all(code_changes.news_in(self._state, report))
         elif isinstance(report, wire.Probed):
             self.liveness.note_probes(report)
         elif isinstance(report, wire.Interrupt):
@@ -263,9 +249,8 @@ class AgentHub:
             self._changed_groups.add(event.inside[0])
         if isinstance(event, ev.RunEnding | ev.SettingsChanged):
             self._changed_groups.update(self._sessions)
-        if isinstance(event, _CHANGES_FACTS) or (
-            isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE
-        ):
+        has_new_lighthouse = isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE
+        if has_new_lighthouse or isinstance(event, _CHANGES_FACTS):
             self._facts_changed.set()
 
     def _forget_if_gone(self, event: ev.LaunchEvent) -> None:

@@ -60,14 +60,11 @@ async def take_over(backend: Backend) -> int:
             with contextlib.suppress(FtjobsError):
                 await asyncio.to_thread(succession.queue_one)
             await asyncio.sleep(_RETRY_SECS)
-    if ending and ending.log_tail:
-        say(printable(ending.log_tail))
-    say(
-        printable(f"{ending.outcome}: {ending.message}")
-        if ending
-        else "leaving the run to a successor"
-    )
-    return EXIT_FAILED if ending and ending.outcome == "failed" else 0
+    if ending is None:
+        say("leaving the run to a successor")
+        return 0
+    say(printable(f"{ending.log_tail}\n{ending.outcome}: {ending.message}".lstrip("\n")))
+    return EXIT_FAILED if ending.outcome == "failed" else 0
 
 
 def create_or_find(run_id: str) -> Path:

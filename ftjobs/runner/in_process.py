@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from ftjobs.control.state import RunState
 from ftjobs.history.run_dir import RunnerRecord
-from ftjobs.model.events import Notice
 from ftjobs.platforms.backend import Backend
 from ftjobs.runner.lease import claim
 from ftjobs.runner.main_loop import Runner
@@ -58,7 +57,7 @@ async def run_runner(
         try:
             say(f"metrics at {serve_metrics(runner, backend.config)}")
         except OSError as error:
-            runner.journal.record(Notice(message=f"metrics_port: {error.strerror}"))
+            runner.journal.notice(f"metrics_port: {error.strerror}")
     try:
         await runner.serve()
     finally:

@@ -10,7 +10,7 @@ from ftjobs.control.journal import Journal
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Fault, Round
 from ftjobs.model.client_messages import Hit, Inject, Reply
-from ftjobs.model.errors import UnreachableError, UsageError
+from ftjobs.model.errors import UnreachableError, UsageError, require_group
 from ftjobs.model.faults import FAULTS
 from ftjobs.runner.agent_hub import AgentHub
 from ftjobs.runner.launcher import Launcher
@@ -29,6 +29,9 @@ class _Active:
     over_at: float | None = None
     round_began_after: bool = False
 
+    def why_missed(self) -> str | None:
+        return self.missed.result() if self.missed.done() else None
+
 
 class Injector:
     def __init__(
@@ -40,7 +43,7 @@ class Injector:
         self._launcher = launcher
         self._supervised = supervised
         self._active: dict[int, _Active] = {}
-        self._ambushes: list[tuple[Inject, asyncio.Future[int]]] = []
+        self._ambushes: dict[asyncio.Future[int], Inject] = {}
         journal.listeners.append(self._note_event)
         hub.round_listeners.append(self._note_round)
 
@@ -59,14 +62,7 @@ class Injector:
         faults = [self._record(request, group, now) for group in groups]
         await asyncio.gather(*map(self._deliver, faults))
         await asyncio.wait([fault.missed for fault in faults], timeout=_DELIVERY_SECS)
-        hits = [
-            Hit(
-                **fault.event.model_dump(include={"kind", "group", "node", "rank"}),
-                missed=fault.missed.result() if fault.missed.done() else None,
-            )
-            for fault in faults
-        ]
-        return Reply(hits=hits)
+        return Reply(hits=[Hit(**dict(each.event), missed=each.why_missed()) for each in faults])
 
     def _checked_groups(self, request: Inject) -> list[int]:
         if request.kind == "lighthouse":
@@ -76,13 +72,9 @@ class Injector:
         if not request.groups:
             raise UsageError("no group to hit")
         for group in request.groups:
-            if not 0 <= group < self._state.replica_count:
-                last = self._state.replica_count - 1
-                raise UsageError(f"there is no group {group}; the run has groups 0 to {last}")
-        if (request.node or 0) >= self._state.plan.nodes:
-            raise UsageError(
-                f"there is no node {request.node}; a group has {self._state.plan.nodes}"
-            )
+            require_group(group, self._state.replica_count)
+        if (request.node or 0) >= (nodes := self._state.plan.nodes):
+            raise UsageError(f"there is no node {request.node}; a group has {nodes}")
         return sorted(set(request.groups))
 
     def _reason_to_wait(self, request: Inject, groups: list[int]) -> str | None:
@@ -176,14 +168,12 @@ class Injector:
         return Reply(hits=[Hit(kind="runner", group=None)])
 
     async def _ambush(self, request: Inject) -> int | None:
-        ambush: tuple[Inject, asyncio.Future[int]] = (request, asyncio.Future())
-        self._ambushes.append(ambush)
-        try:
-            with contextlib.suppress(asyncio.TimeoutError):
-                return await asyncio.wait_for(ambush[1], _AMBUSH_SECS)
-            return None
-        finally:
-            self._ambushes.remove(ambush)
+        caught: asyncio.Future[int] = asyncio.Future()
+        self._ambushes[caught] = request
+        caught.add_done_callback(self._ambushes.pop)
+        with contextlib.suppress(asyncio.TimeoutError):
+            return await asyncio.wait_for(caught, _AMBUSH_SECS)
+        return None
 
     def _note_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.FaultDelivered | ev.FaultMissed):
@@ -200,7 +190,7 @@ class Injector:
                     reason = "the attempt ended before the fault could strike"
                     self._journal.record(ev.FaultMissed(fault=fault.event.fault, reason=reason))
         elif isinstance(event, ev.HealStarted):
-            for request, caught in self._ambushes:
+            for caught, request in self._ambushes.items():
                 group = event.group if request.during == "heal" else event.source
                 if group is not None and group in request.groups and not caught.done():
                     caught.set_result(group)

@@ -23,8 +23,7 @@ def change_of(launch: Launch, job: JobInfo, now: float) -> ev.JobSeen | None:
     if not moved and (running, job.reason) == (was_running, launch.job.waiting_reason):
         return None
     return ev.JobSeen(
-        group=launch.group,
-        launch=launch.number,
+        **launch.whose,
         running=running,
         reason=job.reason,
         expires_at=expires_at,
@@ -42,14 +41,12 @@ def end_of(
     training_goes_on: bool,
 ) -> ev.JobEnded:
     """`job` is None if the scheduler does not know it."""
-    end = ev.JobEnded(group=launch.group, launch=launch.number, cause="job-failed")
     if job is None and launch.job.id is None:
-        end.cause, end.detail = (
-            "not-submitted",
-            launch.job.waiting_reason or "its submit was cut short",
-        )
-        return end
-    end.cause, end.detail = (job.cause, job.reason) if job else ("job-failed", "its job is gone")
+        detail = launch.job.waiting_reason or "its submit was cut short"
+        return ev.JobEnded(**launch.whose, cause="not-submitted", detail=detail)
+    end = ev.JobEnded(**launch.whose, cause="job-failed", detail="its job is gone")
+    if job:
+        end.cause, end.detail = job.cause, job.reason
     if launch.job.released:
         by_someone_else = end.cause == "cancelled" and not cancelled_by_us
         if not (CAUSES[end.cause].authoritative or by_someone_else):

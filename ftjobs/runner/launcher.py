@@ -10,14 +10,13 @@ import functools
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torchx.specs import AppState
 
 from ftjobs.control import adoption
 from ftjobs.control.journal import Journal
 from ftjobs.control.launches import Launch
-from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.model.job_names import job_name, launch_named
@@ -104,8 +103,7 @@ class Launcher:
         now = self._journal.now()
         for launch in list(self._state.launches()):
             if launch.job.released and not launch.job.gone and self._ends_with_no_job(launch):
-                (group, number), cause = _key(launch), launch.job.released.cause
-                self._journal.record(ev.JobEnded(group=group, launch=number, cause=cause))
+                self._journal.record(ev.JobEnded(**launch.whose, cause=launch.job.released.cause))
         for kind, call in self._due_calls(now):
             backoff = self._backoffs[kind]
             if now < backoff.retry_at:
@@ -119,7 +117,7 @@ class Launcher:
                 backoff.failing_since = backoff.failing_since if backoff.errors else now
                 backoff.errors += 1
                 self.last_error = str(error)
-                self._journal.record(ev.Notice(message=f"the scheduler does not answer: {error}"))
+                self._journal.notice(f"the scheduler does not answer: {error}")
             return True
         return False
 
@@ -131,9 +129,7 @@ class Launcher:
         return not (host and in_use) or host.all_jobs_gone
 
     def _due_calls(self, now: float) -> Iterator[tuple[str, Callable[[], Awaitable[None]]]]:
-        launches = [
-            each for each in self._state.launches() if not (each.job.gone or each.job.inside)
-        ]
+        launches = [e for e in self._state.launches() if not (e.job.gone or e.job.inside)]
         if to_cancel := [launch for launch in launches if self._should_cancel(launch, now)]:
             yield "cancel", lambda: self._cancel_retired(to_cancel)
         else:
@@ -156,15 +152,14 @@ class Launcher:
         """Agents report failures, so polls matter only for jobs that they do not account for."""
         backend = self._backend
         if all(
-            (each.serves or each.is_ready) and not each.job.released and _key(each) in self._listed
+            (each.serves or each.is_ready) and not each.job.released and each.key in self._listed
             for each in launches
         ):
             return backend.quiet_poll_secs
+        secs = (now - self._changed_at) / 10
         if self._state.ending:
-            return min(backend.busy_poll_secs, 0.5 + (now - self._changed_at) / 10)
-        return min(
-            backend.quiet_poll_secs, max(backend.busy_poll_secs, (now - self._changed_at) / 10)
-        )
+            return min(backend.busy_poll_secs, 0.5 + secs)
+        return min(backend.quiet_poll_secs, max(backend.busy_poll_secs, secs))
 
     def _should_cancel(self, launch: Launch, now: float) -> bool:
         if launch.job.released is None or launch.job.id is None:
@@ -173,13 +168,13 @@ class Launcher:
             return False  # its agents are stopping the workers in order
         if launch.job.was_signalled and now - launch.job.released.at < _VERDICT_SECS:
             return False
-        return now - self._cancelled_at.get(_key(launch), 0) > _RECANCEL_SECS
+        return now - self._cancelled_at.get(launch.key, 0) > _RECANCEL_SECS
 
     def _should_shrink(self, launch: Launch) -> bool:
         if not (launch.vacant or launch.stand_ins) or launch.job.released or not launch.job.id:
             return False
         is_stopping = launch.vacant and self._state.groups[launch.group].has_attempt_in(launch)
-        return not is_stopping and len(_dropped(launch)) > self._given_back.get(_key(launch), 0)
+        return not is_stopping and len(_dropped(launch)) > self._given_back.get(launch.key, 0)
 
     async def _order(self, call: Callable[[A], R], argument: A) -> R:
         """A successor must know of the decision, even if this node dies right after the call."""
@@ -192,19 +187,19 @@ class Launcher:
 
     async def _cancel_retired(self, launches: list[Launch]) -> None:
         await self._order(self._backend.cancel_all, [each.job.id or "" for each in launches])
-        self._cancelled_at.update(dict.fromkeys(map(_key, launches), self._journal.now()))
+        self._cancelled_at.update({launch.key: self._journal.now() for launch in launches})
 
     async def _shrink(self, launch: Launch) -> None:
         dropped = _dropped(launch)
         keep = [host for node, host in launch.hosts.items() if node not in dropped]
         await self._order(functools.partial(self._backend.shrink, launch.job.id or ""), keep)
-        self._given_back[_key(launch)] = len(dropped)
+        self._given_back[launch.key] = len(dropped)
 
     async def _cancel_late_jobs(self) -> None:
         """They count against a site's limit on jobs, and can keep out those that we need."""
         self._swept_at = self._journal.now()
         jobs = await asyncio.to_thread(self._backend.run_jobs)
-        known = {_key(launch) for launch in self._state.launches() if not launch.job.gone}
+        known = {launch.key for launch in self._state.launches() if not launch.job.gone}
         late = [
             job.job_id
             for job in jobs
@@ -216,14 +211,11 @@ class Launcher:
             await self._order(self._backend.cancel_all, late)
 
     async def _submit(self, launch: Launch) -> None:
-        whose: dict[str, Any] = {"group": launch.group, "launch": launch.number}
-        backend = self._backend
+        whose, backend = launch.whose, self._backend
         await asyncio.sleep(self._submitted_at + backend.submit_gap_secs - self._journal.now())
         self._submitted_at = self._journal.now()
         apart_from = await self._spreader.hosts_to_leave_alone(launch)
-        app = apps.launch_app(
-            backend.run, backend.config, *_key(launch), launch.job.exclude + apart_from
-        )
+        app = backend.app_for(*launch.key, avoid=launch.job.exclude + apart_from)
         try:
             job_id = await self._order(backend.launch, app)
         except (RejectedError, UnreachableError) as error:
@@ -235,7 +227,7 @@ class Launcher:
             if not rejected:
                 raise
         else:
-            self._submitted.add(_key(launch))
+            self._submitted.add(launch.key)
             submitted = ev.LaunchSubmitted(**whose, job_id=job_id, apart_from=apart_from or None)
             self._journal.record(submitted)
 
@@ -245,10 +237,9 @@ class Launcher:
         for group, number in sorted(filter(None, named)):
             job = named[group, number]
             if group < self._state.replica_count or not job.ended:
-                for event in adoption.adopt_launch(self._state, group, number):
-                    self._journal.record(event)
+                self._journal.record_all(adoption.adopt_launch(self._state, group, number))
             if (launch := self._state.find_launch(group, number)) and not launch.job.id:
-                self._note_job(launch, job)
+                self._journal.record(ev.LaunchSubmitted(**launch.whose, job_id=job.job_id))
         self._knows_all_jobs = True
 
     async def _poll(self, launches: list[Launch]) -> None:
@@ -260,9 +251,9 @@ class Launcher:
             self._observe(launch, found.get(name))
 
     def _observe(self, launch: Launch, job: JobInfo | None) -> None:
-        key, now = _key(launch), self._polled_at
+        key, now = launch.key, self._polled_at
         if job and launch.job.id is None:
-            self._note_job(launch, job)
+            self._journal.record(ev.LaunchSubmitted(**launch.whose, job_id=job.job_id))
         cancelled_secs = now - self._cancelled_at.get(key, now)
         if job is None or job.ended or (job.cleaning_up and cancelled_secs > _CLEANUP_SECS):
             end = job_news.end_of(
@@ -296,16 +287,8 @@ class Launcher:
             return ""
         return self._backend.last_words(self._name(launch), launch.job.id)
 
-    def _note_job(self, launch: Launch, job: JobInfo) -> None:
-        group, number = _key(launch)
-        self._journal.record(ev.LaunchSubmitted(group=group, launch=number, job_id=job.job_id))
-
     def _name(self, launch: Launch) -> str:
-        return job_name(self._state.plan.run_id, *_key(launch))
-
-
-def _key(launch: Launch) -> tuple[int, int]:
-    return launch.group, launch.number
+        return job_name(self._state.plan.run_id, *launch.key)
 
 
 def _dropped(launch: Launch) -> set[int]:

@@ -15,19 +15,11 @@ from ftjobs.control.policy import ending
 from ftjobs.control.status import describe
 from ftjobs.history.records import HistoryReader, HistoryWriter
 from ftjobs.history.run_dir import RunDir
+from ftjobs.model import client_messages as client
 from ftjobs.model import events as ev
 from ftjobs.model import protocol
 from ftjobs.model.agent_messages import DumpStacks, Update
-from ftjobs.model.client_messages import (
-    ChangeSettings,
-    GetStatus,
-    Inject,
-    Reply,
-    Request,
-    RestartGroups,
-    RunStatus,
-    StopRun,
-)
+from ftjobs.model.background import wait_at_most
 from ftjobs.model.errors import UnreachableError
 from ftjobs.platforms.backend import Backend
 from ftjobs.runner.agent_hub import AgentHub
@@ -43,14 +35,10 @@ _GIVE_UP_CLEANING_SECS = 60
 _ROUTINE = (ev.StepCommitted, ev.StepFailed, ev.StateCompared, ev.CurvesRead)
 
 
-class Clock:
+def steady_clock() -> Callable[[], float]:
     """Unix time that never jumps, whatever happens to the wall clock."""
-
-    def __init__(self) -> None:
-        self._offset = time.time() - time.monotonic()
-
-    def __call__(self) -> float:
-        return round(time.monotonic() + self._offset, 4)
+    offset = time.time() - time.monotonic()
+    return lambda: round(time.monotonic() + offset, 4)
 
 
 class Runner:
@@ -64,7 +52,7 @@ class Runner:
         reader = HistoryReader(run.history)
         self.state = fold.replay(*reader.read_from_start())
         self._history = HistoryWriter(run.history, reader.offset)
-        self.journal = Journal(self.state, self._write, Clock())
+        self.journal = Journal(self.state, self._write, steady_clock())
         self._backend = backend
         self._hub = AgentHub(self.journal)
         self._launcher = Launcher(self.journal, backend, self._persist, is_first=generation == 1)
@@ -89,9 +77,9 @@ class Runner:
         if (insist or not self.state.grace_over) and not self.state.ended:
             self.journal.record(ev.RunEnding(outcome="stopped", message=message))
 
-    def status(self) -> RunStatus:
+    def status(self) -> client.RunStatus:
         now = self.journal.now()
-        return describe(self.state, True, now, list(self._hub.liveness.fresh_vitals(now)))
+        return describe(self.state, True, now, self._hub.liveness.sightings(now))
 
     def leave(self) -> None:
         """Ends `serve` and leaves the jobs running, for another runner to adopt."""
@@ -151,11 +139,7 @@ class Runner:
             self.journal.decide()
             self._wake.clear()
             self._hub.send_assignments()
-            timer = asyncio.get_running_loop().call_later(
-                ticked_at + _TICK_SECS - time.monotonic(), self._wake.set
-            )
-            await self._wake.wait()
-            timer.cancel()
+            await wait_at_most(self._wake, ticked_at + _TICK_SECS - time.monotonic())
 
     def _tick(self) -> None:
         self.lease.renew()
@@ -163,28 +147,20 @@ class Runner:
         self._hub.tick()
         now = self.journal.now()
         findings = self._hub.liveness.check(now, self._launcher.polled_from)
-        for event in findings.events:
-            self.journal.record(event)
+        self.journal.record_all(findings.events)
         for witness, probe in findings.probes:
             self._hub.send_to(witness, probe)
         self._launcher.wake(poll_now=findings.needs_poll)
-        vitals = list(self._hub.liveness.fresh_vitals(now))
-        for event in (
-            *laggards.find(self.state, vitals),
-            *self._outliers.check(self.state, vitals, now),
-            *ending.find_the_missed(self.state, vitals),
-        ):
-            self.journal.record(event)
-        if hang := self._hangs.check(self.state, vitals, now):
+        seen = self._hub.liveness.sightings(now)
+        self.journal.record_all(laggards.find(self.state, seen))
+        self.journal.record_all(self._outliers.check(self.state, seen, now))
+        self.journal.record_all(ending.find_the_missed(self.state, seen))
+        if hang := self._hangs.check(self.state, seen, now):
             self._act_on(hang)
         if error := self._history.error:
-            self.journal.record(ev.Notice(message=f"the history is behind: {error.strerror}"))
-        since = self._launcher.unreachable_since
-        if (
-            self.state.ending
-            and since
-            and now - max(since, self.state.ending.at) > _GIVE_UP_CLEANING_SECS
-        ):
+            self.journal.notice(f"the history is behind: {error.strerror}")
+        since, end = self._launcher.unreachable_since, self.state.ending
+        if end and since and now - max(since, end.at) > _GIVE_UP_CLEANING_SECS:
             raise UnreachableError(
                 f"{self._launcher.last_error}; jobs may be left, so run "
                 f"`ftjobs stop {self.state.plan.run_id}` once the scheduler is back"
@@ -201,7 +177,7 @@ class Runner:
             f"group {hang.event.group} seems hung ({hang.event.detail}), but it is the last to "
             "hold the state, so it is left running; its stacks are in its log"
         )
-        if self.journal.record(ev.Notice(message=message)):
+        if self.journal.notice(message):
             self._hub.send_to_group(hang.event.group, DumpStacks())
 
     async def _sync(self) -> None:
@@ -223,17 +199,17 @@ class Runner:
         if not isinstance(event, _ROUTINE):
             self._wake.set()
 
-    async def _handle(self, request: Request) -> Reply:
-        if isinstance(request, Inject):
+    async def _handle(self, request: client.Request) -> client.Reply:
+        if isinstance(request, client.Inject):
             return await self._injector.inject(request)
-        if isinstance(request, StopRun):
+        if isinstance(request, client.StopRun):
             self.stop("stopped by request")
-            return Reply()  # which a client of any protocol can read
-        if not isinstance(request, GetStatus):
+            return client.Reply()  # which a client of any protocol can read
+        if not isinstance(request, client.GetStatus):
             granted = requests.grant(self.state, request)
-            if isinstance(request, ChangeSettings) and "notify" in request.changes:
+            if isinstance(request, client.ChangeSettings) and "notify" in request.changes:
                 self._backend.run.change_notify(request.changes["notify"])
                 self._notifier.notify = self._backend.run.config().notify
-            if not (isinstance(request, RestartGroups) and request.only_check):
+            if not (isinstance(request, client.RestartGroups) and request.only_check):
                 self.journal.record(granted)
-        return Reply(status=self.status())
+        return client.Reply(status=self.status())

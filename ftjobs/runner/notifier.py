@@ -5,14 +5,14 @@ import contextlib
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from ftjobs.control.alerts import Alerts
 from ftjobs.control.journal import Journal
 from ftjobs.history.run_dir import RunDir
 from ftjobs.model import events as ev
+from ftjobs.model.background import Tasks
 from ftjobs.model.client_messages import RunStatus
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import EXIT_DIVERGED
@@ -31,7 +31,7 @@ class Notifier:
         self._alerts = Alerts(journal.state)
         # Not the loop's own threads, which the scheduler's calls need.
         self._threads = ThreadPoolExecutor(8)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._had_ended = journal.state.ended
         # Only the report can give a verdict. It is asked after a sign of trouble, and at the end.
         self._in_doubt = self._verdict_told = False
@@ -45,7 +45,7 @@ class Notifier:
             self._alerts.note_status(status())
         if self._in_doubt and now - self._judged_at > _REJUDGE_SECS:
             self._in_doubt, self._judged_at = False, now
-            self._start(self._judge())
+            self._tasks.start(self._judge())
         self._send(self._alerts.take_due(now))
 
     async def close(self, ending: ev.RunEnding | None) -> list[str]:
@@ -53,7 +53,7 @@ class Notifier:
         self._late_problems = []
         if ending and not self._had_ended:
             self._alerts.note_end(ending)
-            self._start(self._judge())
+            self._tasks.start(self._judge())
         self._send(self._alerts.take_due(self._journal.now(), everything=True))
         while self._tasks:
             await asyncio.wait(self._tasks)
@@ -69,34 +69,26 @@ class Notifier:
     def _send(self, due: list[Notification]) -> None:
         for notification in due:
             if self.notify.wants(notification.event):
-                self._start(self._deliver(notification))
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+                self._tasks.start(self._deliver(notification))
 
     async def _deliver(self, notification: Notification) -> None:
-        problems = await asyncio.get_running_loop().run_in_executor(
-            self._threads, deliver, self.notify, notification, self._workspace
-        )
-        for problem in problems:
+        sending = self._threads.submit(deliver, self.notify, notification, self._workspace)
+        for problem in await asyncio.wrap_future(sending):
             message = f"a notification was not delivered: {problem}"
             if self._late_problems is None:
-                self._journal.record(ev.Notice(message=message))
+                self._journal.notice(message)
             else:
                 self._late_problems.append(message)
 
     async def _judge(self) -> None:
         if self.notify.wants("verdict") and not self._verdict_told:
-            loop = asyncio.get_running_loop()
-            reason = await loop.run_in_executor(self._threads, _why_the_verdict_fails, self._run)
+            reason = await asyncio.wrap_future(self._threads.submit(_why_it_fails, self._run))
             if reason and not self._verdict_told:
                 self._verdict_told = True
                 self._alerts.add("verdict", f"the verdict is a fail: {reason}")
 
 
-def _why_the_verdict_fails(run: RunDir) -> str | None:
+def _why_it_fails(run: RunDir) -> str | None:
     """Asks another process, because reading a long history would keep this one busy."""
     command = [sys.executable, "-m", "ftjobs", "report", str(run.path), "--json"]
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):

@@ -47,7 +47,7 @@ class PlannedRun:
         kinds = {0: True, LIGHTHOUSE: not config.lighthouse.address, SPARES: config.spare_nodes}
         for group in (group for group, is_used in kinds.items() if is_used):
             try:
-                self.backend.check(apps.launch_app(run, config, group, 0))
+                self.backend.check(self.backend.app_for(group, 0))
             except RejectedError as error:
                 raise RejectedError(
                     f"{config.scheduler} refuses the job for {group_label(group)}: {error}\n"
@@ -83,7 +83,7 @@ class PlannedRun:
                 raise UsageError(message) from None
 
     def preview(self, detached: bool) -> str:
-        run, config = self.run, self.config
+        run, config, code = self.run, self.config, self._code
         groups = range(0 if config.lighthouse.address else LIGHTHOUSE, config.replica_count)
         jobs = [apps.runner_app(run, config)] if detached else []
         on_nodes = self.platform.directory_on_nodes(run)
@@ -94,15 +94,10 @@ class PlannedRun:
             f"Scheduler: {config.scheduler}",
             f"Group 0's workers run: {shlex.join(command.argv())}",
             f"In: {config.workspace_dir or '.'}",
-            *(
-                [f"From a snapshot of it: {len(self._code) / 1e6:.1f} MB packed"]
-                if self._code
-                else []
-            ),
+            *([f"From a snapshot of it: {len(code) / 1e6:.1f} MB packed"] if code else []),
             f"Checkpoints: {self.checkpoints}",
             f"With these variables set: {', '.join(config.env) or 'none of yours'}",
         ]
         header = "\n".join(f"# {line}" for note in notes for line in note.splitlines())
-        return "\n\n".join(
-            [header, *(f"# {app.name}\n{self.backend.preview(app)}" for app in jobs)]
-        )
+        previews = (f"# {app.name}\n{self.backend.preview(app)}" for app in jobs)
+        return "\n\n".join([header, *previews])

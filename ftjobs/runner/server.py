@@ -14,9 +14,10 @@ from ftjobs.model.agent_messages import Update
 from ftjobs.model.client_messages import Reply, Request, StopRun
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError
-from ftjobs.network import addresses, rpc
+from ftjobs.network import rpc
 from ftjobs.runner.agent_hub import AgentHub, Session
 
+_Handle = Callable[[Request], Awaitable[Reply]]
 _REQUEST: TypeAdapter[Request] = TypeAdapter(Request)
 
 
@@ -25,27 +26,11 @@ class ControlPort:
 
     def __init__(self, config: RunConfig, token: str) -> None:
         self._token = token.encode()
-        self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
-        host, bind = addresses.bind_host(config), self._server.add_insecure_port
-        port = addresses.on_a_free_port(
-            config.network.ports, lambda port: bind(addresses.join_host_port(host, port))
-        )
-        self.address = addresses.join_host_port(addresses.advertised_host(config), port)
+        self._server = rpc.make_server(rpc.SERVICE, Attach=self._attach, Call=self._call)
+        self.address = rpc.listen(self._server, config)
 
-    async def start(
-        self,
-        hub: AgentHub,
-        handle: Callable[[Request], Awaitable[Reply]],
-        on_attach: Callable[[], None],
-    ) -> None:
+    async def start(self, hub: AgentHub, handle: _Handle, on_attach: Callable[[], None]) -> None:
         self._hub, self._handle, self._on_attach = hub, handle, on_attach
-        handlers = {
-            "Attach": grpc.stream_stream_rpc_method_handler(self._attach),
-            "Call": grpc.unary_unary_rpc_method_handler(self._call),
-        }
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(rpc.SERVICE, handlers)]
-        )
         await self._server.start()
 
     async def stop(self) -> None:

@@ -4,7 +4,6 @@ import asyncio
 
 from ftjobs.control.launches import Launch, Role
 from ftjobs.control.state import RunState
-from ftjobs.jobs import apps
 from ftjobs.model.errors import RejectedError, UnreachableError
 from ftjobs.platforms.backend import Backend, Forecast
 
@@ -21,11 +20,8 @@ class Spreader:
         self._expected: dict[int, list[str]] = {}
 
     async def hosts_to_leave_alone(self, launch: Launch) -> list[str]:
-        if (
-            launch.job.starved
-            or launch.role is Role.LIGHTHOUSE
-            or launch.group >= _MAX_SPREAD_GROUPS
-        ):
+        is_spread = launch.role is not Role.LIGHTHOUSE and launch.group < _MAX_SPREAD_GROUPS
+        if launch.job.starved or not is_spread:
             return []
         taken = {
             host
@@ -44,9 +40,8 @@ class Spreader:
         return sorted(taken)
 
     async def _forecast(self, launch: Launch, also_exclude: list[str]) -> Forecast | None:
-        backend, exclude = self._backend, launch.job.exclude + also_exclude
-        app = apps.launch_app(backend.run, backend.config, launch.group, launch.number, exclude)
+        app = self._backend.app_for(*launch.key, avoid=launch.job.exclude + also_exclude)
         try:
-            return await asyncio.to_thread(backend.forecast, app)
+            return await asyncio.to_thread(self._backend.forecast, app)
         except (RejectedError, UnreachableError):
             return None  # the submit will say so, if it matters

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from torchx.specs import AppState
 
 from ftjobs.history.run_dir import RunnerRecord
-from ftjobs.model import events as ev
 from ftjobs.model.errors import RejectedError, UnreachableError
 from ftjobs.platforms.backend import Backend
 from ftjobs.runner.main_loop import Runner
@@ -31,16 +30,14 @@ class Succession:
                     await asyncio.to_thread(self.queue_one, runner.lease.renew)
                 secs = _CHECK_SECS
             except (RejectedError, UnreachableError) as error:
-                runner.journal.record(ev.Notice(message=f"the runner has no successor: {error}"))
+                runner.journal.notice(f"the runner has no successor: {error}")
                 secs = _RETRY_SECS
             await asyncio.sleep(secs)
 
     def queue_one(self, check_lease: Callable[[], None] = lambda: None) -> None:
         if not (own := self._backend.own_job()):
             return
-        queued = [
-            job.job_id for job in self._backend.runner_jobs() if job.state == AppState.PENDING
-        ]
+        queued = [j.job_id for j in self._backend.runner_jobs() if j.state == AppState.PENDING]
         check_lease()
         if not queued:
             self._backend.launch_runner(after_job=own[1])

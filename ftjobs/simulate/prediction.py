@@ -92,29 +92,16 @@ def predict(
         )
     costs = [dataclasses.replace(cost, **given) for cost in measured or [FailureCost()]]
 
-    interval = checkpoint_interval_secs or world.best_checkpoint_interval(
-        mtbf_secs, checkpoint_secs
-    )
-    outcome = world.simulate(
-        world.Scenario(
-            replica_count,
-            min_replicas,
-            step_secs,
-            mtbf_secs,
-            duration_secs,
-            interval,
-            costs,
-            seed,
-            finishes,
-            cluster,
-        )
-    )
+    # Young's approximation of the best interval.
+    interval = checkpoint_interval_secs or math.sqrt(2 * mtbf_secs * checkpoint_secs)
+    timing = step_secs, mtbf_secs, duration_secs, interval
+    scenario = world.Scenario(replica_count, min_replicas, *timing, costs, seed, finishes, cluster)
+    outcome = world.simulate(scenario)
     if restart_secs is None:
         down = statistics.fmean(cost.detect + cost.teardown for cost in costs)
         up = statistics.fmean(cost.schedule + cost.start for cost in costs)
-        restart_secs = (
-            down + outcome.node_wait_secs + max(up, (report and report.startup_secs) or 0)
-        )
+        up = max(up, (report and report.startup_secs) or 0)
+        restart_secs = down + outcome.node_wait_secs + up
     working_nodes = replica_count * nodes
     return Prediction(
         **dataclasses.asdict(outcome),

@@ -87,11 +87,6 @@ def simulate(scenario: Scenario) -> Outcome:
     return _World(scenario).run()
 
 
-def best_checkpoint_interval(mtbf_secs: float, checkpoint_secs: float) -> float:
-    """Young's approximation."""
-    return math.sqrt(2 * mtbf_secs * checkpoint_secs)
-
-
 def restart_goodput(
     mtbf_secs: float, interval_secs: float, checkpoint_secs: float, restart_secs: float
 ) -> float:
@@ -100,12 +95,8 @@ def restart_goodput(
     Exact for exponential failures, which can strike a checkpoint or a restart too.
     """
     segment = (interval_secs + checkpoint_secs) / mtbf_secs
-    return (
-        interval_secs
-        / mtbf_secs
-        * math.exp(-restart_secs / mtbf_secs - segment)
-        / -math.expm1(-segment)
-    )
+    survives = math.exp(-restart_secs / mtbf_secs - segment)
+    return interval_secs / mtbf_secs * survives / -math.expm1(-segment)
 
 
 class _World:
@@ -203,7 +194,7 @@ class _World:
             wasted = self._progress_secs % self._scenario.step_secs
             self._ledger.append((self._progress_secs, self._ledger[-1][1] - wasted))
         self._leave(group)
-        failure: ev.Event = ev.WorkerFailed(group=group, attempt=attempt.number, node=0, detail="")
+        failure: ev.Event = ev.WorkerFailed(**attempt.whose, node=0, detail="")
         if self._scenario.cluster:
             node, launch = self._rng.randrange(self._cluster.nodes), attempt.launch.number
             failure = ev.AgentLost(group=group, launch=launch, node=node, cause="node-lost")
@@ -258,10 +249,8 @@ class _World:
         if self._state.rolling_back or not self._waiting:
             return
         attempts = {group: self._state.groups[group].attempt for group in self._waiting}
-        has_source = (
-            self._training or self._state.step == 0 or any(a and a.holds for a in attempts.values())
-        )
-        if has_source:
+        one_holds = any(attempt and attempt.holds for attempt in attempts.values())
+        if self._training or self._state.step == 0 or one_holds:
             for group, attempt in attempts.items():
                 cost = self._costs.get(group, FailureCost())
                 self._later(cost.join + cost.heal, functools.partial(self._healed, group, attempt))

@@ -24,7 +24,7 @@ class AgentLink:
         self._forget_connection()
         os.register_at_fork(after_in_child=self._forget_connection)
 
-    def send(self, message: messages.FromWorker) -> None:
+    def send(self, message: messages.Message) -> None:
         line = messages.encode(self._rank, message)
         with self._lock, contextlib.suppress(OSError):
             self._connected().sendall(line)

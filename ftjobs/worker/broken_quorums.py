@@ -2,11 +2,12 @@
 
 import collections
 import math
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
+
+from ftjobs.model.background import in_thread
 
 T = TypeVar("T")
 
@@ -32,16 +33,7 @@ class BrokenQuorums:
     ) -> T:
         """For a call that nothing can wake. It runs in a thread that is left to end by itself."""
         self.check(quorum_id)
-        result: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(call())
-            except Exception as error:
-                result.set_exception(error)
-
-        deadline = time.monotonic() + timeout_secs
-        threading.Thread(target=run, name="ftjobs-call", daemon=True).start()
+        result, deadline = in_thread(call), time.monotonic() + timeout_secs
         while not wait([result], _CHECK_SECS).done:
             self.check(quorum_id)
             if time.monotonic() > deadline:

@@ -24,9 +24,7 @@ class Lighthouse:
             "Quorum": grpc.unary_unary_rpc_method_handler(self._quorum),
             "Heartbeat": grpc.unary_unary_rpc_method_handler(self._heartbeat),
         }
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(protocol.SERVICE, handlers)]
-        )
+        server.handlers = grpc.method_handlers_generic_handler(protocol.SERVICE, handlers)
         await server.start()
         while True:
             await asyncio.sleep(_TICK_SECS)

@@ -42,8 +42,10 @@ class Network:
         else:
             self.loop.later(wait, self.send, is_open, deliver, min(2 * wait, _LAST_RESEND_SECS))
 
-    def server(self, options=()):
-        return Server(self)
+    def server(self, handlers=(), options=()):
+        server = Server(self)
+        server.handlers = next(iter(handlers), None)
+        return server
 
     def channel(self, address, options=()):
         return Channel(self, address)
@@ -60,11 +62,8 @@ class Server:
     def add_insecure_port(self, address):
         return self.port
 
-    def add_generic_rpc_handlers(self, handlers):
-        (self._handlers,) = handlers
-
     def handler(self, method):
-        return self._handlers.service(SimpleNamespace(method=method))
+        return self.handlers.service(SimpleNamespace(method=method))
 
     async def start(self):
         self._network.servers[self.port] = self

@@ -5,7 +5,7 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ftjobs.agent.attempts.fork_client import Child, Exit, ForkClient
 from ftjobs.agent.attempts.worker_links import WorkerLinks
@@ -26,23 +26,23 @@ _SIGNAL_RACE_SECS = 0.2
 _SIGNALLED = (0, -signal.SIGTERM, -signal.SIGKILL)
 
 
+class Node(NamedTuple):
+    """What an agent lends to each of its attempts."""
+
+    place: Placement
+    forks: ForkClient
+    health: Health
+    report: Callable[[Report], None]
+
+
 class Attempt(abc.ABC):
-    def __init__(
-        self,
-        place: Placement,
-        forks: ForkClient,
-        health: Health,
-        report: Callable[[Report], None],
-        number: int,
-    ) -> None:
-        self.number = number
-        self.place = place
-        self.report = report
-        self.whose: dict[str, Any] = {"group": place.group, "attempt": number}
-        self.forks = forks
-        self._health = health
+    def __init__(self, node: Node, assignment: Assignment) -> None:
+        assert assignment.attempt is not None
+        self.number = assignment.attempt
+        self.place, self.forks, self._health, self.report = node
+        self.whose: dict[str, Any] = {"group": self.place.group, "attempt": self.number}
         self.links = WorkerLinks(self.handle_message)
-        self.logs = place.run.attempt_logs(place.group, number)
+        self.logs = self.place.run.attempt_logs(self.place.group, self.number)
         self.workers: dict[int, Child] = {}
         self.services: dict[str, Child] = {}
         # Ranks that ftjobs signalled. Their exit with 0 is not the end of training.
@@ -99,14 +99,9 @@ class Attempt(abc.ABC):
         # Before the runner hears of the exit, because it then starts the next attempt at once.
         if not self.completed and self._stop.result().check_node:
             await self._health.check(self.place)
-        self.report(
-            events.WorkersExited(
-                **self.whose,
-                node=self.place.node,
-                completed=self.completed,
-                log_tail=self._tail_for_the_record(),
-            )
-        )
+        exited = events.WorkersExited(**self.whose, node=self.place.node, completed=self.completed)
+        exited.log_tail = self._tail_for_the_record()
+        self.report(exited)
         if self.completed:
             await self._stop
             await self.sweep(spare=[])

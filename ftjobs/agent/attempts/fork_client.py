@@ -63,9 +63,7 @@ class ForkClient:
 
     async def serve(self, warn: Callable[[str], None]) -> None:
         """Reads the server's messages until it is gone."""
-        reader, writer = await asyncio.open_unix_connection(
-            sock=self._socket, limit=_MAX_LINE_BYTES
-        )
+        reader, writer = await asyncio.open_connection(sock=self._socket, limit=_MAX_LINE_BYTES)
         self._writer.set_result(writer)
         # Closing it, as a cancellation does too, ends the server.
         with contextlib.suppress(ConnectionError), contextlib.closing(writer):

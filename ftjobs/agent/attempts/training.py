@@ -6,16 +6,12 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 
 from ftjobs import PROTOCOL
 from ftjobs.agent.attempts import vitals
-from ftjobs.agent.attempts.base import Attempt
+from ftjobs.agent.attempts.base import Attempt, Node
 from ftjobs.agent.attempts.curves import CurveReader
-from ftjobs.agent.attempts.fork_client import ForkClient
-from ftjobs.agent.health import Health
-from ftjobs.agent.placement import Placement
 from ftjobs.agent.relay.quorums import Tag
 from ftjobs.agent.relay.round_watcher import RoundWatcher
 from ftjobs.agent.relay.rules import Rules
@@ -35,18 +31,10 @@ _TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 
 
 class TrainingAttempt(Attempt):
-    def __init__(
-        self,
-        place: Placement,
-        forks: ForkClient,
-        health: Health,
-        report: Callable[[wire.Report], None],
-        assignment: wire.Assignment,
-    ) -> None:
-        assert assignment.attempt is not None
-        super().__init__(place, forks, health, report, assignment.attempt)
-        self._replica_count, self._snapshot = assignment.replica_count, assignment.snapshot
-        self._will_heal = assignment.will_heal
+    def __init__(self, node: Node, assignment: wire.Assignment) -> None:
+        super().__init__(node, assignment)
+        place, report = node.place, node.report
+        self._assigned = assignment
         self._store_address: asyncio.Future[str] = asyncio.Future()
         self._curves = CurveReader(
             LogReader(place.run, place.group, self.number, rank=0),
@@ -54,9 +42,7 @@ class TrainingAttempt(Attempt):
             lambda step, values: report(events.CurvesRead(**self.whose, step=step, values=values)),
             lambda message: report(events.Notice(message=message)),
         )
-        self._rounds = RoundWatcher(
-            place.group, self.number, report, self._give_up_quorum, self._curves
-        )
+        self._rounds = RoundWatcher(self.whose, report, self._give_up_quorum, self._curves)
         self._vitals: dict[int, vitals.RankVitals] = {}
         self._last_vitals: wire.Vitals | None = None
         self._timer_file: str | None = None
@@ -107,18 +93,16 @@ class TrainingAttempt(Attempt):
         else:
             store_address = await self._store_address
         timer_env = await self._start_timers()
-        command = self.place.command(self._replica_count)
-        code = self.place.code(self._snapshot)
+        count, will_heal = self._assigned.replica_count, self._assigned.will_heal
+        command, code = self.place.command(count), self.place.code(self._assigned.snapshot)
         for rank in self.place.ranks:
-            env = self.place.rank_env(
-                rank, self.number, self._replica_count, store_address, relay_url
-            )
+            env = self.place.rank_env(rank, self.number, count, store_address, relay_url)
             task = {
                 "run": "worker",
                 "protocol": PROTOCOL,
                 **asdict(command),
                 "rank": rank,
-                "env": env | timer_env | {"FTJOBS_WILL_HEAL": str(int(self._will_heal))},
+                "env": env | timer_env | {"FTJOBS_WILL_HEAL": str(int(will_heal))},
                 "socket": self.links.address,
                 "code": asdict(code),
                 "title": f"{self.place.title} rank {rank}: {os.path.basename(command.target)}",
@@ -190,9 +174,8 @@ class TrainingAttempt(Attempt):
             case messages.Failing() if rank in self.workers and not self.stopping:
                 # Python waits for its threads at exit, and torchft's can be waiting for a quorum.
                 grace = wire.Stop.after_failure(self.place.config.recovery).grace_secs
-                asyncio.get_running_loop().call_later(
-                    grace, self.workers[rank].send, signal.SIGKILL
-                )
+                loop = asyncio.get_running_loop()
+                loop.call_later(grace, self.workers[rank].send, signal.SIGKILL)
             case messages.FaultOutcome(missed=str(reason)):
                 self.report(events.FaultMissed(fault=message.fault, reason=reason))
             case messages.FaultOutcome():
@@ -204,17 +187,12 @@ class TrainingAttempt(Attempt):
         self.links.broadcast(messages.SetHangTimeout(self.place.config.recovery.hang_timeout_secs))
 
     def _make_relay(self) -> Relay:
-        place = self.place
-        tag = Tag(
-            run_id=place.run.run_id, group=place.group, attempt=self.number, floor=0, replica_id=""
-        )
-        # The user's own lighthouse may also serve managers with no relay, and they need the real
-        # ids.
-        aliased = place.config.recovery.assist and not place.config.lighthouse.address
+        place, recovery = self.place, self.place.config.recovery
+        regroups = recovery.assist and recovery.finish_step is not False
+        tag = Tag(**self.whose, run_id=place.run.run_id, floor=0, replica_id="", regroups=regroups)
+        # The user's own lighthouse may also serve managers with no relay, which need the real ids.
+        aliased = recovery.assist and not place.config.lighthouse.address
         alias = job_name(place.run.run_id, place.group, place.launch) if aliased else None
-        tag.regroups = (
-            place.config.recovery.assist and place.config.recovery.finish_step is not False
-        )
         return Relay(Rules(tag, alias, self._rounds, place.config.min_replicas))
 
     async def _start_timers(self) -> dict[str, str]:

@@ -24,18 +24,17 @@ class WorkerLinks:
         self._readers: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> None:
-        self._server = await asyncio.start_unix_server(
-            self._serve, f"\0{self.address}", limit=_MAX_LINE_BYTES
-        )
+        path = f"\0{self.address}"
+        self._server = await asyncio.start_unix_server(self._serve, path, limit=_MAX_LINE_BYTES)
 
-    def send(self, rank: int, message: messages.ToWorker) -> bool:
+    def send(self, rank: int, message: messages.Message) -> bool:
         """Returns False if the rank has no hooks, and so cannot take messages."""
         writer = self._hooked.get(rank)
         if writer:
             writer.write(messages.encode(rank, message))
         return writer is not None
 
-    def broadcast(self, message: messages.ToWorker) -> None:
+    def broadcast(self, message: messages.Message) -> None:
         for rank in self._hooked:
             self.send(rank, message)
 

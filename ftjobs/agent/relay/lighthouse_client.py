@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Coroutine, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import grpc
 
+from ftjobs.model.background import Tasks
 from ftjobs.network import lighthouse, rpc
 
 HEARTBEAT_PATIENCE_SECS = 1
@@ -27,7 +27,7 @@ class LighthouseClient:
         self._beating: asyncio.Task[None] | None = None
         self._vouched = asyncio.Event()
         self._vouched.set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     def follow(self, address: str | None, generation: int, vouch_for: Sequence[str]) -> None:
         """A new lighthouse knows nobody, and would grant its first caller a quorum of one.
@@ -39,13 +39,13 @@ class LighthouseClient:
         self._address, self.generation = address, generation
         self.stop_vouching()
         if self._channel:
-            self._in_background(self._channel.close())
+            self._tasks.start(self._channel.close())
         self._channel = self._beating = None
         if address:
             target = lighthouse.grpc_target(address)
             self._channel = grpc.aio.insecure_channel(target, options=rpc.CHANNEL_OPTIONS)
             self._vouched.clear()
-            self._vouching = self._in_background(self._vouch(vouch_for))
+            self._vouching = self._tasks.start(self._vouch(vouch_for))
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
@@ -87,7 +87,7 @@ class LighthouseClient:
         lighthouse later as a reset, and after twenty of those it drops the connection."""
         if self._beating is None or self._beating.done():
             self.spoke_at = time.monotonic()
-            self._beating = self._in_background(self._heartbeat(name, timeout_secs=None))
+            self._beating = self._tasks.start(self._heartbeat(name, timeout_secs=None))
         return self._beating
 
     async def close(self) -> None:
@@ -110,9 +110,3 @@ class LighthouseClient:
             await asyncio.gather(*(self._heartbeat(n, HEARTBEAT_PATIENCE_SECS) for n in names))
             self._vouched.set()
             await asyncio.sleep(_VOUCH_GAP_SECS)
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

@@ -24,15 +24,12 @@ class RoundWatcher:
 
     def __init__(
         self,
-        group: int,
-        attempt: int,
+        whose: dict[str, Any],
         report: Callable[[Report], None],
-        interrupt: Callable[[messages.GiveUpQuorum], None],
+        broken: Callable[[messages.GiveUpQuorum], None],
         curves: Curves,
     ) -> None:
-        self._whose: dict[str, Any] = {"group": group, "attempt": attempt}
-        self._report = report
-        self._interrupt, self._curves = interrupt, curves
+        self._whose, self._report, self.broken, self._curves = whose, report, broken, curves
         self._healed_step = -1
         self._last: Quorum | None = None
         # A rank's report can arrive after the next quorum has.
@@ -51,9 +48,7 @@ class RoundWatcher:
         if self._last and not self.hooks_report_rounds:
             best = self._last.best_step
             ahead = sum(member_step == best for member_step in self._last.steps.values())
-            self.round_ended(
-                messages.RoundEnded(best + 1, step > best, self._last.quorum_id, ahead)
-            )
+            self.round_ended(messages.RoundEnded(best + 1, step > best, self.quorum_id, ahead))
             self._failures = 0 if step > best else self._failures + 1
             if self._failures == 2:
                 error = "without hooks, only the program's own log can say why"
@@ -76,9 +71,6 @@ class RoundWatcher:
             source = quorum.source_for(replica_id)
             self._report(events.HealStarted(**self._whose, step=quorum.best_step, source=source))
 
-    def broken(self, order: messages.GiveUpQuorum) -> None:
-        self._interrupt(order)
-
     def round_ended(self, ended: messages.RoundEnded) -> None:
         if ended.quorum_id not in self._members:
             message = "the script ignores TORCHFT_LIGHTHOUSE, so ftjobs cannot see its steps"
@@ -86,14 +78,9 @@ class RoundWatcher:
             return
         members = self._members[ended.quorum_id]
         delay = _SPOKESMAN_DELAY_SECS if self._whose["group"] in members[:_SPOKESMEN] else None
-        self._report(
-            Round(
-                **self._whose,
-                **vars(ended),
-                members=to_ranges(members),
-                send_after_secs=delay if self._in_step else 0,
-            )
-        )
+        report = Round(**self._whose, **vars(ended), members=to_ranges(members))
+        report.send_after_secs = delay if self._in_step else 0
+        self._report(report)
         self._in_step |= ended.committed
         # One group's curves are enough. In the step that it heals in, its loss is of stale weights.
         leads = members[:1] == [self._whose["group"]] and ended.step != self._healed_step

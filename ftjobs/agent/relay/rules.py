@@ -4,9 +4,9 @@ docs/architecture.md has the rules and their reasons, under "The relay".
 """
 
 import enum
-from typing import Protocol
 
 from ftjobs.agent.relay.quorums import Quorum, Tag
+from ftjobs.agent.relay.round_watcher import RoundWatcher
 from ftjobs.model.agent_messages import HOLD, Facts, to_ranges
 from ftjobs.model.worker_messages import GiveUpQuorum
 
@@ -14,13 +14,6 @@ from ftjobs.model.worker_messages import GiveUpQuorum
 # heartbeats.
 _MAX_VOUCHED = 32
 _FORMING_SECS = 10
-
-
-class Observer(Protocol):
-    def asked(self, step: int) -> None: ...
-    def offered(self, step: int) -> None: ...
-    def granted(self, quorum: Quorum, replica_id: str) -> None: ...
-    def broken(self, order: GiveUpQuorum) -> None: ...
 
 
 class Decision(enum.Enum):
@@ -38,9 +31,11 @@ class Rules:
     dead one's heartbeat to expire. Without one, the manager's own id is passed on.
     """
 
-    def __init__(self, tag: Tag, alias: str | None, observer: Observer, min_replicas: int) -> None:
+    def __init__(
+        self, tag: Tag, alias: str | None, watcher: RoundWatcher, min_replicas: int
+    ) -> None:
         self.tag = tag
-        self._alias, self._observer, self._min_replicas = alias, observer, min_replicas
+        self._alias, self._watcher, self._min_replicas = alias, watcher, min_replicas
         self._facts = Facts()
         self.has_asked = False
         self._asking_for: int | None = None
@@ -93,7 +88,7 @@ class Rules:
 
     def begin_asking(self, step: int) -> None:
         self._asking_for = step
-        self._observer.asked(step)
+        self._watcher.asked(step)
         self._offer_if_behind()
         self.has_asked, self._is_away = True, False
 
@@ -128,7 +123,7 @@ class Rules:
     def give_up_last_quorum(self) -> None:
         if self._last and self._intact:
             self._intact = False
-            self._observer.broken(GiveUpQuorum(self._last.quorum_id))
+            self._watcher.broken(GiveUpQuorum(self._last.quorum_id))
 
     def neighbours(self) -> list[str]:
         """The members for which this relay heartbeats at a new lighthouse."""
@@ -148,7 +143,7 @@ class Rules:
         self._last, self._intact, self._offered, self._gone = quorum, True, None, set()
         if quorum.steps[self.tag.replica_id] < quorum.best_step:
             self.tag.healed_to = quorum.best_step
-        self._observer.granted(quorum, self.tag.replica_id)
+        self._watcher.granted(quorum, self.tag.replica_id)
 
     def _strays(self, quorum: Quorum) -> tuple[int, list[int]] | None:
         """A step that failed here may have succeeded in a group that is not there to redo it."""
@@ -166,7 +161,7 @@ class Rules:
             return
         if step < self._facts.floor or not self.has_asked:
             self._offered = step
-            self._observer.offered(step)
+            self._watcher.offered(step)
 
     def _note_who_is_gone(self) -> None:
         """The first news lets the survivors finish their step. Later news makes them drop it."""
@@ -179,4 +174,4 @@ class Rules:
         if group in gone:  # the others will not wait for it
             self.tag.seen_through = 0
         self._gone, self._intact = gone, False
-        self._observer.broken(GiveUpQuorum(last.quorum_id, regroup, left_out=group in gone))
+        self._watcher.broken(GiveUpQuorum(last.quorum_id, regroup, left_out=group in gone))

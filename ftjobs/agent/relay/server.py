@@ -4,8 +4,6 @@ import asyncio
 import time
 from typing import Any
 
-import grpc
-
 from ftjobs.agent.relay.lighthouse_client import HEARTBEAT_PATIENCE_SECS, LighthouseClient
 from ftjobs.agent.relay.quorums import Quorum
 from ftjobs.agent.relay.rules import Decision, Rules
@@ -23,17 +21,10 @@ class Relay:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self._lighthouse = LighthouseClient()
-        self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
+        self._server = rpc.make_server(lighthouse.SERVICE, Quorum=self._ask, Heartbeat=self._beat)
         self._released = asyncio.Event()
 
     async def start(self) -> str:
-        handlers = {
-            "Quorum": grpc.unary_unary_rpc_method_handler(self._quorum),
-            "Heartbeat": grpc.unary_unary_rpc_method_handler(self._heartbeat),
-        }
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(lighthouse.SERVICE, handlers)]
-        )
         port = self._server.add_insecure_port(f"{LOOPBACK}:0")
         await self._server.start()
         return f"http://{LOOPBACK}:{port}"
@@ -53,13 +44,13 @@ class Relay:
     def partition(self, secs: float) -> None:
         self._lighthouse.cut(secs)
 
-    async def _heartbeat(self, body: bytes, context: Any) -> bytes:
+    async def _beat(self, body: bytes, context: Any) -> bytes:
         is_due = time.monotonic() - self._lighthouse.spoke_at > _HEARTBEAT_GAP_SECS
         if is_due and self.rules.passes_heartbeats:
             self._lighthouse.heartbeat(self.rules.name)
         return b""
 
-    async def _quorum(self, body: bytes, context: Any) -> bytes:
+    async def _ask(self, body: bytes, context: Any) -> bytes:
         """Retries until it has a quorum. After an error, the manager's ranks would hang."""
         rules, request = self.rules, lighthouse.QuorumRequest.FromString(body)
         member = request.requester

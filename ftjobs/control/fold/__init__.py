@@ -45,10 +45,8 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
     is_next = event.quorum_id == state.quorum_id and event.step == state.step + 1
     if is_next and state.left_behind_at <= state.step_at:
         secs, longest = event.at - state.step_at, state.longest_recent_gap
-        if secs >= longest.secs or (
-            event.at > longest.at + _GAP_MEMORY_SECS
-            and event.step > longest.step + _GAP_MEMORY_STEPS
-        ):
+        is_old = event.at > longest.at + _GAP_MEMORY_SECS
+        if secs >= longest.secs or (is_old and event.step > longest.step + _GAP_MEMORY_STEPS):
             state.longest_recent_gap = Gap(secs, event.step, event.at)
     state.step, state.step_at, state.quorum_id = event.step, event.at, event.quorum_id
     state.high_water = max(state.high_water, event.step)

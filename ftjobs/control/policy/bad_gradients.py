@@ -23,34 +23,26 @@ def find_the_cause(state: RunState, now: float) -> Iterator[ev.Event]:
     if not any(attempt.poisonings for attempt in attempts.values()):
         return
     # These have the state, so their gradients can be compared.
-    members = {
-        group: attempt
-        for group, attempt in attempts.items()
-        if attempt.is_member
-        if attempt.holds
-        or (attempt.phase is Phase.HEALING and attempt.heals.fetched)
-        or state.step == 0
-    }
-    stuck = [a for a in members.values() if _in_a_row(state, a.poisonings) >= _REPEATS]
+    members = [
+        each
+        for each in attempts.values()
+        if each.is_member
+        if each.holds or (each.phase is Phase.HEALING and each.heals.fetched) or state.step == 0
+    ]
+    stuck = [a for a in members if _in_a_row(state, a.poisonings) >= _REPEATS]
     if stuck and len(stuck) == len(members):
         yield from _blame_the_model(state, stuck, now)
         return
-    one_is_clean = any(not _recent(state, attempt) for attempt in members.values())
-    for group, attempt in members.items():
+    one_is_clean = any(not _recent(state, attempt) for attempt in members)
+    for attempt in members:
         settled = _recent(state, attempt)
         if settled and now - settled[-1].at < _SETTLE_SECS:
             settled.pop()
         repeats = len(settled) >= _REPEATS or any(each.lasting for each in settled)
         if (repeats and one_is_clean) or _in_a_row(state, settled) >= _REPEATS:
-            why = "into its own weights too" if settled[-1].lasting else "not for the first time"
-            detail = f"{settled[-1].detail}, {why}"
-            yield ev.AttemptStopping(
-                group=group,
-                attempt=attempt.number,
-                cause="bad-gradients",
-                detail=detail,
-                rank=settled[-1].rank,
-            )
+            last = settled[-1]
+            why = "into its own weights too" if last.lasting else "not for the first time"
+            yield attempt.stopping("bad-gradients", f"{last.detail}, {why}", last.rank)
             return
 
 

@@ -3,22 +3,21 @@
 The run ends when the others have finished too. If they go on instead, that group has left early.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ftjobs.control.launches import Role
 from ftjobs.control.policy.failures import retire
-from ftjobs.control.state import Group, RunState
+from ftjobs.control.state import Group, RunState, Sighting
 from ftjobs.model import events as ev
-from ftjobs.model.agent_messages import Vitals
 from ftjobs.model.lifecycle import Phase
 
 _WAITING_SECS = 10
 
 
 def notice_completion(state: RunState, now: float) -> Iterator[ev.Event]:
-    for group, attempt in state.running_attempts().items():
+    for attempt in state.running_attempts().values():
         if len(attempt.completed) == state.plan.nodes:
-            yield ev.AttemptStopping(group=group, attempt=attempt.number, cause="completed")
+            yield attempt.stopping("completed")
 
 
 def end_or_go_on(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -29,21 +28,16 @@ def end_or_go_on(state: RunState, now: float) -> Iterator[ev.Event]:
     elif not (_in_grace(state, now) and any(_may_finish(state, g) for g in state.groups.values())):
         yield success(state)
     else:
-        for group in state.finished:
-            yield from (
-                retire(e, "completed") for e in state.groups[group].launches if not e.retired
-            )
+        launches = (each for group in state.finished for each in state.groups[group].launches)
+        yield from (retire(each, "completed") for each in launches if not each.retired)
 
 
-def find_the_missed(state: RunState, vitals: Iterable[tuple[int, Vitals]]) -> list[ev.LeftEarly]:
+def find_the_missed(state: RunState, seen: list[Sighting]) -> list[ev.LeftEarly]:
     """The others may want to go on but get no quorum, because too few of them are left."""
     if state.ending or not state.finished:
         return []
-    one_waits = any(
-        each.state == "queueing" and each.idle_secs > _WAITING_SECS
-        for group, each in vitals
-        if state.groups[group].holds_state
-    )
+    waits = (each.idle_secs for attempt, each in seen if attempt.holds and each.state == "queueing")
+    one_waits = max(waits, default=0) > _WAITING_SECS
     return [_left_early(state, group) for group in state.finished if one_waits]
 
 
@@ -58,10 +52,8 @@ def wind_down(state: RunState, now: float) -> Iterator[ev.Event]:
     training = any(g.live_attempt for g in state.groups.values() if g.role is not Role.LIGHTHOUSE)
     for group in state.groups.values():
         # The lighthouse goes last, so that workers can finish their step.
-        spared = (
-            training if group.role is Role.LIGHTHOUSE else in_grace and _may_finish(state, group)
-        )
-        if not spared:
+        is_needed = training and group.role is Role.LIGHTHOUSE
+        if not (is_needed or (in_grace and _may_finish(state, group))):
             yield from (retire(each, "run-ended") for each in group.launches if not each.retired)
     yield from (retire(spare, "run-ended") for spare in state.idle_spares())
     if not any(state.launches()):
@@ -85,9 +77,7 @@ def _may_finish(state: RunState, group: Group) -> bool:
         return False
     if state.step == 0:  # it may be about to train
         return True
-    if (
-        attempt.phase is Phase.BEHIND
-    ):  # it may be saving a checkpoint, until it asks for a quorum again
+    if attempt.phase is Phase.BEHIND:  # it may be saving, until it asks for a quorum again
         return attempt.offer is None
     # A member of the last quorum may have healed in it, and not have said so yet.
     in_last_quorum = any(first <= group.number <= last for first, last in state.members)
@@ -102,8 +92,6 @@ def _summary(state: RunState) -> str:
             f" on {state.replica_count - len(given_up)} of {state.replica_count} groups; "
             f"group {given_up[0].number} was given up: {given_up[0].abandoned}"
         )
-    if away := [
-        g for g in state.groups.values() if g.live_attempt and g.live_attempt.phase is Phase.BEHIND
-    ]:
-        message += f"; group {away[0].number} was left behind, and will not reach the script's end"
+    if away := [n for n, a in state.running_attempts().items() if a.phase is Phase.BEHIND]:
+        message += f"; group {away[0]} was left behind, and will not reach the script's end"
     return message

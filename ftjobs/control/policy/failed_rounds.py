@@ -5,10 +5,12 @@ Nothing is done while an agent cannot be heard, because its node is then the lik
 
 from collections.abc import Iterator
 
-from ftjobs.control.state import Group, RunState
+from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
+from ftjobs.model.causes import Cause
 from ftjobs.model.lifecycle import Phase
 
+_CAUSE: Cause = "cannot-commit"
 _MAX_HEALS = 3
 _MAX_ROUNDS = 5
 # Before the first commit there is no state to lose, and the script is the likely cause.
@@ -23,15 +25,14 @@ def summary(state: RunState) -> str:
 
 def stop_groups_that_cannot_join(state: RunState, now: float) -> Iterator[ev.Event]:
     """Restarts a group that heals and never commits. Its restart budget then ends the loop."""
-    for group in state.groups.values():
-        attempt = group.attempt
-        if not (attempt and attempt.phase is Phase.HEALING and state.holders()):
+    for attempt in state.running_attempts().values():
+        if not (attempt.phase is Phase.HEALING and state.holders()):
             continue
         if attempt.heals.count > _MAX_HEALS and state.hears_every_attempt():
             why = _errors(state) or (attempt.heals.error and f": {attempt.heals.error}")
-            yield _stop(group, f"{_MAX_HEALS} heals in a row led to no commit{why}")
+            yield attempt.stopping(_CAUSE, f"{_MAX_HEALS} heals in a row led to no commit{why}")
         elif state.failed_rounds.rounds >= _MAX_ROUNDS and state.hears_every_attempt():
-            yield _stop(group, f"it healed, but {summary(state) or 'no round commits'}")
+            yield attempt.stopping(_CAUSE, f"it healed, but {summary(state) or 'no round commits'}")
 
 
 def break_the_loop(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -44,18 +45,11 @@ def break_the_loop(state: RunState, now: float) -> Iterator[ev.Event]:
     if not state.hears_every_attempt():
         return
     detail = f"{failed.rounds} rounds in a row failed in {now - failed.since:.0f} s{_errors(state)}"
-    suspect = state.groups[next(iter(failed.errors))] if failed.errors else None
-    if suspect and suspect.holds_state and len(state.holders()) > 1:
-        yield _stop(suspect, detail)
+    suspect = state.groups[next(iter(failed.errors))].attempt if failed.errors else None
+    if suspect and suspect.running and suspect.holds and len(state.holders()) > 1:
+        yield suspect.stopping(_CAUSE, detail)
     else:
         yield ev.RunEnding(outcome="failed", message=f"no step can be committed: {detail}")
-
-
-def _stop(group: Group, detail: str) -> ev.AttemptStopping:
-    assert group.attempt is not None
-    return ev.AttemptStopping(
-        group=group.number, attempt=group.attempt.number, cause="cannot-commit", detail=detail
-    )
 
 
 def _errors(state: RunState) -> str:

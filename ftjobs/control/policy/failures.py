@@ -27,9 +27,7 @@ def stop_order(cause: Cause, recovery: Recovery) -> Stop:
 def retire(
     launch: Launch, cause: Cause, detail: str = "", avoid_host: str | None = None
 ) -> ev.LaunchRetired:
-    return ev.LaunchRetired(
-        group=launch.group, launch=launch.number, cause=cause, detail=detail, avoid_host=avoid_host
-    )
+    return ev.LaunchRetired(**launch.whose, cause=cause, detail=detail, avoid_host=avoid_host)
 
 
 def give_up_nodes(
@@ -44,22 +42,17 @@ def give_up_nodes(
     if not (state.can_lose_a_node(launch) and is_worth_mending(state, launch, nodes)):
         return [retire(launch, cause, detail, avoid_host)]
     why: dict[str, Any] = {"cause": cause, "detail": detail, "avoid_host": avoid_host}
-    return [
-        ev.NodeDropped(group=launch.group, launch=launch.number, node=node, **why)
-        for node in nodes
-        if node not in launch.vacant
-    ]
+    return [ev.NodeDropped(**launch.whose, node=n, **why) for n in nodes if n not in launch.vacant]
 
 
 def is_worth_mending(state: RunState, launch: Launch, nodes: Collection[int] = ()) -> bool:
     """A launch that has lost most of its nodes is better queued whole than node by node."""
-    missing = len(
-        {*nodes, *(n for n, slot in enumerate(launch.slots) if slot.dropped or slot.trouble)}
-    )
+    lost = (node for node, slot in enumerate(launch.slots) if slot.dropped or slot.trouble)
+    missing = len({*nodes, *lost})
     return 2 * missing <= state.plan.nodes or missing <= len(state.ready_spares())
 
 
-def is_in_use(launch: Launch | None) -> bool:
+def _is_in_use(launch: Launch | None) -> bool:
     return launch is not None and launch.retired is None
 
 
@@ -73,7 +66,7 @@ def retire_broken_launches(state: RunState, now: float) -> Iterator[ev.Event]:
         elif troubles := {n: slot.trouble for n, slot in enumerate(launch.slots) if slot.trouble}:
             node, why = min(troubles.items(), key=lambda each: each[1].at)
             yield from give_up_nodes(state, launch, [node], why.cause, why.detail, why.host)
-        elif launch.job.inside and not is_in_use(state.find_launch(*launch.job.inside)):
+        elif launch.job.inside and not _is_in_use(state.find_launch(*launch.job.inside)):
             yield retire(launch, "requeued", "the job that it ran in is ending")
         elif (
             launch.job.running_since is not None
@@ -86,17 +79,11 @@ def retire_broken_launches(state: RunState, now: float) -> Iterator[ev.Event]:
 
 
 def stop_broken_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
-    for group, attempt in state.running_attempts().items():
+    for attempt in state.running_attempts().values():
         launch = attempt.launch
         if why := launch.retired or next(iter(launch.vacant.values()), attempt.trouble):
             slow = attempt.straggling if why.cause == "straggler" else None
-            yield ev.AttemptStopping(
-                group=group,
-                attempt=attempt.number,
-                cause=why.cause,
-                detail=why.detail,
-                rank=slow.rank if slow else why.rank,
-            )
+            yield attempt.stopping(why.cause, why.detail, slow.rank if slow else why.rank)
 
 
 def end_stopped_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -107,7 +94,7 @@ def end_stopped_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         launch = attempt.launch
         busy = {node for node, slot in enumerate(launch.slots) if not slot.lost} - attempt.exited
         if launch.all_jobs_gone or not busy:
-            yield ev.AttemptEnded(group=group.number, attempt=attempt.number)
+            yield ev.AttemptEnded(**attempt.whose)
             continue
         recovery = state.plan.recovery
         grace = stop_order(attempt.stop.cause, recovery).grace_secs
@@ -121,4 +108,4 @@ def end_stopped_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
                 yield from give_up_nodes(state, launch, busy, "bad-node", detail, host)
             elif launch.retired is None:
                 yield retire(launch, "requeued", "the runner cannot hear all of its agents")
-            yield ev.AttemptEnded(group=group.number, attempt=attempt.number)
+            yield ev.AttemptEnded(**attempt.whose)

@@ -31,8 +31,7 @@ def request(state: RunState, now: float) -> Iterator[ev.Event]:
     ]
     if hosts:
         host = max(hosts, key=lambda launch: launch.first_to_expire.expires_at or math.inf)
-        inside = (host.group, host.number)
-        yield ev.LaunchRequested(group=ev.LIGHTHOUSE, launch=group.launch_count, inside=inside)
+        yield ev.LaunchRequested(group=ev.LIGHTHOUSE, launch=group.launch_count, inside=host.key)
 
 
 def withdraw(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -45,6 +44,5 @@ def withdraw(state: RunState, now: float) -> Iterator[ev.Event]:
     if guest is not group.launch and group.launch.is_ready:
         yield retire(guest, "requeued", "the lighthouse has got a job after all")
     elif not guest.hosts and now - guest.job.requested_at > _START_SECS:
-        yield retire(
-            guest, "false-start", f"it did not start inside group {guest.job.inside[0]}'s job"
-        )
+        detail = f"it did not start inside group {guest.job.inside[0]}'s job"
+        yield retire(guest, "false-start", detail)

@@ -15,10 +15,8 @@ _UNHEARD_SECS = 70
 
 
 def request(state: RunState, group: Group, now: float) -> ev.LaunchRequested:
-    avoid = sorted(state.avoided_hosts(now))
-    return ev.LaunchRequested(
-        group=group.number, launch=group.launch_count, exclude=[] if group.starved else avoid
-    )
+    avoid = [] if group.starved else sorted(state.avoided_hosts(now))
+    return ev.LaunchRequested(group=group.number, launch=group.launch_count, exclude=avoid)
 
 
 def keep_the_state(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -65,19 +63,16 @@ def stop_excluding_nodes(state: RunState, now: float) -> Iterator[ev.Event]:
             can_wait = launch.role is not Role.SPARE and state.groups[launch.group].strikes
             patience = AVOID_HOST_SECS if can_wait and state.holders() else _STARVED_SECS
             # A new runner needs a moment to learn whether the job has started.
-            if now > max(
-                launch.job.requested_at + patience, launch.contact_changed_at + _STARVED_SECS
-            ):
+            is_known = now > launch.contact_changed_at + _STARVED_SECS
+            if is_known and now > launch.job.requested_at + patience:
                 yield retire(launch, "requeued", "it no longer avoids any node")
 
 
 def request_launches(state: RunState, now: float) -> Iterator[ev.Event]:
     for group in state.groups.values():
-        if group.launch is None and state.is_wanted(group) and may_restart(state, group, now):
-            # Wait for the failed attempt to end, because only then is it held against the restart
-            # budget.
-            if group.setback and group.live_attempt:
-                continue
+        # A failed attempt is held against the restart budget only once it has ended.
+        is_due = group.launch is None and not (group.setback and group.live_attempt)
+        if is_due and state.is_wanted(group) and may_restart(state, group, now):
             yield request(state, group, now)
 
 
@@ -95,12 +90,8 @@ def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
         if launch is None or (hold_groups and group.role is not Role.LIGHTHOUSE):
             continue
         if launch.is_ready and state.is_wanted(group) and may_restart(state, group, now):
-            yield ev.AttemptStarted(
-                group=group.number,
-                launch=launch.number,
-                attempt=group.attempt_count,
-                snapshot=state.snapshot_of(group) or None,
-            )
+            snapshot = state.snapshot_of(group) or None
+            yield ev.AttemptStarted(**launch.whose, attempt=group.attempt_count, snapshot=snapshot)
 
 
 def _latest_step_is_unknown(state: RunState, now: float) -> bool:

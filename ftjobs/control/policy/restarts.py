@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ftjobs.control.attempts import Attempt
-from ftjobs.control.state import Group, Restart, RunState
+from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
 from ftjobs.model.causes import CAUSES
 from ftjobs.model.noise import explained
@@ -25,15 +25,16 @@ def take_turns(state: RunState, now: float) -> Iterator[ev.Event]:
         if not is_at_stake(state, group) or state.can_spare(group):
             yield ev.TurnBegan(group=group.number)
         elif is_overdue:
-            yield _failure(restart, f"too few other groups held the state for {patience:g} s")
+            why_not = f"too few other groups held the state for {patience:g} s"
+            yield ev.TurnEnded(group=group.number, error=why_not)
     elif attempt and attempt.number < restart.first_attempt and attempt.running:
-        yield ev.AttemptStopping(group=group.number, attempt=attempt.number, cause="restarted")
+        yield attempt.stopping("restarted")
     elif attempt and attempt.number >= restart.first_attempt and _has_proved_itself(state, attempt):
         yield ev.TurnEnded(group=group.number)
     elif why := _why_it_failed(group, restart.first_attempt):
-        yield _failure(restart, why)
+        yield ev.TurnEnded(group=group.number, error=why)
     elif is_overdue and not (group.launch and group.launch.is_ready):
-        yield _failure(restart, f"it got no job within {patience:g} s")
+        yield ev.TurnEnded(group=group.number, error=f"it got no job within {patience:g} s")
 
 
 def is_at_stake(state: RunState, group: Group) -> bool:
@@ -54,7 +55,3 @@ def _why_it_failed(group: Group, first_attempt: int) -> str | None:
     if stop and CAUSES[stop.cause].blame == "script":
         return explained(stop.detail, group.log_tail if stop.cause == "crashed" else "")
     return group.abandoned
-
-
-def _failure(restart: Restart, why: str) -> ev.TurnEnded:
-    return ev.TurnEnded(group=restart.groups_left[0], error=why)

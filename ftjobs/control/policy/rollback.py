@@ -27,7 +27,7 @@ def restart_stale_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
             continue
         may_have_healed = attempt.has_joined and attempt.offer is None
         if not attempt.has_committed and not may_have_healed:
-            yield ev.AttemptStopping(group=group.number, attempt=attempt.number, cause="rollback")
+            yield attempt.stopping("rollback")
 
 
 def accept_best_offer(state: RunState, now: float) -> Iterator[ev.Event]:

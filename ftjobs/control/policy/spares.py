@@ -76,9 +76,9 @@ def fill_vacancies(state: RunState, now: float) -> Iterator[ev.Event]:
                 nodes = list(range(state.plan.nodes))
             if 0 < len(nodes) <= len(ready):
                 ready.sort(key=lambda spare: _drawbacks(state, spare, now))
-                whose = {"group": launch.group, "launch": launch.number}
                 for node, spare in zip(nodes, ready, strict=False):
-                    yield ev.SpareTaken(**whose, node=node, spare=spare.number, host=spare.hosts[0])
+                    host = spare.hosts[0]
+                    yield ev.SpareTaken(**launch.whose, node=node, spare=spare.number, host=host)
                 return
             if launch.vacant and (why := _reason_to_stop_waiting(state, launch, now)):
                 yield retire(launch, "requeued", why)

@@ -34,9 +34,8 @@ def replace_jobs(state: RunState, now: float) -> Iterator[ev.Event]:
     its job, because the site's limits may not let both run."""
     for launch, turn_at in _turns(state):
         group = state.groups[launch.group]
-        if group.role is not Role.LIGHTHOUSE and (
-            now >= deadline(state, launch) or (now >= turn_at and state.can_spare(group))
-        ):
+        must_go = now >= deadline(state, launch) or (now >= turn_at and state.can_spare(group))
+        if must_go and group.role is not Role.LIGHTHOUSE:
             yield retire(launch, "time-limit", _DETAIL)
             return
         lead_secs = _limit_secs(launch) / 4

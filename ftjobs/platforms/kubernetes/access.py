@@ -161,8 +161,7 @@ class KubernetesAccess(Access):
 
     def _fetch(self, channel: Channel, patterns: list[str]) -> None:
         ended, more = has_ended(self.run), True
-        # The run may have been ended in this mirror alone, so the claim's history must not replace
-        # it.
+        # The run may have been ended in this mirror alone, so its history must not be replaced.
         if ended:
             patterns = [pattern for pattern in patterns if pattern != mirroring.HISTORY]
         while more:
@@ -186,7 +185,7 @@ class KubernetesAccess(Access):
             journal.record(ending.model_copy())
             journal.decide()
             for each in list(state.launches()):
-                journal.record(ev.JobEnded(group=each.group, launch=each.number, cause="run-ended"))
+                journal.record(ev.JobEnded(**each.whose, cause="run-ended"))
             journal.decide()
         return b"".join(records)
 

@@ -17,7 +17,7 @@ from ftjobs.model.client_messages import Reply, Request
 from ftjobs.model.config import Notify
 from ftjobs.model.errors import FtjobsError, UnreachableError, UsageError
 from ftjobs.network.notifications import deliver_test
-from ftjobs.network.rpc import call_runner
+from ftjobs.platforms.access import call_runner_of
 from ftjobs.platforms.kubernetes import layout, mirroring
 
 # A client that loses its network closes nothing.
@@ -57,7 +57,7 @@ class Answer(BaseModel):
 
 def answer(run: RunDir, question: Question) -> Answer:
     if question.request:
-        return _from_runner(run, question.request, question.timeout_secs)
+        return _from_runner(run, question.request)
     if question.snapshot or question.remove or question.test:
         try:
             return _do_chore(run, question)
@@ -88,12 +88,9 @@ def _do_chore(run: RunDir, question: Question) -> Answer:
     return Answer(has_checkpoints=kept)
 
 
-def _from_runner(run: RunDir, request: Request, timeout_secs: float) -> Answer:
-    record = run.runner_record()
-    if record is None or record.released:
-        return Answer(unreachable=f"{run.run_id} has no runner at the moment")
+def _from_runner(run: RunDir, request: Request) -> Answer:
     try:
-        return Answer(reply=call_runner(record.address, run.token(), request, timeout_secs))
+        return Answer(reply=call_runner_of(run, request))
     except UnreachableError as error:
         return Answer(unreachable=str(error))
     except UsageError as error:

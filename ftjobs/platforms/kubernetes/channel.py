@@ -5,11 +5,10 @@ from __future__ import annotations
 import base64
 import contextlib
 import math
-import threading
 import time
 from concurrent import futures
-from typing import Any
 
+from ftjobs.model.background import in_thread
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError, UnreachableError
 from ftjobs.platforms.kubernetes import bridge, layout
@@ -32,16 +31,8 @@ class Channel:
         self._silent_at = -math.inf
         code = f"from {bridge.__name__} import main; main()"
         command = [config.python or "python", "-c", code, run_id]
-        opened: futures.Future[Any] = futures.Future()
-
-        def connect() -> None:
-            try:
-                opened.set_result(cluster.execute(pod, layout.CONTAINER, command))
-            except Exception as error:
-                opened.set_exception(error)
-
         # The client has no timeout for this, and a dead node never answers.
-        threading.Thread(target=connect, daemon=True).start()
+        opened = in_thread(lambda: cluster.execute(pod, layout.CONTAINER, command))
         try:
             self._streams = opened.result(_OPEN_SECS)
         except futures.TimeoutError:

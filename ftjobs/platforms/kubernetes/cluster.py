@@ -125,10 +125,9 @@ class Cluster:
     def changes_since(self, kind: str, version: str, selector: str) -> Iterator[Object]:
         """Watch events from a past listing up to now, as far as the server remembers them."""
         query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": "1"}
+        query["labelSelector"] = selector
         with self._errors():
-            response = self._send(
-                "GET", self._path(kind), None, query | {"labelSelector": selector}
-            )
+            response = self._send("GET", self._path(kind), None, query)
             with contextlib.closing(response):
                 yield from (e for e in map(json.loads, response) if e["type"] != "ERROR")
 
@@ -195,10 +194,8 @@ class Cluster:
         except websocket.WebSocketBadStatusException as error:
             raise _refusal(error.status_code, error.resp_body, "exec was refused") from None
         except _NO_ANSWER as error:
-            cause = error.__cause__ or error
-            raise UnreachableError(
-                f"no API server answers at {self._configuration.host}: {cause}"
-            ) from None
+            host, cause = self._configuration.host, error.__cause__ or error
+            raise UnreachableError(f"no API server answers at {host}: {cause}") from None
 
 
 @contextlib.contextmanager

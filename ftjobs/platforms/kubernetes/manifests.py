@@ -65,28 +65,21 @@ def supporting_objects(run_id: str, secret_files: Mapping[str, str]) -> list[Obj
     name = runner_job_name(run_id)
     rules = [_rule(kind, verbs) for kind, verbs in RUNNER_VERBS.items()]
     rules.append(_rule("ReplicaSet", ["delete"]) | {"resourceNames": [name]})
+    role = {"apiGroup": api_group("Role"), "kind": "Role", "name": name}
+    account = {"kind": "ServiceAccount", "name": name}
     return [
         manifest("Secret", run_id, run_id, immutable=True, stringData=dict(secret_files)),
         service(run_id),
         manifest("ServiceAccount", name, run_id),
         manifest("Role", name, run_id, rules=rules),
-        manifest(
-            "RoleBinding",
-            name,
-            run_id,
-            roleRef={"apiGroup": api_group("Role"), "kind": "Role", "name": name},
-            subjects=[{"kind": "ServiceAccount", "name": name}],
-        ),
+        manifest("RoleBinding", name, run_id, roleRef=role, subjects=[account]),
     ]
 
 
 def runner(run_id: str, config: RunConfig, app: specs.AppDef, owner_uid: str) -> Object:
     """A ReplicaSet, because a Job would wait longer before each replacement of its pod."""
-    role = dataclasses.replace(
-        app.roles[0],
-        args=["-c", _START_RUNNER, run_id],
-        env={layout.OWNER_VARIABLE: owner_uid},
-    )
+    args, env = ["-c", _START_RUNNER, run_id], {layout.OWNER_VARIABLE: owner_uid}
+    role = dataclasses.replace(app.roles[0], args=args, env=env)
     template = pods.pod_template(run_id, config, role)
     template["spec"] |= {
         "restartPolicy": "Always",
@@ -100,16 +93,14 @@ def runner(run_id: str, config: RunConfig, app: specs.AppDef, owner_uid: str) ->
 
 def job(run_id: str, config: RunConfig, app: specs.AppDef, secret: bool = True) -> Object:
     role = app.roles[0]
+    # One failed pod ends the Job, and the runner makes a new one. The Job controller would replace
+    # the pod alone, after a delay that doubles each time. With spares, one takes the pod's place.
+    keeps_other_pods = config.spare_nodes and role.num_replicas > 1
     spec = {
         "completionMode": "Indexed",
         "completions": role.num_replicas,
         "parallelism": role.num_replicas,
-        # One failed pod ends the Job, and the runner makes a new one. The Job controller would
-        # replace the pod alone, after a delay that doubles each time.
-        # With spares the other pods stay, and a spare takes the failed one's place.
-        "backoffLimitPerIndex"
-        if config.spare_nodes and role.num_replicas > 1
-        else "backoffLimit": 0,
+        "backoffLimitPerIndex" if keeps_other_pods else "backoffLimit": 0,
         "template": pods.pod_template(run_id, config, role, secret),
     }
     result = manifest("Job", app.name, run_id, role.name, spec=spec)

@@ -42,18 +42,11 @@ def changes(
     found, budget = [], _BATCH_BYTES
     for name in _matching(root, patterns):
         with contextlib.suppress(FileNotFoundError):  # in the middle of a rotation
-            older = f"{name}.1"
-            rotated = (
-                name in have
-                and have[name][0] > 0
-                and not _continues(root / name, have[name])
-                and _continues(root / older, have[name])
-            )
-            if rotated:
-                found.append(Change(path=older, offset=have[name][0], packed="", rotated=True))
-                return found, True
-            mark = have.get(name)
+            older, mark = f"{name}.1", have.get(name)
             offset = mark[0] if mark and _continues(root / name, mark) else 0
+            if mark and mark[0] > offset and _continues(root / older, mark):
+                found.append(Change(path=older, offset=mark[0], packed="", rotated=True))
+                return found, True
             with (root / name).open("rb") as file:
                 file.seek(offset)
                 data = file.read(budget)

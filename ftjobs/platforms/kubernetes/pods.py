@@ -113,14 +113,13 @@ def _from_torchx(run_id: str, config: RunConfig, role: specs.Role) -> Object:
     # Karpenter would evict a pod that trains, only to pack the cluster's nodes more tightly.
     template["metadata"].setdefault("annotations", {})["karpenter.sh/do-not-disrupt"] = "true"
     grace_secs = math.ceil(config.recovery.stop_grace_secs) + _AGENT_EXIT_SECS
+    is_runner = role.name == apps.RUNNER_ROLE
     template["spec"] |= {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         # PID 1 could not signal itself, and would have to reap orphans.
         "shareProcessNamespace": True,
-        "terminationGracePeriodSeconds": (
-            _RUNNER_EXIT_SECS if role.name == apps.RUNNER_ROLE else grace_secs
-        ),
+        "terminationGracePeriodSeconds": _RUNNER_EXIT_SECS if is_runner else grace_secs,
     }
     if role.name == apps.GROUP_ROLE:
         # torchft advertises the bare host name, which other pods must be able to resolve.

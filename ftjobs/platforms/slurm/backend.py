@@ -23,15 +23,7 @@ from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError, RejectedForNowError, UnreachableError
 from ftjobs.model.job_names import launch_named, runner_job_name
 from ftjobs.platforms.backend import Forecast, JobInfo, NamedJobsBackend
-from ftjobs.platforms.slurm import environment, squeue
-from ftjobs.platforms.slurm.sbatch import (
-    BatchRequest,
-    asks_for_gpus,
-    batch_request,
-    cluster_flags,
-    output_patterns,
-    user_options,
-)
+from ftjobs.platforms.slurm import environment, sbatch, squeue
 
 _COMMAND_TIMEOUT_SECS = 90
 # The controller was not reached or not heard, as opposed to having said no.
@@ -57,11 +49,13 @@ class SlurmBackend(NamedJobsBackend):
     quiet_poll_secs = 60
     submit_gap_secs = 0.1
 
-    def _submit_dryrun(self, app: specs.AppDef, cfg: Any) -> specs.AppDryRunInfo[BatchRequest, Any]:
-        return specs.AppDryRunInfo(batch_request(app, self.run, self.config), str)
+    def _submit_dryrun(
+        self, app: specs.AppDef, cfg: Any
+    ) -> specs.AppDryRunInfo[sbatch.BatchRequest, Any]:
+        return specs.AppDryRunInfo(sbatch.batch_request(app, self.run, self.config), str)
 
-    def schedule(self, dryrun_info: specs.AppDryRunInfo[BatchRequest, Any]) -> str:
-        for pattern in output_patterns(dryrun_info.request.options):
+    def schedule(self, dryrun_info: specs.AppDryRunInfo[sbatch.BatchRequest, Any]) -> str:
+        for pattern in sbatch.output_patterns(dryrun_info.request.options):
             # Slurm makes no directory, and a job that cannot open its output dies without a word.
             if "%" not in (directory := os.path.dirname(pattern)):
                 with contextlib.suppress(OSError):
@@ -72,11 +66,11 @@ class SlurmBackend(NamedJobsBackend):
         raise UnreachableError(f"sbatch printed no job id: {output.strip()!r}")
 
     def check(self, app: specs.AppDef) -> None:
-        cluster_flags(self.config)  # it raises for several
-        _sbatch(batch_request(app, self.run, self.config), "--test-only")
+        sbatch.cluster_flags(self.config)  # it raises for several
+        _sbatch(sbatch.batch_request(app, self.run, self.config), "--test-only")
 
     def forecast(self, app: specs.AppDef) -> Forecast | None:
-        answer = _sbatch(batch_request(app, self.run, self.config), "--test-only")
+        answer = _sbatch(sbatch.batch_request(app, self.run, self.config), "--test-only")
         if not (match := _FORECAST.search(answer)):
             return None
         return Forecast(datetime.fromisoformat(match[1]).timestamp(), _hosts_in(match[2]))
@@ -97,11 +91,11 @@ class SlurmBackend(NamedJobsBackend):
         return [job for job in squeue.parse_squeue("\n".join(ours)) if job.name.startswith(prefix)]
 
     def cancel_all(self, job_ids: Collection[str]) -> None:
-        _run(["scancel", "--quiet", *cluster_flags(self.config), *job_ids])
+        _run(["scancel", "--quiet", *sbatch.cluster_flags(self.config), *job_ids])
 
     def shrink(self, job_id: str, keep: Collection[str]) -> None:
         """The host of the batch script cannot go. A refusal only means that the job stays whole."""
-        cluster = cluster_flags(self.config)
+        cluster = sbatch.cluster_flags(self.config)
         query = ["squeue", "--noheader", f"--jobs={job_id}", "--Format=BatchHost:|,NodeList:"]
         found = re.search(r"(\S+)\|(\S+)", _run([*query, *cluster], check=False).stdout)
         hosts = _hosts_in(found[2]) if found else []
@@ -138,11 +132,11 @@ class SlurmBackend(NamedJobsBackend):
             app = apps.runner_app(self.run, self.config)
         else:
             app = apps.agent_app(name, self.config, launch[0] if launch else 0, [])
-        return output_patterns(batch_request(app, self.run, self.config).options)
+        return sbatch.output_patterns(sbatch.batch_request(app, self.run, self.config).options)
 
     def _squeue(self, *options: str) -> str:
         everything = ["--me", "--all", "--noheader", "--states=all", f"--Format={squeue.FORMAT}"]
-        return _run(["squeue", *everything, *cluster_flags(self.config), *options]).stdout
+        return _run(["squeue", *everything, *sbatch.cluster_flags(self.config), *options]).stdout
 
 
 def controller_answers() -> bool:
@@ -155,7 +149,7 @@ def controller_answers() -> bool:
 def wants_gpus(config: RunConfig) -> bool:
     if config.nproc_per_node == "cpu":
         return False
-    return config.uses_nccl or asks_for_gpus(config) or _has_gpus(config)
+    return config.uses_nccl or sbatch.asks_for_gpus(config) or _has_gpus(config)
 
 
 @functools.cache
@@ -176,10 +170,10 @@ def let_torchx_describe_queued_jobs() -> None:
 
 def _has_gpus(config: RunConfig) -> bool:
     """Whether the partition, or else the default one, has GPU nodes."""
-    chosen = user_options(config.slurm.sbatch, "sbatch")
+    chosen = sbatch.user_options(config.slurm.sbatch, "sbatch")
     partition = chosen.get("partition") or os.environ.get("SBATCH_PARTITION")
     wanted = set(partition.split(",")) if partition else None
-    sinfo = ["sinfo", "--noheader", "--all", "--format=%P %G", *cluster_flags(config)]
+    sinfo = ["sinfo", "--noheader", "--all", "--format=%P %G", *sbatch.cluster_flags(config)]
     for line in _run(sinfo).stdout.splitlines():
         name, _, resources = line.partition(" ")
         if (name.rstrip("*") in wanted if wanted else name.endswith("*")) and "gpu" in resources:
@@ -191,7 +185,7 @@ def _hosts_in(node_list: str) -> list[str]:
     return _run(["scontrol", "show", "hostnames", node_list]).stdout.split()
 
 
-def _sbatch(request: BatchRequest, mode: str) -> str:
+def _sbatch(request: sbatch.BatchRequest, mode: str) -> str:
     try:
         result = _run(["sbatch", mode, *request.options], stdin=request.script)
     except _CommandError as error:

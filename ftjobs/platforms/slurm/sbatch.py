@@ -103,19 +103,15 @@ def batch_request(app: specs.AppDef, run: RunDir, config: RunConfig) -> BatchReq
         srun = {"cpus-per-task": options["cpus-per-task"]} | srun
     elif role.name == apps.GROUP_ROLE:  # or the one task may be bound to one of the step's CPUs
         srun = {"cpu-bind": "none"} | srun
-    return BatchRequest(
-        _flags(fixed | defaults | options), _script(app, _flags(srun), apps.shell(config))
-    )
+    script = _script(app, _flags(srun), apps.shell(config))
+    return BatchRequest(_flags(fixed | defaults | options), script)
 
 
 def output_patterns(options: list[str]) -> list[str]:
     """The files that a request's output and errors go to, with Slurm's % codes still in them."""
     given = dict(option.partition("=")[::2] for option in options)
-    return [
-        os.path.join(given["--chdir"], given[key])
-        for key in ("--output", "--error")
-        if key in given
-    ]
+    patterns = (given[key] for key in ("--output", "--error") if key in given)
+    return [os.path.join(given["--chdir"], pattern) for pattern in patterns]
 
 
 def _resources(

@@ -1,6 +1,7 @@
 """Reading `squeue`. Its `-O` output is stable across Slurm versions; `--json` is not."""
 
 import re
+from dataclasses import replace
 
 from torchx.specs import AppState
 
@@ -56,18 +57,12 @@ def _parse_line(line: str) -> JobInfo:
         outcome, cause = _ENDED[state]
         return JobInfo(name, job_id, outcome, words, cause, host=None if host == "n/a" else host)
     if state not in _RUNNING:
-        return JobInfo(
-            name, job_id, AppState.PENDING if state in _WAITING else AppState.UNKNOWN, words
-        )
+        known = AppState.PENDING if state in _WAITING else AppState.UNKNOWN
+        return JobInfo(name, job_id, known, words)
     if state != "RUNNING":
         return JobInfo(name, job_id, AppState.RUNNING, state, cleaning_up=state == "COMPLETING")
-    return JobInfo(
-        name,
-        job_id,
-        AppState.RUNNING,
-        time_left_secs=_seconds(left),
-        time_limit_secs=_seconds(limit),
-    )
+    running = JobInfo(name, job_id, AppState.RUNNING)
+    return replace(running, time_left_secs=_seconds(left), time_limit_secs=_seconds(limit))
 
 
 def _seconds(text: str) -> float | None:

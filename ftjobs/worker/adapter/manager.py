@@ -63,6 +63,9 @@ class Manager:
         self.rank: int = manager._group_rank
         self.ranks: int = manager._group_world_size
         self.min_groups: int = manager._min_replica_size
+        self.timeout: timedelta = manager._timeout
+        # The one that the ranks of this replica group share.
+        self.store: Any = manager._store
         self.group = Group(innermost_group(manager))
         self.heals_over_http = isinstance(manager._checkpoint_transport, HTTPTransport)
 
@@ -78,11 +81,6 @@ class Manager:
         return int(self.public._quorum_id)
 
     @property
-    def timeout(self) -> timedelta:
-        timeout: timedelta = self.public._timeout
-        return timeout
-
-    @property
     def failed_commits(self) -> int:
         """In a row."""
         return int(self.public._commit_failures)
@@ -90,11 +88,6 @@ class Manager:
     @property
     def has_async_quorum(self) -> bool:
         return bool(self.public._use_async_quorum)
-
-    @property
-    def store(self) -> Any:
-        """The one that the ranks of this replica group share."""
-        return self.public._store
 
     # torchft's own methods for the next two wait for the quorum, so its thread cannot call them.
 

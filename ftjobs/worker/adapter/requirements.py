@@ -19,7 +19,7 @@ def _names(owner: str, names: str) -> list[str]:
 # By every feature.
 _ALWAYS = [
     *_names("manager", "_pg _client _checkpoint_transport _async_quorum _timeout _quorum_id"),
-    *_names("manager", "_group_rank _group_world_size _min_replica_size _commit_failures"),
+    *_names("manager", "_group_rank _group_world_size _store _min_replica_size _commit_failures"),
     *_names("torchft", "manager.synchronize process_group.synchronize"),
     "manager._client._quorum",
 ]
@@ -34,12 +34,12 @@ _BY_FEATURE = {
         "manager._client._checkpoint_metadata",
     ],
     "whole-heals": [
-        *_names("manager", "_store _use_async_quorum _manager_state_dict"),
+        *_names("manager", "_use_async_quorum _manager_state_dict"),
         *_names("manager", "_pending_state_dict _apply_pending_state_dict"),
         *_names("http", "_server.RequestHandlerClass _checkpoint_lock._w_lock"),
     ],
     "finish-step": _names(
-        "manager", "_store _participating_replica_rank _participating_replica_world_size"
+        "manager", "_participating_replica_rank _participating_replica_world_size"
     ),
     "patient-quorum": ["manager._quorum_timeout"],
     "ddp-survives-errors": ["torchft.ddp.DistributedDataParallel._comm_hook"],

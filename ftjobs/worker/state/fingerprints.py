@@ -49,9 +49,8 @@ class Fingerprints:
             self._quorum_id, self._commits_in_quorum = self._manager.quorum_id, 0
         self._commits_in_quorum += committed
         is_early = self._commits_in_quorum <= _STEPS_AFTER_A_CHANGE
-        self._due = committed and (
-            is_early or self._manager.public.current_step() % self._every == 0
-        )
+        is_regular = self._manager.public.current_step() % self._every == 0
+        self._due = committed and (is_early or is_regular)
 
     def take_if_due(self) -> None:
         if not self._due or self._broken:
@@ -132,11 +131,8 @@ def _fetch(scalars: dict[str, Any]) -> dict[str, Any]:
 
 def _sum_bits(tensor: Any) -> Any:
     """Integer sums are exact in any order, so equal tensors match on any device."""
-    raw = (
-        tensor.detach().contiguous().view(-1).view(torch.uint8)
-        if tensor.numel()
-        else tensor.new_zeros(0, dtype=torch.uint8)
-    )
+    flat = tensor.detach().contiguous().view(-1)
+    raw = flat.view(torch.uint8) if flat.numel() else flat.new_zeros(0, dtype=torch.uint8)
     if raw.storage_offset() % 8:  # a view into a flat buffer; its healed copy would be aligned
         raw = raw.clone()
     words = raw.view(torch.int64) if raw.numel() > 0 and raw.numel() % 8 == 0 else raw

@@ -88,13 +88,10 @@ class FinishStep:
         if self._round and self._round.survivors:
             self._round.survivors.close([])
         manager, spares, self._spares = self._manager, self._spares, []
-        reductions = Reductions(
-            self._line, manager.contributors, self._on_gpu, spares, self._after_error
-        )
+        groups, contributes = manager.contributors, manager.contributes
+        reductions = Reductions(self._line, groups, self._on_gpu, spares, self._after_error)
         with self._news:
-            self._round = _Round(
-                quorum.id, quorum.step, quorum.device, reductions, manager.contributes
-            )
+            self._round = _Round(quorum.id, quorum.step, quorum.device, reductions, contributes)
             self._news.notify_all()
 
     def keep_a_copy(self, reduction: Reduction) -> None:

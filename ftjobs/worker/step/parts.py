@@ -106,19 +106,16 @@ class Parts:
         unless: str | None = None,
     ) -> T:
         """`unless` is why the script's own choices rule the feature out, if they do."""
-        if (
-            is_wanted
-            and not unless
-            and (name := requirements.first_missing(self._torchfts, feature))
-        ):
+        if not is_wanted:
+            return cast(T, _Off())
+        if not unless and (name := requirements.first_missing(self._torchfts, feature)):
             unless = guarantees.UNKNOWN_INTERNALS
             self._link.warn(f"the {feature} hook does not fit this torchft, and is off: no {name}")
-        if is_wanted and not unless:
-            self.features.append(feature)
-            return make(*args)
-        if is_wanted and unless:
+        if unless:
             self.losses.append(guarantees.loss(feature, unless))
-        return cast(T, _Off())
+            return cast(T, _Off())
+        self.features.append(feature)
+        return make(*args)
 
     def _why_no_step_can_be_finished(self, settings: HookSettings) -> str | None:
         if not self.manager.has_plain_group:

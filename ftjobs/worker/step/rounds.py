@@ -36,6 +36,5 @@ class RoundReporter:
             self._link.send(messages.RoundsFail(error))
         if manager.rank == 0:
             step = manager.public.current_step() + (not committed)
-            self._link.send(
-                messages.RoundEnded(step, committed, manager.quorum_id, groups, groups >= needed)
-            )
+            enough = groups >= needed
+            self._link.send(messages.RoundEnded(step, committed, manager.quorum_id, groups, enough))

@@ -12,7 +12,7 @@ def first_hang(run, states, secs):
     for elapsed in range(secs):
         vitals = [
             (
-                group,
+                run.state.groups[group].attempt,
                 Vitals(
                     attempt=0,
                     rank=0,

@@ -20,7 +20,7 @@ def first_left(run, busy, silent=False, pause_secs=0.0, positions=None):
             pace.positions = {0: positions[group]} if positions else {}
             attempt = run.attempt(group)["attempt"]
             each = Vitals(attempt=attempt, rank=0, idle_secs=0, state="running", waiting=False)
-            vitals.append((group, each.model_copy(update={"pace": pace})))
+            vitals.append((run.state.groups[group].attempt, each.model_copy(update={"pace": pace})))
         if found := laggards.find(run.state, vitals):
             run.tell(*found)
             return [left.group for left in found], secs

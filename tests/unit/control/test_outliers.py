@@ -26,7 +26,8 @@ class Watched(Driver):
                 own = {name: {0: values[group]} for name, values in by_group.items()}
                 pace = Pace(lags={}, pause_secs=0, **own)
                 idle = {"idle_secs": 0, "state": "running", "waiting": False}
-                vitals.append((group, Vitals(attempt=0, rank=0, pace=pace, **idle)))
+                attempt = self.state.groups[group].attempt
+                vitals.append((attempt, Vitals(attempt=0, rank=0, pace=pace, **idle)))
             self.tell(*self.outliers.check(self.state, vitals, self.now))
         return self
 

@@ -13,7 +13,8 @@ from tests.unit.control.driver import Driver
 def status(run, secs, *states, idle_secs=None):
     idle = {"attempt": 0, "rank": 0, "idle_secs": secs if idle_secs is None else idle_secs}
     vitals = [Vitals(**idle, state=s, waiting=s in ("blocked", "queueing")) for s in states]
-    return describe(run.state, True, run.now + secs, list(enumerate(vitals)))
+    seen = [(run.state.groups[group].attempt, each) for group, each in enumerate(vitals)]
+    return describe(run.state, True, run.now + secs, seen)
 
 
 @pytest.mark.parametrize(

@@ -145,8 +145,8 @@ def test_the_public_json_keys_of_a_stored_history(tmp_path):
     )
     incident = report["incidents"][2]
     assert keys(incident) == (
-        "number at_secs group cause detail fault planned recovered unfinished stall_secs "
-        "total_secs phases steps_lost log_tail setbacks host rank error time step restarted"
+        "at_secs cause detail fault log_tail host rank error number group planned recovered "
+        "unfinished stall_secs total_secs phases steps_lost setbacks time step restarted"
     )
     assert keys(incident["phases"]) == "detect teardown schedule start join heal"
     assert keys(incident["setbacks"][0]) == "at_secs cause detail fault log_tail host rank error"
