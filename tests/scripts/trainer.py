@@ -136,7 +136,7 @@ if args.checkpoint_every and checkpoint.exists():
     manager.load_state_dict(saved["manager"])
     print(f"resumed {manager.current_step()}")
 net = model if lean or args.bug == "no-average" else torchft.DistributedDataParallel(manager, model)
-data = torch.Generator().manual_seed(1000 * group + attempt)
+data = torch.manual_seed(1000 * group + attempt)
 
 print("joining")
 while manager.current_step() < args.steps:
