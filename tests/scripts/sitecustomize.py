@@ -4,6 +4,7 @@ They are two thirds of a start. The tests that are not lean import everything.
 """
 
 import json
+import os
 import sys
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ if any("ftjobs.worker.process.fork_server" in argument for argument in sys.orig_
     settings["preload"] = [name for name in settings["preload"] if not name.startswith("torch.")]
     sys.argv[2] = json.dumps(settings)
     # The rules for tensors that have no data, and torchft's exporter for OpenTelemetry.
-    sys.modules["torch._meta_registrations"] = SimpleNamespace()
+    if not os.path.exists("/dev/nvidiactl"):  # nobody has tried that with a GPU
+        sys.modules["torch._meta_registrations"] = SimpleNamespace()
     exporter = SimpleNamespace(OTLPLogExporter=None)
     sys.modules["opentelemetry.exporter.otlp.proto.http._log_exporter"] = exporter
