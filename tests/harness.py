@@ -172,7 +172,7 @@ class Site:
         try:
             for history in self.home.glob("*/history.jsonl"):
                 if not has_ended(RunDir(history.parent)):
-                    self.cli("stop", history.parent.name)
+                    self.cli("stop", history.parent.name, "--force")
             wait_for(
                 lambda: not self.own_processes(),
                 lambda: f"left running: {[p.info['cmdline'] for p in self.own_processes()]}",

@@ -45,9 +45,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None = None) -> int:
-    protocol.require(run.header())
+    protocol.require(header := run.header())
     config, (group, launch, node) = run.config(), key
-    place = Placement(run, config, group, launch, node)
+    place = Placement(run, config, group, launch, node, states=run.states_to_load(header))
     hello = Hello(
         **place.whose,
         host=os.environ.get(config.platform.node_name_variable) or socket.gethostname(),

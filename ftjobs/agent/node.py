@@ -1,6 +1,7 @@
 """Converges on the runner's assignment. It makes no restart decision of its own."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import signal
@@ -48,6 +49,7 @@ class Agent:
         self._latest_attempt = -1
         self._latest_guest = -1
         self._leaving = False
+        self._looking: asyncio.Task[None] | None = None
         self._tasks = Tasks()
         self._finished: asyncio.Future[None] = asyncio.Future()
         self._start_fork_server()
@@ -135,7 +137,8 @@ class Agent:
 
     def _begin(self, number: int, assignment: wire.Assignment) -> None:
         kind = LighthouseAttempt if self._place.group == events.LIGHTHOUSE else TrainingAttempt
-        attempt = kind(Node(self._place, self._forks, self._health, self._link.report), assignment)
+        node = Node(self._place, self._forks, self._health, self._link.report, self._look_for_news)
+        attempt = kind(node, assignment)
         attempt.learn(self._facts)
         previous = self._attempt_task
 
@@ -148,6 +151,23 @@ class Agent:
         self._attempt = attempt
         self._attempt_task = self._start(run_in_turn())
 
+    def _look_for_news(self) -> None:
+        """If this node is cut off together with its lighthouse, only the disk can tell it to stop.
+
+        Training never waits for the answer, because the disk may stall.
+        """
+
+        async def look() -> None:
+            with contextlib.suppress(OSError):
+                latest = await asyncio.to_thread(self._place.run.latest_lighthouse)
+                if latest > self._facts.generation:
+                    log.info("the run has gone on with lighthouse %d", latest)
+                    news = {"lighthouse": None, "generation": latest}
+                    self._obey(self._facts.model_copy(update=news))
+
+        if not self._place.standalone and (self._looking is None or self._looking.done()):
+            self._looking = self._start(look())
+
     def _on_signal(self, number: signal.Signals) -> None:
         recovery = self._place.config.recovery
         warned = number != signal.SIGTERM
@@ -158,7 +178,7 @@ class Agent:
             log.info("told to leave by %s", number.name)
             self._link.report(events.AgentLeaving(**self._place.whose))
         if self._attempt:
-            self._attempt.stop(wire.Stop(signal=number.name, grace_secs=grace_secs))
+            self._attempt.stop(wire.Stop(signal=number.name, grace_secs=grace_secs, save=None))
         self._leave()
 
     def _leave(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import gpus, redaction
 from ftjobs.jobs.workload import Command, fill, on_nodes, worker_command, workspace_of
 from ftjobs.model import worker_messages as messages
+from ftjobs.model.agent_messages import Assignment
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.model.events import LIGHTHOUSE, group_label
@@ -34,6 +35,8 @@ class Placement:
     # With no runner, logs go to the scheduler, and other nodes expect the store on a known port.
     standalone: bool = False
     store_port: int | None = None
+    # The folders of saved state: the run's own, and then those of the runs that it continues.
+    states: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.config = on_nodes(self.config, self.run.snapshot(0))
@@ -68,10 +71,14 @@ class Placement:
     def world_size(self) -> int:
         return self.config.nodes * self.workers
 
-    def command(self, replica_count: int) -> Command:
-        return worker_command(
-            self.config, self.group, replica_count, self.world_size, self.checkpoints
-        )
+    def command(self, replica_count: int, as_group: int | None = None) -> Command:
+        group = self.group if as_group is None else as_group
+        return worker_command(self.config, group, replica_count, self.world_size, self.checkpoints)
+
+    def env_as_first_group(self, replica_count: int) -> dict[str, str]:
+        """What differs for a finale, which runs as group 0 on any group's nodes."""
+        filled = {n: v for n, v in self.config.env.items() if "{replica_id}" in v}
+        return {n: fill(v, 0, replica_count) for n, v in filled.items()} | {"REPLICA_GROUP_ID": "0"}
 
     def code(self, snapshot: int = 0) -> Code:
         if self.group == LIGHTHOUSE:
@@ -103,8 +110,9 @@ class Placement:
         command = self.command(self.config.replica_count)
         return [command.target, *command.args]
 
-    def hook_settings(self) -> messages.HookSettings:
-        config = self.config
+    def hook_settings(self, assigned: Assignment) -> messages.HookSettings:
+        config, saves = self.config, self.config.recovery.checkpoints and not self.standalone
+        restores = saves and assigned.has_history and not assigned.will_heal
         return messages.HookSettings(
             assist=config.recovery.assist,
             finish_step=config.recovery.finish_step,
@@ -114,6 +122,16 @@ class Placement:
             oldest_file=str(self.run.path / "config.json"),
             hang_timeout_secs=config.recovery.hang_timeout_secs,
             host=addresses.in_url(self.host) if config.network.interface else None,
+            state_dir=self.states[0] if saves else None,
+            checkpoint_secs=config.recovery.checkpoint_secs,
+            restore_from=self.states if restores else [],
+            doubts_checkpoints=saves and assigned.doubts_checkpoints,
+            final_step=assigned.final_step,
+            group=self.group,
+            attempt=assigned.attempt or 0,
+            replica_count=assigned.replica_count,
+            ranks_on_node=self.workers,
+            memory_mb=None if config.platform.one_machine else config.resources.memory_mb,
         )
 
     def node_env(self) -> dict[str, str]:

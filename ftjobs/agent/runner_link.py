@@ -13,7 +13,9 @@ import grpc
 from pydantic import TypeAdapter
 
 from ftjobs.agent.outbox import Outbox
-from ftjobs.history.run_dir import RunDir, write_atomically
+from ftjobs.agent.progress_file import ProgressFile
+from ftjobs.history.files import write_atomically
+from ftjobs.history.run_dir import RunDir
 from ftjobs.model import agent_messages as wire
 from ftjobs.model import events as ev
 from ftjobs.model.background import wait_at_most
@@ -34,6 +36,7 @@ class RunnerLink:
         self._hello = hello
         self._node_timeout_secs = node_timeout_secs
         self._outbox = Outbox()
+        self._progress = ProgressFile(run)
         self._news = asyncio.Event()
         self._drained = asyncio.Event()
         self.connected = False
@@ -47,6 +50,8 @@ class RunnerLink:
             asyncio.get_running_loop().call_later(report.send_after_secs, self._news.set)
         if not isinstance(report, wire.ROUTINE):
             self._drained.clear()
+        elif isinstance(report, wire.Round) and report.committed:
+            self._progress.note(report)
 
     def become(self, key: wire.AgentKey) -> None:
         """For a spare, between two calls of `serve`."""

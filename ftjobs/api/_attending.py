@@ -12,14 +12,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ftjobs.api._stopping import request_stop
 from ftjobs.control import fold
 from ftjobs.control.narration import CalmNarrator, stamped
 from ftjobs.control.state import RunState
-from ftjobs.control.status import describe
+from ftjobs.control.status import describe, last_words
 from ftjobs.history.rank_logs import LogReader
 from ftjobs.history.records import HistoryReader
 from ftjobs.history.run_dir import RunDir, has_ended
-from ftjobs.model.client_messages import RunStatus, StopRun
+from ftjobs.model.client_messages import RunStatus
 from ftjobs.model.errors import UnreachableError
 from ftjobs.model.events import Outcome
 from ftjobs.model.noise import NoiseFilter
@@ -62,20 +63,7 @@ def attend(
 def ending_of(state: RunState, interrupted: bool = False) -> Ending | None:
     if (end := state.ending) is None or not state.ended:
         return None
-    return Ending(end.outcome, end.message, end.log_tail, interrupted, state.plan.verify)
-
-
-def request_stop(access: Access) -> None:
-    try:
-        access.call(StopRun())
-    except UnreachableError:
-        from ftjobs.runner.in_process import stop_run
-        from ftjobs.runner.lease import RunnerAliveError
-
-        try:
-            access.stop_without_runner(stop_run)
-        except RunnerAliveError:  # one has started meanwhile
-            access.call(StopRun())
+    return Ending(end.outcome, last_words(state, end), end.log_tail, interrupted, state.plan.verify)
 
 
 class _Story:

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ftjobs import platforms
 from ftjobs.api._attending import Say
+from ftjobs.history.files import has_files
+from ftjobs.history.run_dir import all_runs, has_ended, headers
 from ftjobs.model.client_messages import ChangeSettings, RestartGroups, RunStatus
 from ftjobs.model.errors import FtjobsError, UsageError
 from ftjobs.model.terminal import printable
@@ -56,10 +59,24 @@ def check_removal(
         raise UsageError(f"{run.run_id} has not ended; `ftjobs stop {run.run_id}` ends it")
     if run.path.resolve().name != status.run_id:
         raise UsageError(f"{run.path} is not named after its run, so it may hold other files")
-    own = platforms.of_run(run).directory_on_nodes(run).checkpoints
-    for other in platforms.runs_with_checkpoints_in(own):
-        if checkpoints and other.run_id not in {run.run_id, *along_with}:
-            raise UsageError(f"{other.run_id} keeps its checkpoints in {own}; remove that run too")
+    own = platforms.of_run(run).directory_on_nodes(run)
+    for other, header in headers(all_runs()) if checkpoints else ():
+        needs_state = str(own.state) in (header.earlier_states or []) and not has_ended(other)
+        is_needed = needs_state or platforms.checkpoints_of(other) == own.checkpoints
+        if is_needed and other.run_id not in along_with:
+            raise UsageError(f"{other.run_id} keeps checkpoints in {own.path}; remove that run too")
+
+
+def remove(runs: list[Access], checkpoints: bool) -> list[Path]:
+    """Returns the folders of checkpoints that stay, be they inside the runs' directories or not."""
+    homes, used = [], []
+    for run in (access.run for access in runs):
+        header, on_nodes = run.header(), platforms.of_run(run).directory_on_nodes(run)
+        homes.append(on_nodes.path)
+        used.append(on_nodes.checkpoints_for(header))
+        used += [state] if has_files(state := on_nodes.state_for(header)) else []
+    inside = [path for access in runs for path in access.remove(checkpoints)]
+    return list(dict.fromkeys([*inside, *(path for path in used if path.parent not in homes)]))
 
 
 def _ship_new_code(access: Access) -> int:

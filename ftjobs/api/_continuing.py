@@ -1,12 +1,16 @@
 """What a new run takes over from one that has ended."""
 
 import contextlib
+import gzip
+import zlib
 from pathlib import Path
 from typing import Any
 
 from ftjobs import platforms
 from ftjobs.control.state import RunState
-from ftjobs.history.run_dir import RunDir, all_runs, has_ended, has_files, headers
+from ftjobs.history.files import has_files
+from ftjobs.history.run_dir import RunDir, all_runs, has_ended, headers
+from ftjobs.history.saved_states import newest_first
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError, UsageError
 
@@ -24,19 +28,34 @@ def settings_of(run: RunDir, state: RunState) -> dict[str, Any]:
     return config.model_dump() | {"replica_count": state.replica_count, "checkpoint_dir": folder}
 
 
-def require_checkpoints(run: RunDir, config: RunConfig) -> None:
+def inherited_by(run: RunDir, state: RunState) -> dict[str, Any]:
+    """The fields of the new run's header."""
+    folders = platforms.of_run(run).directory_on_nodes(run).states_to_load(state.plan)
+    return {
+        "continues": run.run_id,
+        "earlier_states": folders[:1] if state.saves.has_own else folders,
+        "doubts_checkpoints": state.saves.doubts_checkpoints or None,
+    }
+
+
+def require_checkpoints(run: RunDir, state: RunState, config: RunConfig) -> None:
     """Where this machine cannot tell, the runner still refuses to train from step 0."""
     directory = run.checkpoints_for(config)
     if directory == platforms.checkpoints_of(run):
         found = platforms.of_run(run).access(run).may_have_checkpoints()
         found |= config.runs_in_container and not (config.platform.remote or directory.exists())
     else:
-        found = config.runs_in_container or has_files(directory)
+        found = config.runs_in_container or has_files(directory) or state.saves.step > 0
     if not found:
         raise UsageError(
-            f"{run.run_id} has no checkpoint in {directory}, so it would start from step 0; if its "
-            "script keeps them elsewhere, say where with --set checkpoint_dir=DIR"
+            f"{run.run_id} has no saved state, and no checkpoint in {directory}, so it would start "
+            "from step 0; if its script keeps them elsewhere, give --set checkpoint_dir=DIR"
         )
+    save = next(newest_first(run.states_to_load(state.plan)), None)
+    workers = config.nproc_per_node
+    misfit = save and isinstance(workers, int) and save.misfit(config.nodes * workers)
+    if misfit and not has_files(directory):
+        raise UsageError(f"the saved state of {run.run_id} does not fit: {misfit}")
 
 
 def code_of(run: RunDir, state: RunState, config: RunConfig) -> bytes | None:
@@ -44,12 +63,14 @@ def code_of(run: RunDir, state: RunState, config: RunConfig) -> bytes | None:
     is_same_code = all(getattr(before, key) == getattr(config, key) for key in _CHOOSE_THE_CODE)
     if not (config.snapshot and is_same_code):
         return None
+    archive = run.snapshot_archive(state.snapshot)
     try:
-        return run.snapshot_archive(state.snapshot).read_bytes()
-    except OSError as error:
-        raise UsageError(
-            f"cannot read {error.filename}: {error.strerror}; --new-code takes the workspace's code"
-        ) from None
+        if gzip.decompress(code := archive.read_bytes()):
+            return code
+        problem = "it is empty"
+    except (OSError, EOFError, zlib.error) as error:
+        problem = getattr(error, "strerror", None) or "it is damaged"
+    raise UsageError(f"cannot read {archive}: {problem}; --new-code takes the workspace's code")
 
 
 def note_on_code(code: bytes, config: RunConfig) -> str:

@@ -36,9 +36,9 @@ class Plan:
         config = _config(job_file, keys, continues.settings() if continues else None)
         if continues:
             run, state = continues._dir, continues._replayed()
-            _continuing.require_checkpoints(run, config)
+            _continuing.require_checkpoints(run, state, config)
             code = None if new_code else _continuing.code_of(run, state, config)
-            planned = PlannedRun(config, continues=run.run_id, code=code)
+            planned = PlannedRun(config, inherited=_continuing.inherited_by(run, state), code=code)
             self.note = _continuing.note_on_code(code, config) if code else ""
         else:
             planned = PlannedRun(config)
@@ -61,7 +61,7 @@ class Plan:
                 planned.platform.start_first_runner(planned.run)
             except UsageError:
                 if not remote:  # a remote platform has taken back what it made
-                    Run(planned.run).stop()
+                    Run(planned.run).stop(force=True)
                 raise
         return Run(planned.run)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ftjobs import platforms
-from ftjobs.api import _changing, _continuing, _logs
-from ftjobs.api._attending import Ending, Say, Show, attend, ending_of, request_stop
+from ftjobs.api import _changing, _continuing, _exporting, _logs, _stopping
+from ftjobs.api._attending import Ending, Say, Show, attend, ending_of
 from ftjobs.control import fold
 from ftjobs.control.state import RunState
 from ftjobs.control.status import describe
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from ftjobs.simulate.prediction import Prediction
 
 _POLL_SECS = 0.1
-_STOP_RETRY_SECS = 5
 
 
 def runs(**places: str) -> list[Run]:
@@ -51,12 +50,7 @@ def remove(*ended: Run, checkpoints: bool = False) -> list[Path]:
     by_id = {run.id: run for run in ended}
     for run in by_id.values():
         _changing.check_removal(run._access, run.status(), checkpoints, [*by_id])
-    used = dict.fromkeys(platforms.checkpoints_of(run._dir) for run in by_id.values())
-    for run in by_id.values():
-        own = platforms.of_run(run._dir).directory_on_nodes(run._dir).checkpoints
-        if not run._access.remove(checkpoints):
-            used.pop(own, None)
-    return list(used)
+    return _changing.remove([run._access for run in by_id.values()], checkpoints)
 
 
 def simulate(run: Run | None = None, *, mtbf_secs: float, **options: Any) -> Prediction:
@@ -106,19 +100,23 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self.stop(force=True)
 
     def status(self) -> RunStatus:
         """From the runner if it answers, and otherwise from the history."""
         obstacle = protocol.obstacle(self._header)
+        damage = None
         # Someone else's token cannot be read.
         with contextlib.suppress(errors.UnreachableError, errors.UsageError):
-            if not obstacle and (status := self._access.call(GetStatus()).status):
-                return status
+            try:
+                if not obstacle and (status := self._access.call(GetStatus()).status):
+                    return status
+            except errors.DamagedFileError as error:
+                damage = str(error)
         state = self._replayed()
         status = describe(state, runner_alive=False, now=time.time())
-        if obstacle and not state.ended:
-            status.warnings.append(obstacle)
+        if not state.ended:
+            status.warnings += filter(None, [obstacle, damage])
         never_ran = state.generation == 0 and not state.ended
         if never_ran and (words := self._access.runners_last_words()):
             status.warnings.append(f"the runner's job said: {words}")
@@ -186,20 +184,16 @@ class Run:
         self._require_live()
         _changing.change(self._access, settings, sections)
 
-    def stop(self) -> RunStatus:
-        """Returns once every job is gone. It works with a dead runner too."""
-        asked_at = None
-        while not (status := self.status()).ended or status.runner_alive:
-            overdue = asked_at is None or time.monotonic() - asked_at > _STOP_RETRY_SECS
-            if asked_at is None or (overdue and not status.runner_alive):
-                try:
-                    request_stop(self._access)
-                except errors.DiskError as error:
-                    return self._stop_unrecorded(status, error)
-                asked_at = time.monotonic()
-            time.sleep(_POLL_SECS)
-        self._access.clean_up()
-        return status
+    def stop(self, force: bool = False) -> RunStatus:
+        """Saves the state, and returns once every job is gone. It works with a dead runner too.
+
+        If steps would be lost, it raises and leaves the run going, unless `force` is given.
+        """
+        return _stopping.stop(self._access, self.status, force)
+
+    def export(self, to: str | os.PathLike[str]) -> int:
+        """Writes the latest saved state for `torch.load`, and returns its step."""
+        return _exporting.export(self._access, Path(to))
 
     def punish(
         self,
@@ -279,12 +273,6 @@ class Run:
             except OSError as error:
                 raise errors.UsageError(f"--html: cannot write {html}: {error.strerror}") from None
         return report
-
-    def _stop_unrecorded(self, status: RunStatus, error: errors.DiskError) -> RunStatus:
-        while self._access.backend.cancel_the_rest():
-            time.sleep(self._access.backend.busy_poll_secs)
-        warning = f"{error}; its jobs are gone, and another `ftjobs stop` can record that later"
-        return status.model_copy(update={"state": "stopped", "warnings": [warning]})
 
     def _require_live(self) -> RunStatus:
         if (status := self.status()).ended:

@@ -59,6 +59,9 @@ def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
             headline += f", {ready} of {status.spare_nodes} spares ready"
         if status.secs_since_commit is not None:
             headline += f", last commit {_ago(status.secs_since_commit)}"
+        headline += f", {status.steps_at_risk} step(s) at risk"
+    elif status.saved_step:
+        headline += f", saved at step {status.saved_step}"
     rows = status.groups
     if len(rows) > max_rows:
         rows = sorted(rows, key=lambda group: group.state == "training")[:max_rows]

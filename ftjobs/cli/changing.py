@@ -48,14 +48,19 @@ def set_keys(words: tuple[str, ...]) -> None:
 
 @click.command()
 @open_run
-def stop(run: "api.Run") -> None:
-    """End a run and all its jobs, even if its runner is dead."""
-    if (status := run.status()).step and not status.ended:
-        advice = f"`ftjobs continue {run.id}` goes on from the script's last checkpoint"
-        click.echo(f"stopping at step {status.step}, whose state goes with it; {advice}", err=True)
-    status = run.stop()
+@click.option("--force", is_flag=True, help="Even if its state cannot be saved.")
+def stop(run: "api.Run", force: bool) -> None:
+    """Save a run's state, and end it and all its jobs, even if its runner is dead.
+
+    If steps would be lost because the save fails, it exits 1 and leaves the run going.
+    """
+    status = run.stop(force)
     for warning in status.warnings:
         click.echo(f"warning: {warning}", err=True)
+    if status.state == "stopped" and status.step:
+        lost = f"; {status.steps_at_risk} later step(s) are not saved" * bool(status.steps_at_risk)
+        start = f"step {status.saved_step}" if status.saved_step else "the script's checkpoint"
+        click.echo(f"`ftjobs continue {run.id}` goes on from {start}{lost}", err=True)
     click.echo(f"{run.id}: {status.state}")
 
 
@@ -69,7 +74,7 @@ def stop(run: "api.Run") -> None:
 )
 @click.option("--checkpoints", is_flag=True, help="Those inside the runs' directories too.")
 def rm(names: tuple[str, ...], older_than_days: float | None, checkpoints: bool) -> None:
-    """Delete ended runs' histories, logs and snapshots. Checkpoints stay."""
+    """Delete ended runs' histories, logs and snapshots. Checkpoints and saved state stay."""
 
     if bool(names) == (older_than_days is not None):
         raise UsageError("name the runs to remove, or give --older-than-days")

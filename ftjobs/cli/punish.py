@@ -62,8 +62,8 @@ def kill_one(**options: Any) -> int:
 @punish.command("kill_all")
 @_common
 def kill_all(**options: Any) -> int:
-    """Hit every group, queued ones too. Training goes on from the script's checkpoint."""
-    click.echo("this can lose every step since the script's last checkpoint", err=True)
+    """Hit every group, queued ones too. Training goes on from the last checkpoint."""
+    click.echo("this can lose every step since the last checkpoint", err=True)
     return _strike_once(**options, burst=None, allow_last_holder=True)
 
 

@@ -29,7 +29,7 @@ def run(detach: bool, dry_run: bool, **options: Any) -> int:
 @_options.job_options
 @click.option("--new-code", is_flag=True, help="Take a new snapshot, in place of the run's.")
 def continue_run(run: "api.Run", new_code: bool, detach: bool, dry_run: bool, **flags: Any) -> int:
-    """Start a new run with an ended run's settings, code and checkpoints.
+    """Start a new run with an ended run's settings and code, from its last checkpoint.
 
     The flags are those of `run`, and go on top. It refuses to train from step 0.
     """

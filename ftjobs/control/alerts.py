@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ftjobs.control.state import RunState
+from ftjobs.control.status import last_words
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import RunStatus
 from ftjobs.model.config import NotifyEvent
@@ -36,6 +37,9 @@ class Alerts:
                 message = f"{ev.group_label(event.group)} was given up: {group.abandoned}"
                 tail = group.log_tail if isinstance(event, ev.GroupAbandoned) else ""
                 self.add("given-up", message, tail)
+            case ev.SaveFailed():
+                risk = f"{state.step - state.saves.step} step(s) are at risk"
+                self.add("save-failed", f"the state cannot be saved, so {risk}: {event.error}")
             case ev.RollbackStarted():
                 causes = [a.stop for g in state.trainers() if (a := g.attempt) and a.stop]
                 last = max(causes, key=lambda reason: reason.at, default=None)
@@ -62,7 +66,7 @@ class Alerts:
             self.add("stall", "; ".join(filter(None, parts)), tail)
 
     def note_end(self, ending: ev.RunEnding) -> None:
-        self.add("ended", f"{ending.outcome}: {ending.message}", ending.log_tail)
+        self.add("ended", f"{ending.outcome}: {last_words(self._state, ending)}", ending.log_tail)
 
     def add(self, event: NotifyEvent, message: str, log_tail: str = "") -> None:
         state = self._state

@@ -24,18 +24,23 @@ def assignment_for(state: RunState, group_number: int, launch_number: int, node:
     attempt = state.owner(group_number).live_attempt
     if attempt and attempt.launch is launch:
         assignment.attempt, assignment.snapshot = attempt.number, attempt.snapshot
-        assignment.will_heal = floor(state) != HOLD
+        assignment.will_heal = attempt.will_heal
+        assignment.has_history = bool(state.high_water or state.plan.continues)
+        assignment.doubts_checkpoints = state.saves.doubts_checkpoints and not state.saves.failure
+        assignment.final_step = state.step if attempt.is_finale else None
+        if state.stopping and attempt.holds and attempt.has_committed:
+            assignment.save_for = state.stopping.number
         assignment.store_address = attempt.address
         assignment.stand_ins = launch.stand_ins
         if attempt.stop:
-            assignment.stop = stop_order(attempt.stop.cause, state.plan.recovery)
+            assignment.stop = stop_order(attempt, state.plan.recovery)
         if state.killing:
             assignment.stop = Stop.at_once()
     return assignment
 
 
 def floor(state: RunState) -> int:
-    return HOLD if state.rolling_back or not state.gathered else state.step
+    return HOLD if state.chooses_a_step or state.finale else state.step
 
 
 def current_facts(state: RunState, now: float | None = None) -> Facts:
@@ -45,6 +50,7 @@ def current_facts(state: RunState, now: float | None = None) -> Facts:
         lighthouse=address,
         generation=generation,
         floor=floor(state),
+        paused=state.is_paused,
         dead={
             group: attempt
             for group, (attempt, at) in state.dead.items()

@@ -41,9 +41,13 @@ class Attempt(Lifecycle):
     high_water_at_start: int
     rollbacks_at_start: int
     snapshot: int
+    # False if it started while the run had yet to choose the step to go on from.
+    will_heal: bool = True
+    is_finale: bool = False
     # What it has told of itself as it started.
     address: str | None = None
     min_groups: int = 1
+    can_save: bool = False
     lost_guarantees: list[str] = field(default_factory=list)
     # The file that it loaded, if that was written during this run.
     checkpoint: str | None = None
@@ -57,6 +61,13 @@ class Attempt(Lifecycle):
     last_step: int = 0
     heals: Heals = field(default_factory=Heals)
     lags: Lags = field(default_factory=Lags)
+
+    # It writes its state in the foreground.
+    is_saving: bool = False
+    # It is being stopped, and its state is worth saving first.
+    must_save: bool = False
+    # The step at which its script ended.
+    end_step: int | None = None
 
     # The latest few rounds in which it gave gradients that were not finite.
     poisonings: list[BadGradients] = field(default_factory=list)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from ftjobs.control import fold, policy
 from ftjobs.control.state import RunState
-from ftjobs.model.events import Event, Notice
+from ftjobs.model.events import Event, JobEnded, Notice, RunEnding
 
 Listener = Callable[[Event], None]
 
@@ -53,3 +53,14 @@ class Journal:
         if is_news:
             recent[message] = now
         return is_news
+
+
+def closing_records(state: RunState, ending: RunEnding, now: float) -> list[Event]:
+    """What a runner would record on finding that every job is gone."""
+    records: list[Event] = []
+    journal = Journal(state, records.append, lambda: now)
+    journal.record(ending.model_copy())
+    journal.decide()
+    journal.record_all([JobEnded(**each.whose, cause="run-ended") for each in state.launches()])
+    journal.decide()
+    return records

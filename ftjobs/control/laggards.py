@@ -29,7 +29,8 @@ class _Lag(NamedTuple):
 
 
 def find(state: RunState, seen: list[Sighting]) -> list[ev.LeftBehind]:
-    if not state.plan.recovery.assist or state.ending or state.lighthouse()[0] is None:
+    is_idle = state.ending or state.is_paused or state.lighthouse()[0] is None
+    if is_idle or not state.plan.recovery.assist:
         return []
     members = {group: each for group, each in state.running_attempts().items() if each.is_member}
     paces = [(a.group, vitals.pace) for a, vitals in seen if a.is_member and vitals.pace]

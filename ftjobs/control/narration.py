@@ -56,6 +56,9 @@ class CalmNarrator(Narrator):
                 self._blows = {g: b for g, b in self._blows.items() if b.fault != event.fault}
             case ev.AttemptStarted():
                 self._blows.pop(event.group, None)
+                if not event.finale:
+                    return None
+            case ev.StateSaved() if not (self._state.stopping or self._state.rolling_back):
                 return None
             case ev.NodeChecked(problem=None):
                 self._broken_checks.discard(event.check)
@@ -109,6 +112,8 @@ def _narrate(event: ev.Event) -> str | None:
             return f"the spare on {event.host or 'another host'} is now its node {event.node}"
         case ev.CheckOverruled():
             return f"warning: {event.detail}"
+        case ev.AttemptStarted(finale=True):
+            return "running the script's end as group 0, with the final state"
         case ev.AttemptStarted() if event.attempt > 0:
             return f"restart {event.attempt}"
         case ev.ServiceReady() if event.group == ev.LIGHTHOUSE:
@@ -133,6 +138,12 @@ def _narrate(event: ev.Event) -> str | None:
             return f"its state is not finite at step {event.step}: {', '.join(event.entries[:3])}"
         case ev.AttemptStopping(cause="completed"):
             return "finished"
+        case ev.StateSaved():
+            return f"saved step {event.step}"
+        case ev.SaveFailed():
+            return f"warning: step {event.step} was not saved: {event.error}"
+        case ev.StopRefused():
+            return f"training goes on: {event.reason}"
         case ev.GroupAbandoned():
             return f"given up: {event.reason}"
         case ev.RollbackStarted():

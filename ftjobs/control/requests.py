@@ -11,7 +11,7 @@ from ftjobs.model.errors import UsageError, require_group
 def grant(state: RunState, request: ScaleRun | RestartGroups | ChangeSettings) -> ev.Event:
     if isinstance(request, ChangeSettings):
         return _change(state, request)
-    if state.ending or state.finished:
+    if state.ending or state.finished or state.stopping:
         verb = "scaled" if isinstance(request, ScaleRun) else "restarted"
         raise UsageError(f"the run is ending, so it cannot be {verb}")
     if isinstance(request, ScaleRun):

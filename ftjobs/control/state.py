@@ -8,9 +8,10 @@ from typing import Any
 
 from ftjobs.control.attempts import Attempt
 from ftjobs.control.launches import Job, Launch, Role
+from ftjobs.control.saves import Saves, Stopping
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
-from ftjobs.model.causes import Reason
+from ftjobs.model.causes import CAUSES, Reason
 from ftjobs.model.lifecycle import Phase
 
 AVOID_HOST_SECS = 600
@@ -175,6 +176,15 @@ class RunState:
     # Groups whose script has exited with 0, and the run's step and the time when it did. While
     # there is one, training is taken to be over.
     finished: dict[int, tuple[int, float]] = field(default_factory=dict)
+    # The step at which group 0, or a finale, ran the script to its end.
+    end_run_at: int | None = None
+    # The latest finale, and how many have failed by the script's fault.
+    finale: Attempt | None = None
+    failed_finales: int = 0
+    saves: Saves = field(default_factory=Saves)
+    stop_requests: int = 0
+    stopping: Stopping | None = None
+    stop_refused: str | None = None
     ending: ev.RunEnding | None = None
     grace_over: bool = False
     killing: bool = False
@@ -183,9 +193,24 @@ class RunState:
     @classmethod
     def new(cls, plan: ev.RunCreated) -> RunState:
         state = cls(plan, plan.replica_count, plan.release)
+        state.saves.doubts_checkpoints = bool(plan.doubts_checkpoints)
         first = 0 if plan.external_lighthouse else ev.LIGHTHOUSE
         state.groups = {number: Group(number) for number in range(first, plan.replica_count)}
         return state
+
+    @property
+    def chooses_a_step(self) -> bool:
+        """Whether the step to start or to go on from is still open."""
+        return self.rolling_back or not self.gathered
+
+    @property
+    def is_paused(self) -> bool:
+        """No step may begin while the state is written in the foreground."""
+        return bool(self.stopping) or any(g.attempt.is_saving for g in self.holders() if g.attempt)
+
+    @property
+    def has_run_its_end(self) -> bool:
+        return self.end_run_at is not None and self.end_run_at >= self.step
 
     def nodes_of(self, group: int) -> int:
         return self.plan.nodes if Role.of(group) is Role.TRAINER else 1
@@ -206,6 +231,12 @@ class RunState:
 
     def holders(self) -> list[Group]:
         return [group for group in self.groups.values() if group.holds_state]
+
+    def last_holder_is_leaving(self) -> bool:
+        """It was asked to stop, and may yet end its step and save it."""
+        attempts = (group.live_attempt for group in self.groups.values())
+        leaves = (a and a.holds and a.stop and not CAUSES[a.stop.cause].fatal for a in attempts)
+        return any(leaves) and not self.holders()
 
     def running_attempts(self) -> dict[int, Attempt]:
         """By group. The lighthouse's is among them."""

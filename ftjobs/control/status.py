@@ -8,7 +8,7 @@ from ftjobs.control.launches import Launch, Role
 from ftjobs.control.policy import failed_rounds
 from ftjobs.control.state import Group, RunState, Sighting
 from ftjobs.model.client_messages import GroupStatus, RestartStatus, RunStatus, SpareStatus
-from ftjobs.model.events import LIGHTHOUSE, group_label
+from ftjobs.model.events import LIGHTHOUSE, RunEnding, group_label
 from ftjobs.model.lifecycle import Phase
 from ftjobs.model.platforms import shares_one_machine
 
@@ -51,14 +51,29 @@ def describe(
         stale_secs=None if runner_alive or state.ended else round(now - state.last_event_at, 1),
         ended_at=state.last_event_at if state.ended else None,
         restart=state.restart and RestartStatus(**vars(state.restart)),
+        saved_step=state.saves.step,
+        steps_at_risk=max(0, state.step - state.saves.step),
+        stop_refused=state.stop_refused,
         spare_nodes=state.plan.spare_nodes,
         spares=[_describe_spare(state, each) for each in state.pool.launches if not each.retired],
     )
 
 
+def last_words(state: RunState, ending: RunEnding) -> str:
+    """How the run ended and, if that leaves the user without a model, how to get one."""
+    if ending.outcome != "failed" or not state.saves.step:
+        return ending.message
+    command = f"ftjobs export {state.plan.run_id} --to FILE"
+    return f"{ending.message}; `{command}` writes the state of step {state.saves.step}"
+
+
 def _message(state: RunState) -> str:
     if state.ending:
-        return state.ending.message
+        return last_words(state, state.ending)
+    if state.stopping:
+        return "saving the state, before it stops"
+    if state.finale:
+        return "running the script's end, which group 0 had missed, with the final state"
     if state.finished:
         return f"group {min(state.finished)} has finished, and the others get time to"
     if state.restart and not state.restart.is_over and not state.failed_rounds.errors:
@@ -72,6 +87,8 @@ def _warnings(state: RunState) -> Iterator[str]:
     shared = len(hosts) > 1 and set.intersection(*hosts)
     if shared and not shares_one_machine(state.plan.scheduler):
         yield f"every group runs on {min(shared)}, so losing that node would lose the state"
+    if failure := state.saves.failure:
+        yield f"the state cannot be saved: {failure.error}"
     unheard = [
         launch
         for launch in state.launches()
@@ -96,7 +113,7 @@ def _warnings(state: RunState) -> Iterator[str]:
 def _run_state(state: RunState, groups: list[GroupStatus]) -> Any:
     if state.ending:
         return state.ending.outcome if state.ended else "ending"
-    if state.finished:
+    if state.finished or state.stopping:
         return "ending"
     if state.high_water == 0:
         return "starting"

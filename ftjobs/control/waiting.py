@@ -22,6 +22,8 @@ def whom_for(state: RunState, seen: Sequence[Sighting]) -> str:
     address, members = state.lighthouse()[0], _of_members(seen)
     if address is None:
         return "the lighthouse, which is down"
+    if state.is_paused:
+        return "the state to be saved"
     if state.rolling_back:
         return "a group that can offer a checkpoint"
     attempts = state.running_attempts()

@@ -13,7 +13,8 @@ from pydantic import BaseModel
 from ftjobs.agent.health import command_problem
 from ftjobs.agent.placement import Placement
 from ftjobs.doctor.software import check_software
-from ftjobs.history.run_dir import RunDir, write_atomically
+from ftjobs.history.files import write_atomically
+from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import gpus
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError

@@ -1,14 +1,19 @@
 """The history file: JSON Lines, because SQLite is unsafe on NFS."""
 
+import contextlib
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from ftjobs import PROTOCOL, __version__
+from ftjobs.history.files import warn_of_damage
 from ftjobs.model import events as ev
+from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 
 _EVENT: TypeAdapter[ev.Event] = TypeAdapter(ev.Stored, config={"defer_build": True})
@@ -19,56 +24,79 @@ def encode(event: ev.Event) -> bytes:
     return event.model_dump_json(exclude_none=True).encode() + b"\n"
 
 
+def header_for(run_id: str, config: RunConfig) -> ev.RunCreated:
+    copied = ["scheduler", "replica_count", "min_replicas", "nodes", "spare_nodes"]
+    copied += ["verify", "recovery", "checkpoint_dir"]
+    return ev.RunCreated(
+        **{key: getattr(config, key) for key in copied},
+        at=time.time(),
+        release=__version__,
+        protocol=PROTOCOL,
+        run_id=run_id,
+        name=config.name or run_id,
+        external_lighthouse=config.lighthouse.address,
+        join_timeout_secs=config.lighthouse.join_timeout_secs,
+        verify_ignore=config.verify_ignore or None,
+        has_health_check=config.health_check is not None,
+    )
+
+
 class HistoryReader:
-    """Each `read` yields the whole records added since the last."""
+    """Each `read` yields the whole records added since the last. It skips any that are damaged."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self.offset = 0
+        self._has_header = False
 
     def read(self) -> Iterator[ev.Event]:
         _EVENT.rebuild()
         decode = _EVENT.validator.validate_json
         with self._path.open("rb") as file:
+            if not self._has_header:
+                header, self.offset = self._read_header(file.readline())
+                self._has_header = True
+                yield header
             file.seek(self.offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     return  # being written, or cut off by a crash
-                if self.offset == 0:
-                    self._check_format(line)
+                self.offset += len(line)
                 try:
                     event = decode(line)
                 except ValidationError:
-                    raise UsageError(
-                        f"{self._path}: the record at byte {self.offset} is damaged, "
-                        "or was written by a newer ftjobs"
-                    ) from None
+                    warn_of_damage(self._path, "some of its records are missing")
+                    continue
                 if type(event) is not ev.StepCommitted:
                     _add_missing_fields(event)
-                self.offset += len(line)
                 yield event
 
     def read_from_start(self) -> tuple[ev.RunCreated, Iterator[ev.Event]]:
         """The first record, and the rest."""
-        self.offset = 0
-        events = self.read()
-        if not isinstance(header := next(events, None), ev.RunCreated):
-            raise UsageError(f"{self._path} holds no whole record")
+        self._has_header = False
+        header = next(events := self.read())
+        assert isinstance(header, ev.RunCreated)
         return header, events
 
-    def _check_format(self, line: bytes) -> None:
+    def _read_header(self, line: bytes) -> tuple[ev.RunCreated, int]:
+        """With its length. If it is damaged, `config.json` has most of what it said."""
+        with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
+            fields = json.loads(line)
+            if fields["type"] == "run_created" and int(fields["format"]) > ev.FORMAT:
+                raise UsageError(
+                    f"{self._path} is in history format {fields['format']}, and this ftjobs reads "
+                    f"up to format {ev.FORMAT}; upgrade ftjobs"
+                )
+            if line.endswith(b"\n"):
+                return ev.RunCreated.model_validate_json(line), len(line)
+        settings = self._path.with_name("config.json")
         try:
-            header = json.loads(line)
-            version = int(header["format"]) if header["type"] == "run_created" else None
-        except (ValueError, TypeError, KeyError, OverflowError):
-            version = None
-        if version is None:
-            raise UsageError(f"{self._path} is not an ftjobs history")
-        if version > ev.FORMAT:
-            raise UsageError(
-                f"{self._path} is in history format {version}, and this ftjobs reads up to "
-                f"format {ev.FORMAT}; upgrade ftjobs"
-            )
+            config = RunConfig.model_validate_json(settings.read_bytes())
+        except (OSError, ValueError):
+            raise UsageError(f"{self._path} is not an ftjobs history") from None
+        warn_of_damage(self._path, "its first record is made up from config.json")
+        header = header_for(self._path.parent.name, config)
+        return header.model_copy(update={"at": settings.stat().st_mtime}), 0
 
 
 def _add_missing_fields(event: ev.Event) -> None:

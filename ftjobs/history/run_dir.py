@@ -7,7 +7,6 @@ import re
 import secrets
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ftjobs import PROTOCOL, __version__
-from ftjobs.history.records import encode, read_history
+from ftjobs import __version__
+from ftjobs.history.files import has_files, warn_of_damage, write_atomically
+from ftjobs.history.records import encode, header_for, read_history
+from ftjobs.history.saved_states import newest_first
 from ftjobs.model.config import RunConfig
-from ftjobs.model.errors import AmbiguousRunError, DiskError, UsageError
+from ftjobs.model.errors import AmbiguousRunError, DamagedFileError, DiskError, UsageError
 from ftjobs.model.events import RunCreated, group_label
 
 # Short enough that a job's name, with its group and launch, fits in a DNS label.
@@ -52,7 +53,7 @@ def new_run_id(name: str) -> str:
     return f"{slug[:_MAX_SLUG].strip('-')}-{secrets.token_hex(3)}"
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class RunDir:
     path: Path
 
@@ -60,6 +61,7 @@ class RunDir:
         self.run_id = self.path.name
         self.history = self.path / "history.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.state = self.path / "state"
         self.backlogs = self.path / "backlogs"
         self.logs = self.path / "logs"
 
@@ -72,14 +74,40 @@ class RunDir:
     def checkpoints_for(self, settings: RunConfig | RunCreated) -> Path:
         return Path(settings.checkpoint_dir or self.checkpoints)
 
+    def state_for(self, settings: RunConfig | RunCreated) -> Path:
+        """The folder of the state that ftjobs saves."""
+        shared = settings.recovery.state_dir
+        return Path(shared, self.run_id) if shared else self.state
+
+    def states_to_load(self, header: RunCreated) -> list[str]:
+        """Its own folder, and then those of the runs that it continues."""
+        return [str(self.state_for(header)), *(header.earlier_states or [])]
+
+    def has_checkpoints(self) -> bool:
+        """The script's own, or saved state."""
+        header = self.header()
+        saves = newest_first(self.states_to_load(header))
+        return has_files(self.checkpoints_for(header)) or any(saves)
+
+    def progress_file(self, group: int) -> Path:
+        """It has the latest step that the group has committed as the first of its quorum."""
+        return self.backlogs / f"{group}.progress"
+
+    def mark_lighthouse(self, generation: int) -> None:
+        (self.path / "lighthouses" / str(generation)).mkdir(parents=True, exist_ok=True)
+
+    def latest_lighthouse(self) -> int:
+        return _highest_number_in(self.path / "lighthouses")
+
     def job_log(self, job_name: str) -> Path:
         return self.logs / "jobs" / f"{job_name}.log"
 
     def attempt_logs(self, group: int, attempt: int) -> Path:
         return self.logs / group_label(group).replace(" ", "-") / f"attempt-{attempt}"
 
-    def create(self, config: RunConfig, continues: str | None = None) -> None:
-        header = header_for(self.run_id, config).model_copy(update={"continues": continues})
+    def create(self, config: RunConfig, **inherited: Any) -> None:
+        """`inherited` has the header's fields about a run that this one continues."""
+        header = header_for(self.run_id, config).model_copy(update=inherited)
         try:
             (self.logs / "jobs").mkdir(parents=True, exist_ok=True)
             write_atomically(self.path / "token", secrets.token_hex(32).encode())
@@ -110,6 +138,8 @@ class RunDir:
             config = RunConfig.model_validate_json(self._read_private("config.json"))
             return config.with_changes({"notify": self._notify_changes()})
         except ValidationError as error:
+            if error.errors()[0]["type"] == "json_invalid":
+                raise DamagedFileError(f"{self.path / 'config.json'} is damaged") from None
             key = ".".join(map(str, error.errors()[0]["loc"])) or "config.json"
             raise UsageError(
                 f"{self.run_id} was started by ftjobs {self.header().release}, and this is ftjobs "
@@ -121,85 +151,67 @@ class RunDir:
         with self.writing():
             write_atomically(self.path / _NOTIFY_CHANGES, changes.encode())
 
-    def remove(self, checkpoints: bool) -> bool:
-        """Follows no link. Returns whether checkpoints are left."""
-        keeps = not checkpoints and has_files(self.checkpoints)
+    def remove(self, checkpoints: bool) -> list[Path]:
+        """Follows no link. Returns the folders of checkpoints that are left."""
+        kept = [each for each in (self.checkpoints, self.state) if has_files(each)]
+        kept = [] if checkpoints else kept
         with self.writing():
             # The history goes last, so that a removal which is cut short can be repeated.
             for entry in sorted(self.path.iterdir(), key=lambda entry: entry == self.history):
-                if entry == self.checkpoints and keeps:
+                if entry in kept:
                     continue
                 if entry.is_dir() and not entry.is_symlink():
                     shutil.rmtree(entry)
                 else:
                     entry.unlink()
-            if not keeps:
+            if not kept:
                 (self.path.unlink if self.path.is_symlink() else self.path.rmdir)()
-        return keeps
+        return kept
 
     def token(self) -> str:
-        return self._read_private("token")
+        if not re.fullmatch(r"\w{64}\s*", token := self._read_private("token")):
+            raise DamagedFileError(f"{self.path / 'token'} is damaged")
+        return token
 
     def generation_dir(self, generation: int) -> Path:
         return self.path / "runners" / str(generation)
 
     def latest_generation(self) -> int:
         """The number of the latest runner, or 0 if none has claimed the run."""
-        names = [path.name for path in (self.path / "runners").glob("*")]
-        return max((int(name) for name in names if name.isdecimal()), default=0)
+        return _highest_number_in(self.path / "runners")
 
     def runner_record(self, generation: int | None = None) -> RunnerRecord | None:
-        directory = self.generation_dir(generation or self.latest_generation())
+        path = self.generation_dir(generation or self.latest_generation()) / "runner.json"
         try:
-            return RunnerRecord.model_validate_json((directory / "runner.json").read_bytes())
+            return RunnerRecord.model_validate_json(path.read_bytes())
+        except ValidationError:
+            warn_of_damage(path, "that runner cannot be reached")
         except FileNotFoundError:
-            return None
+            pass
+        return None
 
     def write_runner_record(self, generation: int, record: RunnerRecord) -> None:
         path = self.generation_dir(generation) / "runner.json"
         write_atomically(path, record.model_dump_json().encode(), mode=0o644)
 
     def _notify_changes(self) -> dict[str, Any]:
-        is_changed = (self.path / _NOTIFY_CHANGES).exists()
-        return dict(json.loads(self._read_private(_NOTIFY_CHANGES))) if is_changed else {}
+        try:
+            if (path := self.path / _NOTIFY_CHANGES).exists():
+                return dict(json.loads(self._read_private(_NOTIFY_CHANGES)))
+        except ValueError:
+            warn_of_damage(path, "what `ftjobs set` changed under `notify` is lost")
+        return {}
 
     def _read_private(self, name: str) -> str:
         try:
-            return (self.path / name).read_text(encoding="utf-8")
+            return (self.path / name).read_text(encoding="utf-8", errors="replace")
         except OSError as error:
             raise UsageError(f"cannot read {self.path / name}: {error.strerror}") from None
 
 
-def header_for(run_id: str, config: RunConfig) -> RunCreated:
-    copied = ["scheduler", "replica_count", "min_replicas", "nodes", "spare_nodes"]
-    copied += ["verify", "recovery", "checkpoint_dir"]
-    return RunCreated(
-        **{key: getattr(config, key) for key in copied},
-        at=time.time(),
-        release=__version__,
-        protocol=PROTOCOL,
-        run_id=run_id,
-        name=config.name or run_id,
-        external_lighthouse=config.lighthouse.address,
-        join_timeout_secs=config.lighthouse.join_timeout_secs,
-        verify_ignore=config.verify_ignore or None,
-        has_health_check=config.health_check is not None,
-    )
-
-
-def has_files(directory: Path) -> bool:
-    return os.path.isdir(directory) and any(files for _, _, files in os.walk(directory))
-
-
-def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
-        draft.replace(path)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
+def _highest_number_in(directory: Path) -> int:
+    """By a listing, because NFS would remember for a minute that a name does not exist."""
+    return max((int(p.name) for p in directory.glob("*") if p.name.isdecimal()), default=0)
 
 
 def all_runs() -> list[RunDir]:

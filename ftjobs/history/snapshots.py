@@ -11,7 +11,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from ftjobs.history.run_dir import RunDir, home, write_atomically
+from ftjobs.history.files import write_atomically
+from ftjobs.history.run_dir import RunDir, home
 from ftjobs.model.errors import UsageError
 
 MAX_MB = 100

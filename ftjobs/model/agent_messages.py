@@ -82,6 +82,12 @@ Report = Annotated[
     | events.BadGradients
     | events.StateNotFinite
     | events.CheckpointLoaded
+    | events.SaveFound
+    | events.SaveBegan
+    | events.StateSaved
+    | events.SaveFailed
+    | events.SaveSettled
+    | events.EndReached
     | events.CurvesRead
     | events.WorkerFailed
     | events.WorkersExited
@@ -142,6 +148,8 @@ class Vitals(BaseModel):
     state: Literal["running", "silent", "blocked", "queueing"]
     # Some rank here waits for others.
     waiting: bool
+    # Since any rank here was last seen to write a file. None if none was.
+    written_secs_ago: float | None = None
     # None until every rank's hooks report.
     pace: Pace | None = None
 
@@ -164,6 +172,8 @@ class Stop(BaseModel):
     dump_stacks: bool = False
     # The node may be at fault, so it is checked before its next attempt.
     check_node: bool = False
+    # No other group holds the state, so it is saved first. None if only the runner can tell.
+    save: bool | None = False
 
     @classmethod
     def at_once(cls) -> Stop:
@@ -192,6 +202,14 @@ class Assignment(Tagged):
     snapshot: int = 0
     # False while the run has yet to choose the step that it starts or goes on from.
     will_heal: bool = True
+    # The run has had steps, so saved state may be there to go on from.
+    has_history: bool = False
+    # The script's own checkpoint may be that of a group which was cut off.
+    doubts_checkpoints: bool = False
+    # For a finale, the run's last step.
+    final_step: int | None = None
+    # The number of the stop request for which the state is to be saved.
+    save_for: int | None = None
     # What `ftjobs set` has changed.
     recovery: dict[str, Any] = {}
 
@@ -202,6 +220,8 @@ class Facts(Tagged):
     lighthouse: str | None = None
     generation: int = 0
     floor: int = 0
+    # No step may begin, because the state is being saved.
+    paused: bool = False
     # Group to its latest dead attempt. Relays add these to what they were told before.
     dead: dict[int, int] = {}
     # Group to the quorum that goes on without it.

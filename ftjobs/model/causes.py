@@ -27,6 +27,7 @@ Cause = Literal[
     "restarted",
     "scaled-down",
     "abandoned",
+    "missed-the-end",
     "completed",
     "run-ended",
 ]
@@ -102,6 +103,8 @@ CAUSES: dict[Cause, CauseTraits] = {
     "restarted": CauseTraits("plan", fatal=True, deliberate=True),
     "scaled-down": CauseTraits("plan", final=True),
     "abandoned": CauseTraits("plan", final=True, quiet=True),
+    # The others finished without group 0, so it makes way for the finale.
+    "missed-the-end": CauseTraits("plan", fatal=True, final=True, quiet=True),
     "completed": CauseTraits("plan", final=True, quiet=True),
     "run-ended": CauseTraits("plan", final=True, quiet=True),
 }

@@ -79,6 +79,11 @@ class RunStatus(BaseModel):
     ended_at: float | None = None
     spare_nodes: int = 0
     spares: list[SpareStatus] = []
+    # The newest step that ftjobs has saved, and how many have been committed since.
+    saved_step: int = 0
+    steps_at_risk: int = 0
+    # Why the latest request to stop was refused.
+    stop_refused: str | None = None
 
     @property
     def ended(self) -> bool:
@@ -91,6 +96,10 @@ class GetStatus(Tagged):
 
 class StopRun(Tagged, tag="stop"):
     """Its JSON must never change, because a runner takes it from any release."""
+
+
+class StopIfSaved(Tagged):
+    """Like StopRun, but the run goes on if its state cannot be saved."""
 
 
 class ScaleRun(Tagged):
@@ -125,7 +134,7 @@ class Inject(Tagged):
 
 
 Request = Annotated[
-    GetStatus | StopRun | ScaleRun | RestartGroups | ChangeSettings | Inject,
+    GetStatus | StopRun | StopIfSaved | ScaleRun | RestartGroups | ChangeSettings | Inject,
     Field(discriminator="type"),
 ]
 

@@ -30,7 +30,7 @@ else:
     SchedulerName = Literal[("auto", *PLATFORMS)]
 ProcessGroup = Literal["gloo", "nccl", "baby-gloo", "baby-nccl"]
 SemiSyncMethod = Literal["diloco", "local_sgd"]
-NotifyEvent = Literal["ended", "given-up", "rollback", "verdict", "stall"]
+NotifyEvent = Literal["ended", "given-up", "rollback", "verdict", "stall", "save-failed"]
 
 
 def _scalar_as_text(value: object) -> object:
@@ -197,11 +197,17 @@ class Recovery(Section):
     stop_grace_secs: Seconds = 30
     """Time from SIGTERM to SIGKILL."""
     finish_grace_secs: Seconds = 600
-    """Time the other groups get to finish once one has."""
+    """Time the other groups get to finish once one has. One that still writes gets longer."""
     warning_secs: Seconds = 120
     """How long before a time limit the workers are warned, at the latest."""
     warning_signal: Literal["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"] = "SIGTERM"
     """The signal that warns them."""
+    checkpoints: bool = True
+    """Save the state that the script registers with torchft, and go on from it."""
+    checkpoint_secs: Seconds | None = None
+    """Time between those saves. Unset: from the measured cost of one, and a minute at least."""
+    state_dir: Line | None = None
+    """Where they go. Unset: beside `checkpoint_dir` if it is given, else in the run's directory."""
     allow_restart_from_zero: bool = False
     """Go on from step 0 when every group is lost and no checkpoint is offered."""
     assist: bool = True
@@ -224,7 +230,7 @@ class Notify(Section):
     urls: Annotated[list[Line], Field(max_length=16, repr=False)] = []
     """Apprise's URLs for mail, Slack, webhooks and more, 16 at most. They are kept secret."""
     events: list[NotifyEvent] | None = None
-    """Any of `ended`, `given-up`, `rollback`, `verdict` and `stall`. Unset: all."""
+    """Any of `ended`, `given-up`, `rollback`, `verdict`, `stall` and `save-failed`. Unset: all."""
 
     @property
     def has_receivers(self) -> bool:
@@ -235,7 +241,8 @@ class Notify(Section):
 
 
 # Running workers and relays were built on these, so `ftjobs set` cannot change them.
-FIXED_RECOVERY_KEYS = ("assist", "finish_step", "guard_gradients", "warm_start", "preload")
+FIXED_RECOVERY_KEYS = ["assist", "finish_step", "guard_gradients", "warm_start", "preload"]
+FIXED_RECOVERY_KEYS += ["checkpoints", "state_dir"]
 
 
 class RunConfig(Section):

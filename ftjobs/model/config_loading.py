@@ -144,8 +144,10 @@ def _with_absolute_paths(config: RunConfig, layers: list[_Layer], default_dir: P
         return os.path.abspath(written_in(*key) / os.path.expanduser(path))
 
     # A remote platform's paths are in its image, apart from the code that a snapshot ships.
-    if config.platform.remote and not os.path.isabs(config.checkpoint_dir or "/"):
-        raise UsageError("checkpoint_dir: give an absolute path, on the claim or another volume")
+    state_dir = config.recovery.state_dir
+    for key, path in (("checkpoint_dir", config.checkpoint_dir), ("recovery.state_dir", state_dir)):
+        if config.platform.remote and not os.path.isabs(path or "/"):
+            raise UsageError(f"{key}: give an absolute path, on the claim or another volume")
     if config.platform.remote and not config.snapshot:
         return config
     workspace = Path(absolute(config.workspace_dir or ".", "workspace_dir"))
@@ -163,6 +165,9 @@ def _with_absolute_paths(config: RunConfig, layers: list[_Layer], default_dir: P
         update["python"] = absolute(config.python, "python")
     if config.checkpoint_dir:
         update["checkpoint_dir"] = absolute(config.checkpoint_dir, "checkpoint_dir")
+    if state_dir:
+        state_dir = absolute(state_dir, "recovery", "state_dir")
+        config = config.with_changes({"recovery": {"state_dir": state_dir}})
     slurm = config.slurm.model_dump()
     for section, options in slurm.items():
         # With `chdir`, Slurm takes the other two from there.

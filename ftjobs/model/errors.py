@@ -21,6 +21,14 @@ class AmbiguousRunError(UsageError):
     """Several runs fit the name, or the lack of one."""
 
 
+class RunnerAliveError(UsageError):
+    """The run already has a live runner."""
+
+
+class DamagedFileError(UsageError):
+    """One of a run's files is not as it was written, as after a power cut."""
+
+
 class UnreachableError(FtjobsError):
     """A scheduler, runner or lighthouse did not answer, so the outcome is unknown."""
 

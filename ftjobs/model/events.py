@@ -19,7 +19,7 @@ from ftjobs.model.causes import Cause
 from ftjobs.model.config import Recovery
 from ftjobs.model.tagged import Tagged
 
-FORMAT = 2
+FORMAT = 3
 # Records that name no release come from the first one.
 FIRST_RELEASE = "0.1.0"
 
@@ -106,6 +106,10 @@ class RunCreated(Event):
     # The run whose checkpoints this one goes on from.
     continues: str | None = None
     checkpoint_dir: str | None = None
+    # The folders of saved state that it can go on from, the latest run's first.
+    earlier_states: list[str] | None = None
+    # A group that was cut off from an earlier run may have written the script's checkpoints.
+    doubts_checkpoints: bool | None = None
     spare_nodes: int = 0
     has_health_check: bool = False
 
@@ -148,6 +152,22 @@ class TurnEnded(GroupEvent):
     """With an `error`, the restart is over, and the group goes back to the code that it had."""
 
     error: str | None = None
+
+
+class StopRequested(Event):
+    """No new step begins. The run ends once its state is saved.
+
+    If that fails, it ends all the same, unless it `may_refuse`.
+    """
+
+    message: str
+    may_refuse: bool = False
+
+
+class StopRefused(Event):
+    """Training goes on, because stopping would lose steps."""
+
+    reason: str
 
 
 class RunEnding(Event):
@@ -290,10 +310,14 @@ class GroupAbandoned(GroupEvent):
 
 
 class AttemptStarted(AttemptEvent):
-    """With `snapshot: true`, it runs the snapshot of that number. None stands for the first."""
+    """With `snapshot: true`, it runs the snapshot of that number. None stands for the first.
+
+    A `finale` trains no step. It runs the script's end as group 0, which had missed it.
+    """
 
     launch: int
     snapshot: int | None = None
+    finale: bool | None = None
 
 
 class CodeSeen(AttemptEvent):
@@ -456,6 +480,48 @@ class CurvesRead(AttemptEvent):
 
     step: int
     values: dict[str, float | None]
+
+
+class SaveFound(AttemptEvent):
+    """The newest saved state that the attempt could read, as it started. 0 means none."""
+
+    step: int
+
+
+class SaveBegan(AttemptEvent):
+    """The attempt writes its state in the foreground, and the others wait for it."""
+
+    step: int
+
+
+class StateSaved(AttemptEvent):
+    """All ranks' parts of `step` are on disk. It took `secs`, and training stood `stall_secs`."""
+
+    step: int
+    size_bytes: int
+    stall_secs: float
+    secs: float
+
+
+class SaveFailed(AttemptEvent):
+    step: int
+    error: str
+
+
+class SaveSettled(AttemptEvent):
+    """The attempt is done with a save. With no `error`, `step` is on disk, whoever wrote it."""
+
+    # That of the request to stop which it answers, if any.
+    number: int | None = None
+    step: int
+    error: str | None = None
+    has_state: bool = True
+
+
+class EndReached(AttemptEvent):
+    """Rank 0's script has come to its end, with its Manager at `step`."""
+
+    step: int
 
 
 class HangDetected(AttemptEvent):

@@ -14,6 +14,7 @@ _LOSSES = {
     "baby-groups": "a Baby group's rounds can keep failing after a fault",
     "transfers": "heals are not measured, and go through any proxy",
     "checkpoints": "a restart from step 0 cannot name the checkpoint that was loaded",
+    "saves": "the state is not saved, so only the script's own checkpoints outlive the run",
     "faults": "the punisher cannot raise faults inside a worker",
 }
 NEVER_RUN_ON_NCCL = "recovery.finish_step is off by default for NCCL"

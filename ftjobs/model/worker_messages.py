@@ -21,6 +21,21 @@ class HookSettings:
     hang_timeout_secs: float
     # The address of `network.interface`, as written in a URL.
     host: str | None
+    # Where the state is saved, if it is, and how often.
+    state_dir: str | None = None
+    checkpoint_secs: float | None = None
+    # The folders to seek a saved state in, the best first. Empty if this attempt will heal.
+    restore_from: list[str] = field(default_factory=list)
+    # The script's own checkpoint may be that of a group which was cut off.
+    doubts_checkpoints: bool = False
+    # For a finale, the run's last step.
+    final_step: int | None = None
+    group: int = 0
+    attempt: int = 0
+    replica_count: int = 1
+    ranks_on_node: int = 1
+    # What the job was granted on each node, if that is known.
+    memory_mb: int | None = None
 
 
 _BY_NAME: dict[str, type["Message"]] = {}
@@ -66,6 +81,10 @@ class Pulse(Message):
     sizes: list[tuple[int, float]] = field(default_factory=list)
     # Its step, and how many allreduces it has queued on a GPU since its last vote.
     position: tuple[int, int] = (0, 0)
+    # A thread of ftjobs writes the state, which says nothing of the script's progress.
+    saves_in_background: bool = False
+    # These would not end it at once, although the script has no handler for them.
+    deferred_signals: list[int] = field(default_factory=list)
 
 
 class RoundEnded(Message):
@@ -107,6 +126,39 @@ class Fingerprinted(Message):
     rank: int
     entries: dict[str, int]
     trained: list[str] | None
+
+
+class FoundSave(Message):
+    step: int
+
+
+class BeganSave(Message):
+    step: int
+
+
+class Saved(Message):
+    step: int
+    size_bytes: int
+    stall_secs: float
+    secs: float
+
+
+class CouldNotSave(Message):
+    step: int
+    error: str
+
+
+class Settled(Message):
+    """This rank is done with a save. `number` is that of the SaveNow that it answers, if any."""
+
+    number: int | None
+    step: int
+    error: str | None = None
+    has_state: bool = True
+
+
+class ReachedEnd(Message):
+    step: int
 
 
 class FaultOutcome(Message):
@@ -155,8 +207,21 @@ class RaiseFault(Message):
     secs: float
 
 
-class SetHangTimeout(Message):
-    secs: float
+class SetTimes(Message):
+    """Those of HookSettings that `ftjobs set` can change."""
+
+    hang_timeout_secs: float
+    checkpoint_secs: float | None
+
+
+class SaveNow(Message):
+    """From now on, every step is to be on disk before the next. None takes that back."""
+
+    number: int | None
+
+
+class AgentLeaves(Message):
+    """A signal was the scheduler's, so the agent will say when to die."""
 
 
 class DumpFlightRecorder(Message):

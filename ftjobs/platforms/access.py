@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ftjobs.history.run_dir import RunDir, has_files
+from ftjobs.history.run_dir import RunDir
 from ftjobs.model.client_messages import GetStatus, Inject, Reply, Request
 from ftjobs.model.errors import FtjobsError, UnreachableError
 from ftjobs.model.job_names import runner_job_name
@@ -54,8 +55,13 @@ class Access:
         return ""
 
     def may_have_checkpoints(self) -> bool:
-        """False only if its checkpoint directory is known to be empty."""
-        return has_files(self.run.checkpoints_for(self.run.header()))
+        """False only if it is known to have neither saved state nor the script's own."""
+        return self.run.has_checkpoints()
+
+    @contextlib.contextmanager
+    def saved_states(self, scratch: Path) -> Iterator[list[str]]:
+        """Folders on this machine, the best first. Copies, if any are needed, go into `scratch`."""
+        yield self.run.states_to_load(self.run.header())
 
     def install_snapshot(self, number: int) -> None:
         """Unpacks an archive of this directory where the nodes can read it."""
@@ -63,8 +69,8 @@ class Access:
 
         snapshots.unpack(self.run, number)
 
-    def remove(self, checkpoints: bool) -> bool:
-        """Deletes an ended run's files. Returns whether its own checkpoints are left."""
+    def remove(self, checkpoints: bool) -> list[Path]:
+        """Deletes an ended run's files. Returns its own folders of checkpoints that are left."""
         return self.run.remove(checkpoints)
 
     def stop_without_runner(self, run_runner_here: Callable[[Backend], None]) -> None:

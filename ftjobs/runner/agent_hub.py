@@ -28,9 +28,11 @@ _DRIFT = 1e-4
 _FIRST_CONTACT_SECS = 10
 _CHANGES_FACTS = (
     ev.GroupsGathered,
+    ev.StopRequested,
     ev.AttemptStopping,
     ev.AttemptEnded,
     ev.LeftBehind,
+    *(ev.SaveBegan, ev.StateSaved, ev.SaveFailed, ev.SaveSettled, ev.StopRefused),
     ev.RollbackStarted,
     ev.RollbackEnded,
 )
@@ -247,7 +249,7 @@ class AgentHub:
             self.contacts[key] = Contact(self._journal.now(), inherited=True)
         if isinstance(event, ev.LaunchRequested) and event.inside:
             self._changed_groups.add(event.inside[0])
-        if isinstance(event, ev.RunEnding | ev.SettingsChanged):
+        if isinstance(event, ev.RunEnding | ev.SettingsChanged | ev.StopRequested | ev.StopRefused):
             self._changed_groups.update(self._sessions)
         has_new_lighthouse = isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE
         if has_new_lighthouse or isinstance(event, _CHANGES_FACTS):

@@ -6,14 +6,21 @@ from pathlib import Path
 
 from ftjobs import platforms
 from ftjobs.control.narration import Narrator
+from ftjobs.control.status import last_words
 from ftjobs.history.run_dir import RunDir, has_ended, home
 from ftjobs.jobs import handoff
 from ftjobs.model import protocol
-from ftjobs.model.errors import EXIT_FAILED, DiskError, FtjobsError, UnreachableError
+from ftjobs.model.errors import (
+    EXIT_FAILED,
+    DiskError,
+    FtjobsError,
+    RunnerAliveError,
+    UnreachableError,
+)
 from ftjobs.model.terminal import printable, say
 from ftjobs.platforms.backend import Backend
 from ftjobs.runner.in_process import collect_garbage_rarely, host, run_runner
-from ftjobs.runner.lease import RunnerAliveError, SupersededError
+from ftjobs.runner.lease import SupersededError
 from ftjobs.runner.main_loop import Runner
 from ftjobs.runner.plan import PlannedRun
 from ftjobs.runner.succession import Succession
@@ -43,7 +50,7 @@ async def take_over(backend: Backend) -> int:
     last_obstacle = ""
     while True:
         try:
-            ending = (await run_runner(backend, prepare, say, supervised=True))[0].ending
+            state, _ = await run_runner(backend, prepare, say, supervised=True)
             break
         except RunnerAliveError as error:
             say(str(error))
@@ -60,10 +67,11 @@ async def take_over(backend: Backend) -> int:
             with contextlib.suppress(FtjobsError):
                 await asyncio.to_thread(succession.queue_one)
             await asyncio.sleep(_RETRY_SECS)
-    if ending is None:
+    if (ending := state.ending) is None:
         say("leaving the run to a successor")
         return 0
-    say(printable(f"{ending.log_tail}\n{ending.outcome}: {ending.message}".lstrip("\n")))
+    words = f"{ending.log_tail}\n{ending.outcome}: {last_words(state, ending)}"
+    say(printable(words.lstrip("\n")))
     return EXIT_FAILED if ending.outcome == "failed" else 0
 
 

@@ -78,7 +78,7 @@ class Injector:
         return sorted(set(request.groups))
 
     def _reason_to_wait(self, request: Inject, groups: list[int]) -> str | None:
-        if self._state.ending or self._state.finished:
+        if self._state.ending or self._state.finished or self._state.stopping:
             return "the run is ending"
         for number in groups:
             group = self._state.groups[number]

@@ -48,7 +48,7 @@ class _Backoff:
 
 class Launcher:
     def __init__(
-        self, journal: Journal, backend: Backend, persist: Callable[[], None], is_first: bool
+        self, journal: Journal, backend: Backend, persist: Callable[[], object], is_first: bool
     ) -> None:
         """`persist` puts the history on disk, and raises if another runner has taken over."""
         self._journal = journal

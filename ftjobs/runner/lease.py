@@ -11,9 +11,15 @@ from pathlib import Path
 
 import psutil
 
+from ftjobs.history.files import write_atomically
 from ftjobs.history.run_dir import RunDir, RunnerRecord
 from ftjobs.model.client_messages import GetStatus
-from ftjobs.model.errors import FtjobsError, UnreachableError, UsageError
+from ftjobs.model.errors import (
+    DamagedFileError,
+    FtjobsError,
+    RunnerAliveError,
+    UnreachableError,
+)
 from ftjobs.network.rpc import call_runner
 
 _RENEW_SECS = 1
@@ -22,10 +28,6 @@ _EXPIRY_SECS = 5
 
 class SupersededError(FtjobsError):
     """Another runner has taken over, and this one must touch nothing more."""
-
-
-class RunnerAliveError(UsageError):
-    """The run already has a live runner."""
 
 
 async def claim(run: RunDir, has_lost_its_job: Callable[[RunnerRecord], bool]) -> int:
@@ -75,6 +77,16 @@ class Lease:
             except OSError:
                 run.generation_dir(generation).rmdir()  # or the next runner would wait for a pulse
                 raise
+        names = (f"runners/{generation}/runner.json", "token", "config.json")
+        self._files = {run.path / name: (run.path / name).read_bytes() for name in names}
+
+    def repair_files(self) -> None:
+        """Without these, nobody could reach this runner or take over from it."""
+        for path, content in self._files.items():
+            with contextlib.suppress(OSError):
+                now = path.read_bytes()
+                if b"\0" in now or (now != content and content.startswith(now)):
+                    write_atomically(path, content, mode=path.stat().st_mode & 0o777)
 
     def renew(self) -> None:
         """Raises if another runner has taken over, as it can while this one is frozen.
@@ -86,8 +98,7 @@ class Lease:
         began_at = time.monotonic()
         with contextlib.suppress(OSError):
             _pulse_file(self._run, self.generation).write_text(str(began_at))
-        # After the write, which can stall for long. And by a listing, because NFS would remember
-        # for a minute that the next generation's directory does not exist.
+        # After the write, which can stall for long.
         if self._run.latest_generation() > self.generation:
             raise SupersededError(f"another runner has taken over {self._run.run_id}")
         self._renewed_at = began_at
@@ -104,7 +115,7 @@ async def _is_gone(run: RunDir, generation: int) -> bool:
             return True
         if record.machine == _machine():
             return _started(record.pid) != record.process_started
-        with contextlib.suppress(UnreachableError):
+        with contextlib.suppress(UnreachableError, DamagedFileError):
             await asyncio.to_thread(call_runner, record.address, run.token(), GetStatus(), 2)
             return False
     # An unreachable runner may be alive, and then it keeps changing its pulse file. We watch for a

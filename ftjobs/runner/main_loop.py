@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from ftjobs import __version__
@@ -14,18 +15,19 @@ from ftjobs.control.outliers import Outliers
 from ftjobs.control.policy import ending
 from ftjobs.control.status import describe
 from ftjobs.history.records import HistoryReader, HistoryWriter
-from ftjobs.history.run_dir import RunDir
 from ftjobs.model import client_messages as client
 from ftjobs.model import events as ev
 from ftjobs.model import protocol
-from ftjobs.model.agent_messages import DumpStacks, Update
+from ftjobs.model.agent_messages import DumpStacks
 from ftjobs.model.background import wait_at_most
 from ftjobs.model.errors import UnreachableError
 from ftjobs.platforms.backend import Backend
+from ftjobs.runner import backlogs
 from ftjobs.runner.agent_hub import AgentHub
 from ftjobs.runner.injector import Injector
 from ftjobs.runner.launcher import Launcher
 from ftjobs.runner.lease import Lease, SupersededError
+from ftjobs.runner.marks import Marks
 from ftjobs.runner.notifier import Notifier
 from ftjobs.runner.server import ControlPort
 
@@ -58,6 +60,9 @@ class Runner:
         self._launcher = Launcher(self.journal, backend, self._persist, is_first=generation == 1)
         self._injector = Injector(self.journal, self._hub, self._launcher, supervised)
         self._notifier = Notifier(self.journal, run, run.config())
+        self._marks = Marks(self.journal, run, self._persist)
+        take_last_step = partial(backlogs.take_last_step, run, self._hub, self.journal)
+        self.journal.listeners.append(take_last_step)
         self._hangs, self._outliers = HangWatchdog(), Outliers()
         self._wake = asyncio.Event()
         self._leaving = False
@@ -68,14 +73,18 @@ class Runner:
         if not self.state.ended:
             self.journal.record(ev.RunnerStarted(generation=generation, release=__version__))
             if not protocol.obstacle(self.state.plan):  # or else it is here only to stop the run
-                self._take_backlogs(run)
+                backlogs.take_backlogs(run, self._hub, self.journal)
 
-    def stop(self, message: str, insist: bool = False) -> None:
-        """With `insist`, stopping a run that is stopping already kills its workers at once."""
-        if self.state.finished and not self.state.ending:
-            self.journal.record(ending.success(self.state))
-        if (insist or not self.state.grace_over) and not self.state.ended:
-            self.journal.record(ev.RunEnding(outcome="stopped", message=message))
+    def stop(self, message: str, insist: bool = False, may_refuse: bool = False) -> None:
+        """It saves the state first. With `insist` it does not, and kills the workers at once."""
+        state, record = self.state, self.journal.record
+        if state.finished and state.has_run_its_end and not state.ending:
+            record(ending.success(state))
+        if insist or state.ending or protocol.obstacle(state.plan):
+            while not (state.ended or (state.killing if insist else state.grace_over)):
+                record(ev.RunEnding(outcome="stopped", message=message))
+        elif not state.stopping or (state.stopping.request.may_refuse and not may_refuse):
+            record(ev.StopRequested(message=message, may_refuse=may_refuse))
 
     def status(self) -> client.RunStatus:
         now = self.journal.now()
@@ -88,13 +97,14 @@ class Runner:
 
     async def serve(self) -> None:
         await self._port.start(self._hub, self._handle, self._wake.set)
-        chores = (self._launcher.run(), self._hub.spread_facts(), self._sync(), *self.chores)
-        tasks = [asyncio.create_task(chore) for chore in chores]
+        own = (self._launcher.run(), self._hub.spread_facts(), self._sync())
+        tasks = [*map(asyncio.create_task, (*own, self._marks.keep_current(), *self.chores))]
         try:
             await self._turn(tasks)
             for task in tasks:
                 task.cancel()
             if self.state.ended:
+                await self._marks.clear_after_the_end()
                 # Queued runners, and jobs that turned up after their submit was given up.
                 with contextlib.suppress(UnreachableError):
                     await asyncio.to_thread(self._backend.cancel_the_rest)
@@ -112,18 +122,6 @@ class Runner:
         """Call it after `serve`. Returns what could not be delivered."""
         goes_on = (self._leaving or self._superseded) and not self.state.ended
         return await self._notifier.close(None if goes_on else self.state.ending)
-
-    def _take_backlogs(self, run: RunDir) -> None:
-        files = list(run.backlogs.glob("*.json"))
-        reports = []
-        for file in files:
-            group, launch, node, *spare = map(int, file.stem.split("."))
-            update = Update.model_validate_json(file.read_bytes())
-            whose = ((group, launch, node), spare[0] if spare else None)
-            reports += [(*whose, report) for _, report in update.reports]
-        self._hub.take_backlog(reports)
-        for file in files:
-            file.unlink()
 
     async def _turn(self, tasks: list[asyncio.Task[None]]) -> None:
         ticked_at = time.monotonic()
@@ -155,6 +153,7 @@ class Runner:
         self.journal.record_all(laggards.find(self.state, seen))
         self.journal.record_all(self._outliers.check(self.state, seen, now))
         self.journal.record_all(ending.find_the_missed(self.state, seen))
+        self.journal.record_all(ending.find_the_overdue(self.state, seen, now))
         if hang := self._hangs.check(self.state, seen, now):
             self._act_on(hang)
         if error := self._history.error:
@@ -185,10 +184,12 @@ class Runner:
         while True:
             await asyncio.sleep(_SYNC_SECS)
             await asyncio.to_thread(self._history.sync)
+            await asyncio.to_thread(self.lease.repair_files)
 
-    def _persist(self) -> None:
+    def _persist(self) -> bool:
         self._history.sync()
         self.lease.renew()
+        return self._history.error is None
 
     def _write(self, event: ev.Event) -> None:
         try:
@@ -202,8 +203,8 @@ class Runner:
     async def _handle(self, request: client.Request) -> client.Reply:
         if isinstance(request, client.Inject):
             return await self._injector.inject(request)
-        if isinstance(request, client.StopRun):
-            self.stop("stopped by request")
+        if isinstance(request, client.StopRun | client.StopIfSaved):
+            self.stop("stopped by request", may_refuse=isinstance(request, client.StopIfSaved))
             return client.Reply()  # which a client of any protocol can read
         if not isinstance(request, client.GetStatus):
             granted = requests.grant(self.state, request)

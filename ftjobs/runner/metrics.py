@@ -22,6 +22,7 @@ def serve_metrics(runner: Runner, config: RunConfig) -> str:
     gauges = {
         "step": ("The latest committed step", lambda: state.step),
         "last_commit_timestamp_seconds": ("When it was committed", lambda: state.step_at),
+        "saved_step": ("The latest step that is saved", lambda: state.saves.step),
         "groups_wanted": ("The requested number of groups", lambda: state.replica_count),
         "groups_holding_state": ("Groups that hold the state", lambda: len(state.holders())),
         "rollbacks": ("Times that no group held the state", lambda: state.rollbacks),

@@ -1,7 +1,10 @@
 """From a configuration to a run directory, after every check that can be made beforehand."""
 
+import os
 import shlex
 import shutil
+from pathlib import Path
+from typing import Any
 
 from ftjobs import platforms
 from ftjobs.history import snapshots
@@ -21,22 +24,25 @@ class PlannedRun:
         self,
         config: RunConfig,
         run_id: str | None = None,
-        continues: str | None = None,
+        inherited: dict[str, Any] | None = None,
         code: bytes | None = None,
     ) -> None:
-        """`code` is an earlier run's snapshot, to use in place of the workspace's."""
+        """`inherited` and `code` are the header's fields and the snapshot of an earlier run."""
         config, self.why_scheduler = platforms.settle(config)
         preflight.check_config(config)
         if config.metrics_port is not None and not config.platform.remote:
             require_prometheus()
         name = config.name or workload.default_name(config)
-        self.config = config.model_copy(update={"name": name})
         self.run = RunDir(home() / (run_id or new_run_id(name)))
         self.platform = platforms.named(config.scheduler)
+        on_nodes = self.platform.directory_on_nodes(self.run)
+        state_dir = config.recovery.state_dir or _beside_the_checkpoints(config, on_nodes)
+        config = config.with_changes({"recovery": {"state_dir": state_dir}})
+        self.config = config.model_copy(update={"name": name})
         self.backend = self.platform.backend(self.run, self.config)
-        self._continues = continues
+        self._inherited = inherited or {}
         self._code = (code or preflight.pack_code(config)) if config.snapshot else None
-        self.checkpoints = self.platform.directory_on_nodes(self.run).checkpoints_for(config)
+        self.checkpoints = on_nodes.checkpoints_for(config)
 
     def create(self, detached: bool) -> None:
         run, config = self.run, self.config
@@ -55,7 +61,9 @@ class PlannedRun:
                 ) from None
         if config.checkpoint_dir:
             self._claim_checkpoints()
-        run.create(config, self._continues)
+        if config.recovery.state_dir and not config.platform.remote:
+            _make("recovery.state_dir", Path(config.recovery.state_dir))
+        run.create(config, **self._inherited)
         try:
             if self._code:
                 snapshots.keep(run, 0, self._code)
@@ -76,11 +84,10 @@ class PlannedRun:
                 )
         try:
             if not self.config.platform.remote:
-                self.checkpoints.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
+                _make("checkpoint_dir", self.checkpoints)
+        except UsageError:
             if not self.config.runs_in_container:
-                message = f"checkpoint_dir: cannot create {self.checkpoints}: {error.strerror}"
-                raise UsageError(message) from None
+                raise
 
     def preview(self, detached: bool) -> str:
         run, config, code = self.run, self.config, self._code
@@ -96,8 +103,32 @@ class PlannedRun:
             f"In: {config.workspace_dir or '.'}",
             *([f"From a snapshot of it: {len(code) / 1e6:.1f} MB packed"] if code else []),
             f"Checkpoints: {self.checkpoints}",
+            f"Saved state: {on_nodes.state_for(config) if config.recovery.checkpoints else 'off'}",
             f"With these variables set: {', '.join(config.env) or 'none of yours'}",
         ]
         header = "\n".join(f"# {line}" for note in notes for line in note.splitlines())
         previews = (f"# {app.name}\n{self.backend.preview(app)}" for app in jobs)
         return "\n\n".join([header, *previews])
+
+
+def _make(key: str, directory: Path) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{key}: cannot create {directory}: {error.strerror}") from None
+
+
+def _beside_the_checkpoints(config: RunConfig, on_nodes: RunDir) -> str | None:
+    """None means the run's directory. That is safer where the place may be on another disk."""
+    if not (config.checkpoint_dir and config.recovery.checkpoints):
+        return None
+    checkpoints = Path(config.checkpoint_dir)
+    if config.platform.remote:
+        mounts = [volume.get("mountPath", "") for volume in config.kubernetes.volumes]
+        is_safe = any(map(checkpoints.parent.is_relative_to, [on_nodes.path.parent, *mounts]))
+    else:
+        parent = next(each for each in checkpoints.parents if each.exists())
+        is_apart = checkpoints.is_symlink() or os.path.ismount(checkpoints)
+        is_safe = os.access(parent, os.W_OK) and not (is_apart or config.runs_in_container)
+    is_an_earlier_runs = checkpoints.parent.parent == on_nodes.path.parent
+    return f"{checkpoints}.ftjobs" if is_safe and not is_an_earlier_runs else None

@@ -11,7 +11,7 @@ from tests.simulation.processes import current
 _AFTERMATH_SECS = 20
 # A runner that could use the scheduler for this long has no excuse to lack a successor.
 _SUCCESSOR_SECS = 90
-_ON_PURPOSE = ("time-limit", "scaled-down", "run-ended", "abandoned", "rollback")
+_ON_PURPOSE = ("time-limit", "scaled-down", "run-ended", "abandoned", "rollback", "missed-the-end")
 
 
 class Violation(AssertionError):
@@ -116,8 +116,8 @@ class Checkers:
         # A step that a group commits alone can be finished or redone by the others.
         self._in_doubt = step if alone else self._in_doubt
         may_repeat = step == self._in_doubt
-        if all(team.written_off and self._has_excuse(team) for team in members):
-            return  # an island that has a lighthouse trains on until it is reached and killed
+        if self.is_island(members):
+            return  # StateCheckers says for how long it may train on
         for team in members:
             newest = self._newest_team.setdefault(team.group, team)
             self.require(
@@ -153,6 +153,9 @@ class Checkers:
         self._rolled_back = False
         self.step, self.step_at, self.members = step, self._loop.now, members
 
+    def is_island(self, members):
+        return all(team.written_off and self._has_excuse(team) for team in members)
+
     def runner_started(self, runner):
         """It cannot guard steps that never reached the disk, until an agent tells it of them."""
         self._runner = runner
@@ -175,6 +178,7 @@ class Checkers:
                 self._recorded_step = min(max(self._recorded_step, event.step), self.step)
             case ev.RollbackEnded():
                 self._rolled_back = True
+                self._world.state_checkers.rolled_back()
             case ev.AgentLost():
                 # If the history ends here, the next runner gives the node up, however late.
                 if job := self._world.job_of(event.group, event.launch):
@@ -214,12 +218,14 @@ class Checkers:
                     f"{ev.group_label(event.group)}: {event.reason}",
                 )
             case ev.RunEnding():
-                wanted = self._world.stopping or self.gave_up
+                wanted = self._world.stopping or self.gave_up or self._world.training.last_step
+                if event.outcome == "succeeded":
+                    self._world.state_checkers.succeeded()
                 self.require(wanted, "no healthy run ended", event.message)
 
     def process_ended(self, team):
         self.require(
-            self._has_excuse(team) or self._world.stopping,
+            self._has_excuse(team) or self._world.stopping or team.has_ended,
             "no healthy group stopped",
             f"attempt {team.attempt} of {ev.group_label(team.group)} was killed",
         )

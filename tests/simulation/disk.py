@@ -81,3 +81,6 @@ class Disk:
             self.synced_size = os.fstat(descriptor).st_size
 
         return SimpleNamespace(**{**vars(os), "write": write, "fsync": fsync})
+
+    def os_for_files(self):
+        return SimpleNamespace(**{**vars(os), "fsync": lambda descriptor: self.wait()})

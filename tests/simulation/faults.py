@@ -4,6 +4,7 @@ import os
 import random
 import signal
 
+from ftjobs.history import run_dir
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import ScaleRun
 from tests.simulation.scheduler import HEAD
@@ -11,6 +12,8 @@ from tests.simulation.world import Site, World
 
 FAULTS_PER_EPISODE = 40
 _MEAN_GAP_SECS = 6
+# By then every fault is over.
+_CALM_SECS = 200
 _SCHEDULER_TROUBLES = (
     *("controller down", "drained", "replies lost"),
     *("busy", "slow", "cancels fail"),
@@ -52,6 +55,8 @@ class Faults:
         isolated = self._world.network.isolated
         isolated[host] = max(isolated[host], self._loop.now + secs)
         self._checkers.hurt(host, secs)
+        if self._world.site.disk_over_the_network:
+            self._world.state_checkers.note_trouble(secs)
         if self._has_runner(host):
             self._no_submits(secs)
 
@@ -117,10 +122,12 @@ class Faults:
 
     def fill_disk(self, secs):
         self._tell("fill the disk", secs)
+        self._world.state_checkers.note_trouble(secs)
         self._world.disk.full_until = max(self._world.disk.full_until, self._loop.now + secs)
 
     def stall_disk(self, hosts, secs):
         self._tell(f"stall the disk on {','.join(hosts)}", secs)
+        self._world.state_checkers.note_trouble(secs)
         stalled = self._world.disk.stalled_until
         for host in hosts:
             stalled[host] = max(stalled.get(host, 0), self._loop.now + secs)
@@ -155,6 +162,7 @@ def random_site(draw):
     site.hosts += draw.randint(0, site.spare_nodes)
     site.job_limit = site.job_limit and site.job_limit + site.spare_nodes * (1 + site.groups)
     site.ranks_per_node = draw.choice([1, 2])
+    site.saves, site.has_own_checkpoints = draw.choice([(True, False), (True, True), (False, True)])
     return site
 
 
@@ -239,5 +247,25 @@ def run_episode(seed, say=print):
             world.wait(world.random.expovariate(1 / _MEAN_GAP_SECS) * world.random.choice([0.1, 2]))
         if world.random.random() < 0.8 and not world.checkers.gave_up:
             world.wait_training()
+            if site.saves and not world.runner.state.ending:
+                world.random.choice([_stop_in_peace, _finish_under_fire])(world)
         world.stop()
     return world
+
+
+def _stop_in_peace(world):
+    world.wait(_CALM_SECS)
+    world.wait_training()
+    if not (world.site.time_limit_secs or world.checkers.gave_up):
+        world.stop()
+        world.state_checkers.stopped()
+
+
+def _finish_under_fire(world):
+    """It may fail, and say why. It must not succeed without the model."""
+    world.training.last_step = max(team.step for team in world.training.teams.values()) + 3
+    for _ in range(4):
+        world.wait(world.random.uniform(0, 2 + world.site.step_secs))
+        if not run_dir.has_ended(world.run):
+            strike_at_random(world)
+    world.wait_ended(secs=3000)

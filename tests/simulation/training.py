@@ -16,6 +16,7 @@ from ftjobs.network import lighthouse as protocol
 from tests.simulation.lighthouse import Lighthouse
 from tests.simulation.processes import Process, current
 from tests.simulation.rounds import Round
+from tests.simulation.saving import Saver
 
 _START_SECS = 1
 _PULSE_SECS = 1.5
@@ -46,6 +47,8 @@ class Team:
     # A fault has struck it, or a runner has given a good reason to stop it.
     hurt: bool = False
     written_off: bool = False
+    has_ended: bool = False
+    saver: Saver | None = None
 
     @property
     def jobs(self):
@@ -88,6 +91,8 @@ class Links:
         return True
 
     def broadcast(self, message):
+        if self.team and self.team.saver and isinstance(message, messages.SaveNow):
+            self.team.saver.order = message.number
         if self.team and isinstance(message, messages.GiveUpQuorum):
             self.team.orders = [*self.team.orders[-7:], (self.node, message)]
             if self.team.round and self.team.alive:
@@ -142,6 +147,8 @@ class Training:
         self._world, self._loop, self._network = world, world.loop, world.network
         self.links, self.teams = {}, {}
         self.checkpoint = 0
+        # The script's loop ends there, if it is set.
+        self.last_step = None
         # Workers crash there as they start.
         self.faulty_until = {}
         self.random = random.Random(seed)
@@ -159,7 +166,7 @@ class Training:
         attempt = int(log.parent.name.removeprefix("attempt-"))
         env = task.get("env", {})
         name = f"replica-{env.get('MASTER_PORT', process.pid)}"
-        group = int(env.get("REPLICA_GROUP_ID", ev.LIGHTHOUSE))
+        group = task["hooks"]["group"] if "hooks" in task else ev.LIGHTHOUSE
         team = links.team = self.teams.setdefault(name, Team(group, attempt, self._loop.now))
         team.processes.append(process)
         links.node = task.get("rank", 0)
@@ -185,12 +192,15 @@ class Training:
             self._world.checkers.script_failed(team)
             return 1
         team.active_at = loop.now
-        links.tell(rank, messages.Hooked(["rounds"], {}))
+        if task["hooks"]["state_dir"]:
+            team.saver = team.saver or Saver(self._world, team)
+            team.saver.links.append(links)
+        links.tell(rank, messages.Hooked(["rounds", *["saves"] * bool(team.saver)], {}))
         relay = self._network.channel(protocol.grpc_target(task["env"]["TORCHFT_LIGHTHOUSE"]))
         if rank == 0:
-            training = loop.create_task(self._train(links, team, name, relay))
+            training = loop.create_task(self._train(links, task, team, name, relay))
             training.add_done_callback(lambda task: task.cancelled() or task.result())
-        while True:
+        while not team.has_ended:
             waiting = team.waiting or (team.hung and rank > 0)
             idle_secs, pause_secs = loop.now - team.active_at, max(team.pauses[-3:])
             links.tell(
@@ -201,19 +211,47 @@ class Training:
                     await relay.unary_unary(protocol.HEARTBEAT)(b"")
             await asyncio.sleep(_PULSE_SECS)
 
-    async def _train(self, links, team, name, relay):
+    async def _restore(self, team, settings):
+        """From the script's own checkpoint or from the saved state, as a real worker chooses."""
+        own = self.checkpoint, self._saved[self.checkpoint]
+        saved = settings["restore_from"] and await team.saver.restore()
+        if saved and (saved[0] >= own[0] or settings["doubts_checkpoints"]):
+            self._world.state_checkers.restored(team, *saved)
+            return saved
+        return (0, 0) if settings["doubts_checkpoints"] and not settings["restore_from"] else own
+
+    async def _end(self, links, task, team):
+        await asyncio.sleep(self.random.uniform(0, 6))
+        if task["env"]["REPLICA_GROUP_ID"] == "0":
+            self._world.state_checkers.result = team.step, team.weights
+        links.tell(0, messages.ReachedEnd(team.step))
+        if team.saver:
+            await team.saver.save()
+        team.has_ended = True
+
+    async def _ask(self, team, relay, request):
+        asking = asyncio.ensure_future(relay.unary_unary(protocol.QUORUM)(request))
+        while team.saver and not (await asyncio.wait([asking], timeout=_LOOK_SECS))[0]:
+            await team.saver.obey()
+        return await asking
+
+    async def _train(self, links, task, team, name, relay):
         site, failures = self._world.site, 0
-        while len(team.processes) < site.nodes:
+        while len(team.saver.links if team.saver else team.processes) < site.nodes:
             await asyncio.sleep(_LOOK_SECS)
-        team.step, team.weights = self.checkpoint, self._saved[self.checkpoint]
+        team.step, team.weights = await self._restore(team, task["hooks"])
         for number in itertools.count():
+            if self.last_step and team.step >= self.last_step:
+                return await self._end(links, task, team)
+            if team.saver:
+                await team.saver.obey()
             self._set_waiting(team, True)
             request = protocol.QuorumRequest()
             member = request.requester
             member.replica_id, member.step, member.commit_failures = name, team.step, failures
             member.store_address = name
             try:
-                body = await relay.unary_unary(protocol.QUORUM)(request.SerializeToString())
+                body = await self._ask(team, relay, request.SerializeToString())
             except grpc.aio.AioRpcError:
                 return  # as a real manager's ranks do, it hangs
             quorum = protocol.QuorumResponse.FromString(body).quorum
@@ -232,6 +270,8 @@ class Training:
                 links.tell(0, messages.RoundsFail(f"round {number} failed"))
             ahead = sum(step == best for step in steps.values())
             links.tell(0, messages.RoundEnded(best + 1, committed, quorum.quorum_id, ahead, True))
+            if committed and team.saver and team is next(iter(steps)):
+                team.saver.save_if_due()
             await asyncio.sleep(0)
 
     def _set_waiting(self, team, waiting):
@@ -260,5 +300,7 @@ class Training:
             weights = hash((round_.weights[0], *round_.averaged[team][0]))
             team.step, team.committed, team.weights = round_.step, True, weights
             self._saved[round_.step] = weights
-        if round_.step % _CHECKPOINT_EVERY == 0:
+        is_island = self._world.checkers.is_island(teams)
+        self._world.state_checkers.committed(teams, round_.step, is_island)
+        if round_.step % _CHECKPOINT_EVERY == 0 and self._world.site.has_own_checkpoints:
             self.checkpoint = round_.step

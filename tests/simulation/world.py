@@ -19,7 +19,7 @@ import grpc
 from ftjobs.agent import __main__ as agent_main
 from ftjobs.agent import health, node
 from ftjobs.agent.attempts import base, lighthouse, training, vitals
-from ftjobs.history import records, run_dir
+from ftjobs.history import files, records, run_dir
 from ftjobs.jobs import gpus
 from ftjobs.model import events as ev
 from ftjobs.model.config import RunConfig
@@ -34,6 +34,7 @@ from tests.simulation.disk import Disk
 from tests.simulation.network import Network
 from tests.simulation.processes import Process, VirtualLoop, current
 from tests.simulation.scheduler import Scheduler, SimulatedBackend
+from tests.simulation.state_checkers import StateCheckers
 from tests.simulation.training import Forks, Links, Training
 
 LOGIN = "login"
@@ -66,6 +67,9 @@ class Site:
     spare_nodes: int = 0
     # How long the health check takes, if there is one.
     check_secs: float | None = None
+    # Whether ftjobs saves the state, and whether the script does.
+    saves: bool = False
+    has_own_checkpoints: bool = True
 
 
 class World(contextlib.ExitStack):
@@ -80,6 +84,7 @@ class World(contextlib.ExitStack):
         self.scheduler = Scheduler(self.loop, self.network, site, self._start_job)
         self.training = Training(self, seed)
         self.checkers = Checkers(self)
+        self.state_checkers = StateCheckers(self)
         self.scheduler.on_order = self.disk.on_history_write = self.checkers.runner_acts
         self.scheduler.on_false_start = self.checkers.job_fails_to_start
         self.config = RunConfig.model_validate(
@@ -97,6 +102,7 @@ class World(contextlib.ExitStack):
                     "startup_timeout_secs": 300,
                     "spare_wait_secs": 200,
                     "allow_restart_from_zero": True,
+                    "checkpoints": site.saves,
                 },
             }
         )
@@ -158,6 +164,9 @@ class World(contextlib.ExitStack):
 
     def stop(self):
         self.stopping = True
+        self.wait_ended()
+
+    def wait_ended(self, secs=900):
         self.wait_until(
             lambda: (
                 self.scheduler.live_jobs() == [self.strangers_job]
@@ -165,6 +174,7 @@ class World(contextlib.ExitStack):
                 and run_dir.has_ended(self.run)
             ),
             "nothing is left once the run ends",
+            secs,
         )
 
     @property
@@ -283,6 +293,8 @@ class World(contextlib.ExitStack):
         runner.process.generation = runner.lease.generation
         runner.journal.listeners.append(note)
         self._runners = [runner]
+        if runner.lease.generation > 1:
+            self.state_checkers.note_trouble(0)
         self.checkers.runner_started(runner)
         self.note(f"runner {runner.lease.generation} starts on {runner.process.host}")
 
@@ -320,7 +332,8 @@ class World(contextlib.ExitStack):
             (gpus, "visible_gpus", lambda config: []),
             (health, "command_problem", self._check_health),
             (records, "os", self.disk.os_for_the_history()),
-            (run_dir, "open", self.disk.open),
+            (files, "open", self.disk.open),
+            (files, "os", self.disk.os_for_files()),
             (agent_main, "socket", host),
             (node, "ForkClient", lambda *_: Forks(self.training)),
             (base, "WorkerLinks", lambda handle: Links(self.training, handle)),

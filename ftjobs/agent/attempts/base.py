@@ -33,13 +33,15 @@ class Node(NamedTuple):
     forks: ForkClient
     health: Health
     report: Callable[[Report], None]
+    # Looks on disk whether the run has gone on without this node's lighthouse.
+    look_for_news: Callable[[], None]
 
 
 class Attempt(abc.ABC):
     def __init__(self, node: Node, assignment: Assignment) -> None:
         assert assignment.attempt is not None
         self.number = assignment.attempt
-        self.place, self.forks, self._health, self.report = node
+        self.place, self.forks, self._health, self.report, _ = node
         self.whose: dict[str, Any] = {"group": self.place.group, "attempt": self.number}
         self.links = WorkerLinks(self.handle_message)
         self.logs = self.place.run.attempt_logs(self.place.group, self.number)

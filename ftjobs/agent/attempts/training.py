@@ -12,6 +12,7 @@ from ftjobs import PROTOCOL
 from ftjobs.agent.attempts import vitals
 from ftjobs.agent.attempts.base import Attempt, Node
 from ftjobs.agent.attempts.curves import CurveReader
+from ftjobs.agent.attempts.saving import SaveOrders
 from ftjobs.agent.relay.quorums import Tag
 from ftjobs.agent.relay.round_watcher import RoundWatcher
 from ftjobs.agent.relay.rules import Rules
@@ -26,6 +27,7 @@ from ftjobs.network import addresses
 from ftjobs.worker.process.processes import request_stacks
 
 _DUMP_SECS = 0.5
+_RUNNERS_WORD_SECS = 1
 _MAX_ERROR_CHARACTERS = 300
 _TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 
@@ -46,14 +48,20 @@ class TrainingAttempt(Attempt):
         self._vitals: dict[int, vitals.RankVitals] = {}
         self._last_vitals: wire.Vitals | None = None
         self._timer_file: str | None = None
-        self.relay = self._make_relay() if place.node == 0 else None
+        self.relay = Relay(self._make_rules(), node.look_for_news) if place.node == 0 else None
+        self._saves = SaveOrders(self.links.broadcast, self.relay)
+        self._can_save = False
+        self._runners_stop: asyncio.Future[wire.Stop] = asyncio.Future()
 
     def assign(self, assignment: wire.Assignment) -> None:
         super().assign(assignment)
         if assignment.store_address and not self._store_address.done():
             self._store_address.set_result(assignment.store_address)
         if assignment.recovery:
-            self._send_hang_timeout()
+            self._send_times()
+        if assignment.stop and not self._runners_stop.done():
+            self._runners_stop.set_result(assignment.stop)
+        self._saves.give(assignment.save_for)
 
     def learn(self, facts: wire.Facts) -> None:
         if self.relay and not self.exited:
@@ -92,9 +100,13 @@ class TrainingAttempt(Attempt):
             store_address = self.announce(await self.start_service("store", ports=ports))
         else:
             store_address = await self._store_address
-        timer_env = await self._start_timers()
+        own_env = await self._start_timers()
         count, will_heal = self._assigned.replica_count, self._assigned.will_heal
         command, code = self.place.command(count), self.place.code(self._assigned.snapshot)
+        own_env["FTJOBS_WILL_HEAL"] = str(int(will_heal))
+        if self._assigned.final_step is not None:
+            command = self.place.command(count, as_group=0)
+            own_env |= self.place.env_as_first_group(count)
         for rank in self.place.ranks:
             env = self.place.rank_env(rank, self.number, count, store_address, relay_url)
             task = {
@@ -102,12 +114,12 @@ class TrainingAttempt(Attempt):
                 "protocol": PROTOCOL,
                 **asdict(command),
                 "rank": rank,
-                "env": env | timer_env | {"FTJOBS_WILL_HEAL": str(int(will_heal))},
+                "env": env | own_env,
                 "socket": self.links.address,
                 "code": asdict(code),
                 "title": f"{self.place.title} rank {rank}: {os.path.basename(command.target)}",
                 "warm": self.place.starts_warm,
-                "hooks": asdict(self.place.hook_settings()),
+                "hooks": asdict(self.place.hook_settings(self._assigned)),
             }
             self.workers[rank] = await self.forks.spawn(task, self.logs / f"rank-{rank}.log")
             self._vitals[rank] = vitals.RankVitals(self.workers[rank].pid, time.monotonic())
@@ -120,11 +132,37 @@ class TrainingAttempt(Attempt):
                 path = self.logs / f"flight-recorder-{rank}"
                 self.links.send(rank, messages.DumpFlightRecorder(str(path)))
             await self.dump_stacks()
-        for worker in self.workers.values():
-            worker.send(signal.Signals[stop.signal], to_group=stop.signal == "SIGTERM")
-            worker.send(signal.SIGCONT, to_group=True)
+        number, deadline = signal.Signals[stop.signal], time.monotonic() + stop.grace_secs
+        self.links.broadcast(messages.AgentLeaves())
+        if self._can_save and self.workers and await self._is_to_save(stop):
+            # A script with a handler of its own needs some of the time too.
+            has_all = all(self._is_deferred(rank, number) for rank in self.workers)
+            secs = (deadline - time.monotonic()) / (1 if has_all else 2)
+            await self._saves.save_before_the_end(self.workers, secs)
+        for rank in self.workers:
+            self._signal(rank, number)
+        if self.relay:  # such a script may want to end its step
+            self.relay.pause(False)
         if exits := [worker.exit for worker in self.workers.values()]:
-            await asyncio.wait(exits, timeout=stop.grace_secs)
+            await asyncio.wait(exits, timeout=max(0, deadline - time.monotonic()))
+
+    async def _is_to_save(self, stop: wire.Stop) -> bool:
+        """After a signal, only the runner knows whether another group will keep the state."""
+        if stop.save is not None:
+            return stop.save
+        await asyncio.wait([self._runners_stop], timeout=_RUNNERS_WORD_SECS)
+        return not self._runners_stop.done() or bool(self._runners_stop.result().save)
+
+    def _is_deferred(self, rank: int, number: signal.Signals) -> bool:
+        pulse = self._vitals[rank].pulse if rank in self._vitals else None
+        return pulse is not None and number in pulse.deferred_signals
+
+    def _signal(self, rank: int, number: signal.Signals) -> None:
+        # A shell passes no signal on. But a script needs its DataLoader's processes while it saves.
+        to_group = number == signal.SIGTERM and self.place.config.no_python
+        worker = self.workers[rank]
+        worker.send(signal.SIGKILL if self._is_deferred(rank, number) else number, to_group)
+        worker.send(signal.SIGCONT, to_group=True)
 
     async def dump_stacks(self) -> None:
         """Has each rank write its stacks to its log. It continues stopped ranks for that."""
@@ -151,7 +189,7 @@ class TrainingAttempt(Attempt):
             case messages.RoundEnded():
                 self._rounds.round_ended(message)
             case messages.RoundsFail():
-                error = self.place.redact(message.error).partition("\n")[0][:_MAX_ERROR_CHARACTERS]
+                error = self._first_line(message.error)
                 self.report(events.RoundsFailing(**self.whose, rank=rank, error=error))
             case messages.GaveBadGradients():
                 self.report(events.BadGradients(**self.whose, rank=rank, **vars(message)))
@@ -166,8 +204,27 @@ class TrainingAttempt(Attempt):
                 self.report(events.StateFetched(**self.whose, rank=rank, **vars(message)))
             case messages.Fingerprinted():
                 self.report(wire.Fingerprint(**self.whose, **vars(message)))
+            case messages.FoundSave():
+                self.report(events.SaveFound(**self.whose, step=message.step))
+            case messages.BeganSave():
+                self._saves.note_progress()
+                if rank == 0:
+                    self.report(events.SaveBegan(**self.whose, step=message.step))
+            case messages.Saved():
+                self.report(events.StateSaved(**self.whose, **vars(message)))
+            case messages.CouldNotSave():
+                error = self._first_line(message.error)
+                self.report(events.SaveFailed(**self.whose, step=message.step, error=error))
+            case messages.Settled():
+                self._saves.note_settled(rank, message)
+                message.error = message.error and self._first_line(message.error)
+                if rank == 0:
+                    self.report(events.SaveSettled(**self.whose, **vars(message)))
+            case messages.ReachedEnd():
+                self.report(events.EndReached(**self.whose, step=message.step))
             case messages.Hooked():
-                self._send_hang_timeout()  # it may have been set since this rank started
+                self._can_save = "saves" in message.hooks
+                self._send_times()  # it may have been set since this rank started
                 if rank == 0:
                     self._rounds.hooks_report_rounds = "rounds" in message.hooks
                     self.report(events.HooksInstalled(**self.whose, **vars(message)))
@@ -183,17 +240,21 @@ class TrainingAttempt(Attempt):
             case _:
                 super().handle_message(rank, message)
 
-    def _send_hang_timeout(self) -> None:
-        self.links.broadcast(messages.SetHangTimeout(self.place.config.recovery.hang_timeout_secs))
+    def _first_line(self, error: str) -> str:
+        return self.place.redact(error).partition("\n")[0][:_MAX_ERROR_CHARACTERS]
 
-    def _make_relay(self) -> Relay:
+    def _send_times(self) -> None:
+        times = self.place.config.recovery
+        self.links.broadcast(messages.SetTimes(times.hang_timeout_secs, times.checkpoint_secs))
+
+    def _make_rules(self) -> Rules:
         place, recovery = self.place, self.place.config.recovery
         regroups = recovery.assist and recovery.finish_step is not False
         tag = Tag(**self.whose, run_id=place.run.run_id, floor=0, replica_id="", regroups=regroups)
         # The user's own lighthouse may also serve managers with no relay, which need the real ids.
         aliased = recovery.assist and not place.config.lighthouse.address
         alias = job_name(place.run.run_id, place.group, place.launch) if aliased else None
-        return Relay(Rules(tag, alias, self._rounds, place.config.min_replicas))
+        return Rules(tag, alias, self._rounds, place.config.min_replicas)
 
     async def _start_timers(self) -> dict[str, str]:
         env = {**os.environ, **self.place.config.env}

@@ -3,9 +3,8 @@
 import contextlib
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
-
-import psutil
 
 from ftjobs.model.agent_messages import Pace, Vitals
 from ftjobs.model.worker_messages import Pulse
@@ -25,9 +24,12 @@ class RankVitals:
     # None until the hooks report, and for ever under --no-python.
     pulse: Pulse | None = None
     pulse_at: float = 0.0
+    wrote_at: float | None = None
     _sample: tuple[float, int] | None = None
 
     def note_pulse(self, pulse: Pulse) -> None:
+        if self.pulse and self.pulse.saves_in_background != pulse.saves_in_background:
+            self._sample = None
         self.pulse, self.pulse_at = pulse, time.monotonic()
         self.active_at = max(self.active_at, self.pulse_at - pulse.idle_secs)
 
@@ -45,12 +47,18 @@ class RankVitals:
         if now - self.active_at < _SAMPLE_SECS:
             self._sample = None
         elif self._sample is None or now - self._sample[0] >= _SAMPLE_SECS:
-            with contextlib.suppress(psutil.Error, AttributeError):  # not every kernel counts
-                written = psutil.Process(self.pid).io_counters().write_chars
+            with contextlib.suppress(OSError):  # not every kernel counts
+                written = self._bytes_written()
                 then, before = self._sample or (now, written)
                 if written - before > _BUSY_BYTES_PER_SEC * (now - then):
-                    self.active_at = now
+                    self.active_at = self.wrote_at = now
                 self._sample = (now, written)
+
+    def _bytes_written(self) -> int:
+        """While ftjobs saves the state in a thread, only the script's main thread counts."""
+        thread = f"task/{self.pid}" if self.pulse and self.pulse.saves_in_background else ""
+        words = Path("/proc", str(self.pid), thread, "io").read_text().split()
+        return int(words[words.index("wchar:") + 1])
 
 
 def summarise(
@@ -65,12 +73,14 @@ def summarise(
         states[number] = rank.state(now, queueing)
     suspicion = {"silent": 0, "running": 1, "blocked": 2, "queueing": 3}
     culprit = min(ranks, key=lambda number: (suspicion[states[number]], ranks[number].active_at))
+    writes = (now - rank.wrote_at for rank in ranks.values() if rank.wrote_at is not None)
     return Vitals(
         attempt=attempt,
         rank=culprit,
         idle_secs=now - ranks[culprit].active_at,
         state=states[culprit],
         waiting=any(state in ("blocked", "queueing") for state in states.values()),
+        written_secs_ago=min(writes, default=None),
         pace=_pace(ranks, states, now, quorum_id),
     )
 

@@ -50,6 +50,8 @@ class Rules:
         self._is_away = False
         self._forming_until = 0.0
         self.granted_at = 0.0
+        # While its own workers are being stopped, this counts in place of the runner's word.
+        self.paused: bool | None = None
 
     @property
     def name(self) -> str:
@@ -62,8 +64,9 @@ class Rules:
 
     @property
     def is_held(self) -> bool:
-        """No quorum may be asked for while the runner chooses the step to go on from."""
-        return self._facts.floor == HOLD
+        """Nobody gets a quorum while the step to go on from is chosen, or the state is saved."""
+        is_paused = self._facts.paused if self.paused is None else self.paused
+        return is_paused or self._facts.floor == HOLD
 
     @property
     def passes_heartbeats(self) -> bool:
@@ -115,7 +118,7 @@ class Rules:
             self._furthest = quorum
         if quorum.gone(self._facts):
             return Decision.ASK_AGAIN
-        if could_fork or is_behind:
+        if could_fork or is_behind or self.is_held:
             return Decision.WITHHOLD
         self._grant(quorum, now)
         return Decision.GRANT

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ftjobs.agent.relay.lighthouse_client import HEARTBEAT_PATIENCE_SECS, LighthouseClient
@@ -18,8 +19,8 @@ _HEARTBEAT_GAP_SECS = 0.15
 
 
 class Relay:
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    def __init__(self, rules: Rules, on_request: Callable[[], None] = lambda: None) -> None:
+        self.rules, self._on_request = rules, on_request
         self._lighthouse = LighthouseClient()
         self._server = rpc.make_server(lighthouse.SERVICE, Quorum=self._ask, Heartbeat=self._beat)
         self._released = asyncio.Event()
@@ -35,11 +36,15 @@ class Relay:
 
     def learn(self, facts: Facts) -> None:
         self.rules.learn(facts, time.monotonic())
+        self.pause(self.rules.paused)
+        self._lighthouse.follow(facts.lighthouse, facts.generation, self.rules.neighbours())
+
+    def pause(self, paused: bool | None) -> None:
+        self.rules.paused = paused
         if self.rules.is_held:
             self._released.clear()
         else:
             self._released.set()
-        self._lighthouse.follow(facts.lighthouse, facts.generation, self.rules.neighbours())
 
     def partition(self, secs: float) -> None:
         self._lighthouse.cut(secs)
@@ -62,6 +67,7 @@ class Relay:
             beat = self._lighthouse.heartbeat(rules.name)
             await asyncio.wait([beat], timeout=HEARTBEAT_PATIENCE_SECS)
         rules.begin_asking(member.step)
+        self._on_request()
         try:
             while (response := await self._try_quorum(request)) is None:
                 # Others may have got the answer that we did not, and wait for us in a collective.

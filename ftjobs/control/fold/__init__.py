@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from ftjobs.control.fold import saves
 from ftjobs.control.fold.attempts import apply_to_attempt
 from ftjobs.control.fold.blame import forgive
 from ftjobs.control.fold.launches import apply_to_launch
+from ftjobs.control.saves import Stopping
 from ftjobs.control.state import FailedRounds, Gap, Group, Restart, RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import from_ranges
@@ -55,6 +57,7 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
     if event.members is not None:
         state.members, state.gathered = event.members, True
         inside = from_ranges(event.members)
+        saves.note_new_quorum(state, event.step, inside)
         for number in state.groups.keys() - inside:
             if (attempt := state.groups[number].attempt) and attempt.holds:
                 attempt.holds, attempt.last_step = False, event.step - 1
@@ -109,7 +112,13 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             state.first_offer_at = event.at if offered else None
         case ev.RollbackEnded():
             state.rolling_back = False
+            state.saves.verified_step = min(state.saves.verified_step, event.step)
             _go_on_from(state, event.step)
+        case ev.StopRequested():
+            state.stop_requests += 1
+            state.stopping, state.stop_refused = Stopping(state.stop_requests, event), None
+        case ev.StopRefused():
+            state.stopping, state.stop_refused = None, event.reason
         case ev.RunEnding():
             state.killing = state.grace_over
             state.grace_over = state.ending is not None or event.outcome != "succeeded"
@@ -118,6 +127,7 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             state.ended = True
         case ev.StateCompared():
             state.diverged.update((event.rank, entry) for entry in event.diverged)
+            saves.note_comparison(state, event)
         case ev.FaultInjected():
             state.fault_count = event.fault + 1
 

@@ -1,6 +1,7 @@
 """Applies the events that are about attempts."""
 
 from ftjobs.control.attempts import Attempt
+from ftjobs.control.fold import saves
 from ftjobs.control.fold.blame import charge, excuse_failed_rounds
 from ftjobs.control.launches import Role
 from ftjobs.control.state import Group, RunState
@@ -18,6 +19,8 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
     attempt = group.live_attempt
     if attempt is None or attempt.number != event.attempt:
         return False
+    if isinstance(event, saves.SaveEvent):
+        return saves.apply_to_saves(state, attempt, event)
     if attempt.phase is Phase.BEHIND and isinstance(event, ev.HealStarted | ev.StateHeld):
         attempt.lags.back_at_step = event.step
     attempt.follow(event)
@@ -27,6 +30,11 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
             attempt.address = event.address
         case ev.HooksInstalled():
             attempt.min_groups, attempt.lost_guarantees = event.min_replica_size, event.losses
+            attempt.can_save = "saves" in event.hooks
+        case ev.EndReached():
+            attempt.end_step = event.step
+        case ev.StateNotFinite():
+            state.saves.in_doubt = True
         case ev.CodeSeen():
             state.code |= event.files
             if event.changed:
@@ -82,15 +90,7 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
             if event.log_tail:
                 group.log_tail = state.last_log_tail = event.log_tail
         case ev.AttemptStopping() if attempt.stop:
-            if event.cause == "completed":
-                state.finished[group.number] = (state.step, event.at)
-            elif event.cause == "bad-gradients" and attempt.poisonings:
-                rank = attempt.poisonings[-1].rank
-                attempt.suspect_node = rank // attempt.launch.workers_per_node
-            charge(state, group, attempt.launch, attempt.stop)
-            excuse_failed_rounds(state)
-            if CAUSES[event.cause].fatal:
-                _note_dead(state, group, event)
+            _stop(state, group, attempt, attempt.stop, event)
         case ev.AttemptEnded():
             excuse_failed_rounds(state)
             if attempt.stop and attempt.stop.cause != "completed":
@@ -100,12 +100,38 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
 
 def _start(state: RunState, group: Group, event: ev.AttemptStarted) -> bool:
     if launch := group.find_launch(event.launch):
-        group.attempt = Attempt(
+        attempt = group.attempt = Attempt(
             event.attempt, launch, event.at, state.high_water, state.rollbacks, event.snapshot or 0
         )
+        attempt.is_finale = bool(event.finale)
+        attempt.will_heal = not (state.chooses_a_step or attempt.is_finale)
+        state.finale = attempt if attempt.is_finale else state.finale
         group.attempt_count = max(group.attempt_count, event.attempt + 1)
         group.setback, launch.charged = None, False
     return launch is not None
+
+
+def _stop(
+    state: RunState, group: Group, attempt: Attempt, why: Reason, event: ev.AttemptStopping
+) -> None:
+    traits = CAUSES[event.cause]
+    if event.cause == "completed":
+        state.finished[group.number] = (state.step, event.at)
+        if group.number == 0 or attempt.is_finale:
+            state.end_run_at = state.step if attempt.end_step is None else attempt.end_step
+    elif event.cause == "bad-gradients" and attempt.poisonings:
+        attempt.suspect_node = attempt.poisonings[-1].rank // attempt.launch.workers_per_node
+    state.failed_finales += attempt.is_finale and traits.blame == "script"
+    # A request to stop has had its own try at saving, and so has a script that finished.
+    has_tried = state.stopping or state.finished
+    is_sound = attempt.can_save and attempt.has_committed and not (traits.fatal or has_tried)
+    is_last = attempt.holds and not state.holders()
+    attempt.must_save = is_sound and (is_last or event.cause == "rollback")
+    saves.note_stop(state, attempt, event)
+    charge(state, group, attempt.launch, why)
+    excuse_failed_rounds(state)
+    if traits.fatal:
+        _note_dead(state, group, event)
 
 
 def _note_error(state: RunState, attempt: Attempt, event: ev.RoundsFailing) -> bool:

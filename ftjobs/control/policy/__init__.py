@@ -12,6 +12,7 @@ from ftjobs.control.policy import (
     restarts,
     rollback,
     spares,
+    stopping,
     time_limits,
 )
 from ftjobs.control.state import RunState
@@ -24,6 +25,7 @@ _CHECKLIST = (
     failures.stop_broken_attempts,
     failures.end_stopped_attempts,
     spares.release_used_spares,
+    stopping.end_once_saved,
     ending.end_or_go_on,
     ending.wind_down,
 )
@@ -59,7 +61,8 @@ def decide(state: RunState, now: float) -> list[Event]:
     """The next decisions. Apply them and ask again, until there are none."""
     if state.ended:
         return []
-    for rule in _CHECKLIST + (() if state.ending or state.finished else _WHILE_TRAINING):
+    is_over = state.ending or state.finished or state.stopping
+    for rule in _CHECKLIST + (() if is_over else _WHILE_TRAINING):
         if decisions := list(rule(state, now)):
             for decision in decisions:
                 decision.at = now

@@ -1,17 +1,21 @@
-"""Once one group has finished, nothing restarts, because it would begin at step 0.
+"""Once one group has finished, no group trains again, unless that one turns out to be early.
 
-The run ends when the others have finished too. If they go on instead, that group has left early.
+The run succeeds when the others have finished too, and group 0 has run the script's end.
 """
 
 from collections.abc import Iterator
 
+from ftjobs.control.attempts import Attempt
 from ftjobs.control.launches import Role
+from ftjobs.control.policy import finale
 from ftjobs.control.policy.failures import retire
-from ftjobs.control.state import Group, RunState, Sighting
+from ftjobs.control.state import RunState, Sighting
 from ftjobs.model import events as ev
 from ftjobs.model.lifecycle import Phase
 
 _WAITING_SECS = 10
+# A script that saves in parts pauses between them.
+_WRITING_SECS = 30
 
 
 def notice_completion(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -25,16 +29,36 @@ def end_or_go_on(state: RunState, now: float) -> Iterator[ev.Event]:
         return
     if early := [group for group, (step, _) in state.finished.items() if state.step > step]:
         yield from (_left_early(state, group) for group in early)
-    elif not (_in_grace(state, now) and any(_may_finish(state, g) for g in state.groups.values())):
-        yield success(state)
-    else:
-        launches = (each for group in state.finished for each in state.groups[group].launches)
-        yield from (retire(each, "completed") for each in launches if not each.retired)
+        return
+    needed = [] if state.has_run_its_end else finale.hosts(state)
+    launches = (each for group in state.finished for each in state.groups[group].launches)
+    if spent := [e for e in launches if not (e.retired or any(e is each for each in needed))]:
+        yield from (retire(each, "completed") for each in spent)
+    elif not any(_may_finish(state, each) for each in state.running_attempts().values()):
+        yield from [success(state)] if state.has_run_its_end else finale.hold(state, now)
+
+
+def find_the_overdue(state: RunState, seen: list[Sighting], now: float) -> Iterator[ev.Event]:
+    """Those that have not finished `finish_grace_secs` after the first, and no longer write."""
+    grace_secs = state.plan.recovery.finish_grace_secs
+    if state.ending or all(now - at < grace_secs for _, at in state.finished.values()):
+        return
+    lately = min(grace_secs, _WRITING_SECS)
+    ages = ((attempt.group, each.written_secs_ago) for attempt, each in seen)
+    writing = {group for group, secs in ages if secs is not None and secs < lately}
+    for attempt in state.running_attempts().values():
+        if attempt.group in writing or not _may_finish(state, attempt):
+            continue
+        if attempt.group == 0:
+            why = f"it still ran {grace_secs:g} s after another group had finished"
+            yield finale.failure(state, f"{why}, and wrote nothing; see recovery.finish_grace_secs")
+            return
+        yield attempt.stopping("run-ended")
 
 
 def find_the_missed(state: RunState, seen: list[Sighting]) -> list[ev.LeftEarly]:
     """The others may want to go on but get no quorum, because too few of them are left."""
-    if state.ending or not state.finished:
+    if state.ending or not state.finished or state.finale:
         return []
     waits = (each.idle_secs for attempt, each in seen if attempt.holds and each.state == "queueing")
     one_waits = max(waits, default=0) > _WAITING_SECS
@@ -48,12 +72,10 @@ def success(state: RunState) -> ev.RunEnding:
 def wind_down(state: RunState, now: float) -> Iterator[ev.Event]:
     if state.ending is None:
         return
-    in_grace = not state.grace_over and _in_grace(state, now)
     training = any(g.live_attempt for g in state.groups.values() if g.role is not Role.LIGHTHOUSE)
     for group in state.groups.values():
         # The lighthouse goes last, so that workers can finish their step.
-        is_needed = training and group.role is Role.LIGHTHOUSE
-        if not (is_needed or (in_grace and _may_finish(state, group))):
+        if not (training and group.role is Role.LIGHTHOUSE):
             yield from (retire(each, "run-ended") for each in group.launches if not each.retired)
     yield from (retire(spare, "run-ended") for spare in state.idle_spares())
     if not any(state.launches()):
@@ -66,22 +88,18 @@ def _left_early(state: RunState, group: int) -> ev.LeftEarly:
     return ev.LeftEarly(group=group, step=state.step if attempt.holds else attempt.last_step)
 
 
-def _in_grace(state: RunState, now: float) -> bool:
-    since = min((at for _, at in state.finished.values()), default=None)
-    return since is not None and now - since < state.plan.recovery.finish_grace_secs
-
-
-def _may_finish(state: RunState, group: Group) -> bool:
-    attempt = group.attempt
-    if attempt is None or not attempt.running or group.role is Role.LIGHTHOUSE:
+def _may_finish(state: RunState, attempt: Attempt) -> bool:
+    if attempt.launch.role is Role.LIGHTHOUSE or attempt.is_finale:
         return False
     if state.step == 0:  # it may be about to train
         return True
     if attempt.phase is Phase.BEHIND:  # it may be saving, until it asks for a quorum again
         return attempt.offer is None
     # A member of the last quorum may have healed in it, and not have said so yet.
-    in_last_quorum = any(first <= group.number <= last for first, last in state.members)
-    return attempt.holds or (in_last_quorum and attempt.has_joined and attempt.offer is None)
+    in_last_quorum = any(first <= attempt.group <= last for first, last in state.members)
+    is_member = in_last_quorum and attempt.has_joined and attempt.offer is None
+    # After the loss of every group, all load the final state and go straight to the end.
+    return attempt.holds or is_member or not (attempt.will_heal or attempt.has_asked)
 
 
 def _summary(state: RunState) -> str:

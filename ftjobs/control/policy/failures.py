@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from ftjobs.control.attempts import Attempt
 from ftjobs.control.launches import Launch
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
@@ -14,14 +15,18 @@ from ftjobs.model.config import Recovery
 _CLEANUP_SECS = 45
 
 
-def stop_order(cause: Cause, recovery: Recovery) -> Stop:
+def stop_order(attempt: Attempt, recovery: Recovery) -> Stop:
+    assert attempt.stop is not None
+    cause, save = attempt.stop.cause, attempt.must_save
     if CAUSES[cause].stuck:
         return Stop(signal="SIGKILL", grace_secs=1, failed=True, dump_stacks=True, check_node=True)
+    if cause == "rollback" and save:
+        return Stop(grace_secs=max(recovery.stop_grace_secs, recovery.warning_secs), save=True)
     if CAUSES[cause].fatal or cause == "rollback":
         return Stop.after_failure(recovery, check_node=CAUSES[cause].blame == "script")
     if cause == "time-limit":
-        return Stop(signal=recovery.warning_signal, grace_secs=recovery.warning_secs)
-    return Stop(grace_secs=recovery.stop_grace_secs)
+        return Stop(signal=recovery.warning_signal, grace_secs=recovery.warning_secs, save=save)
+    return Stop(grace_secs=recovery.stop_grace_secs, save=save)
 
 
 def retire(
@@ -97,7 +102,7 @@ def end_stopped_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
             yield ev.AttemptEnded(**attempt.whose)
             continue
         recovery = state.plan.recovery
-        grace = stop_order(attempt.stop.cause, recovery).grace_secs
+        grace = stop_order(attempt, recovery).grace_secs
         if attempt.stop.cause == "terminated":  # perhaps by a warning signal
             grace = max(grace, recovery.warning_secs)
         if state.plan.has_health_check and not launch.retired:  # it is part of the cleaning up

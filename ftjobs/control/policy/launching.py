@@ -79,9 +79,8 @@ def request_launches(state: RunState, now: float) -> Iterator[ev.Event]:
 def start_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
     idle = [group for group in state.groups.values() if not group.live_attempt]
     # Workers that are still stopping may yet write the checkpoint to go on from.
-    may_yet_save = state.rolling_back and any(
-        g.live_attempt and not g.live_attempt.running for g in state.groups.values()
-    )
+    stopping = (g.live_attempt and not g.live_attempt.running for g in state.groups.values())
+    may_yet_save = any(stopping) if state.rolling_back else idle and state.last_holder_is_leaving()
     hold_groups = bool(idle) and (
         state.lighthouse()[0] is None or may_yet_save or _latest_step_is_unknown(state, now)
     )
@@ -134,7 +133,7 @@ def gather_groups(state: RunState, now: float) -> Iterator[ev.Event]:
         yield ev.GroupsGathered(step=max(offers))
     elif offers and not awaited:
         message = (
-            f"it was to continue {state.plan.continues}, but the script came back at step 0; it "
-            "must load a checkpoint with `manager.state_dict()` in it"
+            f"it was to continue {state.plan.continues}, but the script came back at step 0; with "
+            "no saved state, it must load a checkpoint with `manager.state_dict()` in it"
         )
         yield ev.RunEnding(outcome="failed", message=message)

@@ -3,17 +3,21 @@
 import contextlib
 import fcntl
 import math
+import os
 import re
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from ftjobs.control import fold
-from ftjobs.control.journal import Journal
+from ftjobs.control.journal import closing_records
+from ftjobs.history.files import warn_of_damage, write_atomically
 from ftjobs.history.rank_logs import ALL_LOGS
 from ftjobs.history.records import encode, read_history
-from ftjobs.history.run_dir import RunDir, has_ended, home, write_atomically
+from ftjobs.history.run_dir import RunDir, has_ended, home
 from ftjobs.jobs import apps
 from ftjobs.model import events as ev
 from ftjobs.model.client_messages import Reply, Request
@@ -24,7 +28,7 @@ from ftjobs.platforms.access import Access, timeout_for
 from ftjobs.platforms.backend import Backend
 from ftjobs.platforms.kubernetes import layout, manifests, mirroring, states, teardown
 from ftjobs.platforms.kubernetes.backend import KubernetesBackend
-from ftjobs.platforms.kubernetes.bridge import Question
+from ftjobs.platforms.kubernetes.bridge import Answer, Question
 from ftjobs.platforms.kubernetes.channel import BrokenChannelError, Channel
 from ftjobs.platforms.kubernetes.cluster import Cluster, Object, pinned, tolerating
 from ftjobs.platforms.kubernetes.reader import reader_channel
@@ -41,7 +45,11 @@ class KubernetesAccess(Access):
     can_host_runner = False
 
     def __init__(self, run: RunDir) -> None:
-        config = RunConfig.model_validate_json((run.path / layout.SETTINGS_FILE).read_bytes())
+        try:
+            config = RunConfig.model_validate_json((run.path / layout.SETTINGS_FILE).read_bytes())
+        except ValueError:
+            warn_of_damage(run.path / layout.SETTINGS_FILE, "config.json stands in for it")
+            config = run.config()
         self._backend = KubernetesBackend(run, config)
         super().__init__(run, lambda: self._backend)
         self._cluster = self._backend.cluster
@@ -104,15 +112,28 @@ class KubernetesAccess(Access):
             archive = self.run.snapshot_archive(number).read_bytes()
             self._runner_channel().send_snapshot(number, archive)
 
-    def remove(self, checkpoints: bool) -> bool:
+    @contextlib.contextmanager
+    def saved_states(self, scratch: Path) -> Iterator[list[str]]:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            try:
+                with self._talking:
+                    self._runner_channel().fetch_saves(Path(folder))
+            except BrokenChannelError:
+                with reader_channel(self._backend) as channel:
+                    channel.fetch_saves(Path(folder))
+            yield [os.path.abspath(folder)]
+
+    def remove(self, checkpoints: bool) -> list[Path]:
         self.clean_up()
-        kept = False
+        answer = Answer()
         if self._has_had_runner() or self.run.snapshot_archive(0).exists():
             with reader_channel(self._backend) as channel:
                 chore = Question(remove="all" if checkpoints else "all but checkpoints")
-                kept = bool(channel.order(chore).has_checkpoints)
+                answer = channel.order(chore)
         self.run.remove(checkpoints=True)
-        return kept
+        # The image of a release up to 0.2 names no folder, and has only this one.
+        own = [layout.directory_in_pods(self.run.run_id).checkpoints] * bool(answer.has_checkpoints)
+        return list(map(Path, answer.paths or own))
 
     def stop_without_runner(self, run_runner_here: Callable[[Backend], None]) -> None:
         """No runner can run on this machine, so this deletes the objects and ends the history."""
@@ -177,17 +198,8 @@ class KubernetesAccess(Access):
             (self.run.path / _HAS_ALL_LOGS).touch()
 
     def _last_records(self, ending: ev.RunEnding) -> bytes:
-        """What a runner would record on finding that every job is gone."""
         state = fold.replay(*read_history(self.run.history))
-        records: list[bytes] = []
-        if not state.ended:
-            journal = Journal(state, lambda event: records.append(encode(event)), time.time)
-            journal.record(ending.model_copy())
-            journal.decide()
-            for each in list(state.launches()):
-                journal.record(ev.JobEnded(**each.whose, cause="run-ended"))
-            journal.decide()
-        return b"".join(records)
+        return b"".join(map(encode, closing_records(state, ending, time.time())))
 
     def _end_mirror(self, ending: ev.RunEnding) -> None:
         records = self._last_records(ending)

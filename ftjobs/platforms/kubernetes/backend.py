@@ -10,8 +10,8 @@ from typing import Any
 
 from torchx import specs
 
-from ftjobs.history.records import encode
-from ftjobs.history.run_dir import RunDir, header_for
+from ftjobs.history.records import encode, header_for
+from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import apps
 from ftjobs.model.causes import Cause
 from ftjobs.model.config import RunConfig

@@ -4,6 +4,7 @@ A stored run is read through the image that it ran with, so these messages can o
 """
 
 import base64
+import contextlib
 import select
 import socket
 import sys
@@ -12,7 +13,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from ftjobs.history import snapshots
-from ftjobs.history.run_dir import RunDir, has_ended, has_files
+from ftjobs.history.run_dir import RunDir, has_ended
+from ftjobs.history.saved_states import MANIFEST, newest_first
 from ftjobs.model.client_messages import Reply, Request
 from ftjobs.model.config import Notify
 from ftjobs.model.errors import FtjobsError, UnreachableError, UsageError
@@ -22,6 +24,7 @@ from ftjobs.platforms.kubernetes import layout, mirroring
 
 # A client that loses its network closes nothing.
 _IDLE_SECS = 300
+_PART_BYTES = 4 << 20
 
 
 class SnapshotPart(BaseModel):
@@ -40,6 +43,9 @@ class Question(BaseModel):
     have: dict[str, mirroring.Mark] = {}
     # Records that end the history of a run with no runner, and the size that they follow.
     last_records: tuple[int, str] | None = None
+    # To list the saves, and to read one of their files from an offset.
+    saves: bool | None = None
+    read: tuple[str, int] | None = None
     # The chores
     snapshot: SnapshotPart | None = None
     remove: Literal["all", "all but checkpoints"] | None = None
@@ -52,6 +58,9 @@ class Answer(BaseModel):
     changes: list[mirroring.Change] = []
     more: bool = False
     has_checkpoints: bool | None = None
+    # The folders that a removal has left, or the saves' files with the newest save's first.
+    paths: list[str] | None = None
+    base64: str | None = None
     error: str | None = None
 
 
@@ -63,11 +72,13 @@ def answer(run: RunDir, question: Question) -> Answer:
             return _do_chore(run, question)
         except FtjobsError as error:
             return Answer(error=str(error))
+    if question.saves or question.read:
+        return _from_the_saves(run, question.read)
     if question.last_records and run.history.exists():
         _end_history(run, *question.last_records)
     changes, more = mirroring.changes(run.path, question.patterns, question.have)
     ended = run.history.exists() and has_ended(run)
-    found = has_files(run.checkpoints_for(run.header())) if ended else None
+    found = run.has_checkpoints() if ended else None
     return Answer(changes=changes, more=more, has_checkpoints=found)
 
 
@@ -84,8 +95,20 @@ def _do_chore(run: RunDir, question: Question) -> Answer:
             snapshots.unpack(run, part.number)
             archive.unlink()
         return Answer()
-    kept = run.path.exists() and run.remove(checkpoints=question.remove == "all")
-    return Answer(has_checkpoints=kept)
+    kept = run.remove(checkpoints=question.remove == "all") if run.path.exists() else []
+    return Answer(has_checkpoints=bool(kept), paths=list(map(str, kept)))
+
+
+def _from_the_saves(run: RunDir, read: tuple[str, int] | None) -> Answer:
+    saves = newest_first(run.states_to_load(run.header())) if run.history.exists() else ()
+    names = ((save, [*(shard.name for shard in save.shards), MANIFEST]) for save in saves)
+    paths = [str(save.path / name) for save, each in names for name in each]
+    if read is None or read[0] not in paths:  # a live run may have removed it meanwhile
+        return Answer(paths=paths)
+    with contextlib.suppress(OSError), open(read[0], "rb") as file:
+        file.seek(read[1])
+        return Answer(base64=base64.b64encode(file.read(_PART_BYTES)).decode())
+    return Answer()
 
 
 def _from_runner(run: RunDir, request: Request) -> Answer:

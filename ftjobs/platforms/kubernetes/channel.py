@@ -5,8 +5,10 @@ from __future__ import annotations
 import base64
 import contextlib
 import math
+import re
 import time
 from concurrent import futures
+from pathlib import Path
 
 from ftjobs.model.background import in_thread
 from ftjobs.model.config import RunConfig
@@ -78,6 +80,16 @@ class Channel:
                 is_last=offset + _PART_BYTES >= len(archive),
             )
             self.order(bridge.Question(snapshot=part))
+
+    def fetch_saves(self, folder: Path) -> None:
+        for path in self.ask(bridge.Question(saves=True)).paths or []:
+            copy = folder.joinpath(*Path(path).parts[-2:])
+            if not re.fullmatch(r"step-[\d.]+/[\w.-]+", str(copy.relative_to(folder))):
+                raise FtjobsError(f"{path!r} is not a file of a save")
+            copy.parent.mkdir(exist_ok=True)
+            with copy.open("wb") as file:
+                while part := self.ask(bridge.Question(read=(path, file.tell()))).base64:
+                    file.write(base64.b64decode(part))
 
     def close(self) -> None:
         with contextlib.suppress(Exception):

@@ -6,7 +6,8 @@ import subprocess
 import sys
 import threading
 
-from ftjobs.history.run_dir import RunDir, has_ended, write_atomically
+from ftjobs.history.files import write_atomically
+from ftjobs.history.run_dir import RunDir, has_ended
 from ftjobs.model.errors import EXIT_FAILED, FtjobsError
 from ftjobs.model.job_names import runner_job_name
 from ftjobs.platforms.kubernetes import layout

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import socket
 from collections.abc import Callable
@@ -55,6 +56,17 @@ def survive_a_full_disk() -> None:
 
     if hasattr(torchft.Manager, "_update_fr_path"):
         patching.wrap(torchft.Manager, "_update_fr_path", if_possible)
+
+
+def restart_diloco(loader: Callable[[Any], None], value: Any) -> None:
+    """If this is the loader of a DiLoCo fragment, gives the model the fragment's shared weights.
+
+    A script need not register its model. Its untrained weights would then count as a gradient, and
+    undo all training.
+    """
+    if getattr(loader, "__module__", None) == "torchft.local_sgd":
+        loader(value)
+        inspect.getclosurevars(loader).nonlocals["self"].restore_parameters()
 
 
 def advertise(manager: Any, host: str) -> None:

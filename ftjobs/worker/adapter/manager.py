@@ -1,5 +1,6 @@
 """A Manager and its process group, with what torchft keeps private under names of our own."""
 
+from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
@@ -102,6 +103,22 @@ class Manager:
     @contributors.setter
     def contributors(self, count: int) -> None:
         self.public._participating_replica_world_size = count
+
+    @property
+    def has_unloaded_state(self) -> bool:
+        """It has a heal's step, but not yet its weights."""
+        return self.public._pending_state_dict is not None
+
+    def wait_for_quorum(self, secs: float) -> bool:
+        """Whether it has come."""
+        quorum = self.public._quorum_future
+        return quorum is None or quorum.done() or bool(futures.wait([quorum], secs).done)
+
+    def stand_alone(self) -> None:
+        """As if it had been granted a quorum of one."""
+        self.public._quorum_future = futures.Future()
+        self.public._quorum_future.set_result(None)
+        self.public._participating_replica_rank, self.contributors = 0, 1
 
     def discard_fetched_state(self) -> None:
         self.public._pending_state_dict = None

@@ -41,6 +41,10 @@ _BY_FEATURE = {
     "finish-step": _names(
         "manager", "_participating_replica_rank _participating_replica_world_size"
     ),
+    "saves": [
+        *_names("manager", "_quorum_future _pending_state_dict _use_async_quorum _store.clone"),
+        *_names("manager", "_participating_replica_rank _participating_replica_world_size"),
+    ],
     "patient-quorum": ["manager._quorum_timeout"],
     "ddp-survives-errors": ["torchft.ddp.DistributedDataParallel._comm_hook"],
     "baby-groups": _names(

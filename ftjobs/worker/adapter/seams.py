@@ -9,6 +9,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torchft.manager
 import torchft.process_group
 from torch.distributed import ReduceOp
@@ -23,6 +24,7 @@ _ROLES = (
     "recover_src_replica_rank",
     "recover_dst_replica_ranks",
 )
+_WAIT_SECS = 0.1
 
 
 class Seams:
@@ -48,7 +50,10 @@ class Seams:
         stages = self._stages
         patching.wrap(manager, "start_quorum", self._start_quorum)
         patching.wrap(manager, "_async_quorum", self._join)
-        patching.around(manager, "wait_quorum", Span(stages.in_torchft, stages.waiting_for_groups))
+        patching.wrap(manager, "wait_quorum", self._wait_quorum)
+        patching.before(manager, "current_step", stages.step_asked)
+        patching.before(manager, "batches_committed", stages.step_asked)
+        patching.before(manager, "shutdown", stages.finished)
         patching.wrap(manager, "allreduce", self._allreduce)
         patching.wrap(manager, "should_commit", self._should_commit)
         patching.wrap(manager, "report_error", self._report_error)
@@ -59,6 +64,7 @@ class Seams:
         patching.wrap(manager._client, "_quorum", self._ask)
         patching.wrap(manager._client, "should_commit", self._vote)
         _wrap_synchronize()
+        _wrap_destroying()
 
     def _wrap_heals(self, manager: Any) -> None:
         patching.around(manager, "_apply_pending_state_dict", self._stages.loading)
@@ -82,9 +88,20 @@ class Seams:
 
     def _start_quorum(self, start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._stages.begin()
+        if self._stages.skips_round and self._stages.skips_round():
+            self._manager.stand_alone()
+            self._manager.public.report_error(RuntimeError("ftjobs: training is over"))
+            return
         with self._stages.in_torchft():
             start(*args, **kwargs)
             self._stages.begun()
+
+    def _wait_quorum(self, wait: Callable[[], None]) -> None:
+        stages = self._stages
+        with stages.in_torchft(), stages.waiting_for_groups():
+            while stages.while_waiting and not self._manager.wait_for_quorum(_WAIT_SECS):
+                stages.while_waiting()
+            wait()
 
     def _join(self, join: Callable[..., None], **options: Any) -> None:
         self._joining, self._quorum = options, None
@@ -202,6 +219,18 @@ def _wrap_synchronize() -> None:
 
     for module in (torchft.manager, torchft.process_group):
         patching.around(module, "synchronize", waiting)
+
+
+@functools.cache
+def _wrap_destroying() -> None:
+    """A sharded state may need its process groups to be read."""
+
+    def destroy(original: Callable[..., None], group: Any = None) -> None:
+        if group is None:
+            Seams._latest._stages.finished()
+        original(group)
+
+    patching.wrap(torch.distributed, "destroy_process_group", destroy)
 
 
 @functools.cache

@@ -85,6 +85,8 @@ class Vote:
 class Stages:
     """Those from `ask` to `joined` run in torchft's quorum thread, and the rest in the script's."""
 
+    # The script asks the Manager for its step, as a loop's condition does.
+    step_asked: Stage
     # `start_quorum` was called, so the optimizer has applied the last step.
     begin: Stage
     ask: Stage
@@ -110,6 +112,9 @@ class Stages:
     voted: Stage  # (whether it commits)
     ended: Stage  # (whether it committed)
 
+    # The script shuts its Manager or its process groups down, or ends. This can come twice.
+    finished: Stage
+
     # Under LocalSGD and DiLoCo, around each step of the inner optimizer.
     before_local_step: Stage
     after_local_step: Stage
@@ -120,6 +125,11 @@ class Stages:
     waiting_for_groups: Span
     waiting_for_the_gpu: Span
     joining: Span
+
+    # Unless it is None, the script's thread calls it now and then while it waits for a quorum.
+    while_waiting: Callable[[], None] | None
+    # If it says so, the round fails without a quorum being asked for.
+    skips_round: Callable[[], bool] | None
 
     # Each of these is called in place of torchft's own, unless it is None.
     collective: Callable[[Any, Any], Any] | None

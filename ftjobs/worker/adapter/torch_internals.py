@@ -24,6 +24,22 @@ def flight_recorder_dump() -> bytes:
     return bytes(c10d["_dump_nccl_trace" if torch.cuda.is_initialized() else "_dump_fr_trace"]())
 
 
+def offset_of_shard(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part of a DTensor begins in the whole."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as compute
+
+    return tuple(compute(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def on_loader_start(action: Callable[[], None]) -> None:
+    """In each process that a DataLoader forks, as it sets its signals' handlers."""
+    import torch
+
+    with contextlib.suppress(AttributeError):
+        module = torch.utils.data._utils.signal_handling
+        patching.before(module, "_set_worker_signal_handlers", action)
+
+
 # For the next two, `requirements` turns the feature off if torch lacks the name.
 
 

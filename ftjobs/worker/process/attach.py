@@ -14,8 +14,12 @@ from ftjobs.worker.adapter import patching
 from ftjobs.worker.agent_link import AgentLink
 
 
-def when_imported(link: AgentLink, settings: HookSettings, on_manager: Callable[[], None]) -> None:
+def when_imported(
+    link: AgentLink, settings: HookSettings, on_manager: Callable[[], None]
+) -> list[Callable[[], None]]:
+    """Returns what is to be called when the script has ended, which is known only by then."""
     env_at_start = dict(os.environ)
+    at_the_end: list[Callable[[], None]] = []
 
     def attach() -> None:
         try:
@@ -23,13 +27,14 @@ def when_imported(link: AgentLink, settings: HookSettings, on_manager: Callable[
         except ImportError as error:
             link.warn(f"ftjobs does not fit this torchft, so its hooks are off: {error}")
         else:
-            Hooks(link, settings, env_at_start, on_manager)
+            at_the_end.append(Hooks(link, settings, env_at_start, on_manager).script_has_ended)
 
     if "torchft" in sys.modules:
         attach()
     else:
         # A cold worker leaves the import to the script, which may set variables first.
         sys.meta_path.insert(0, _AfterImport("torchft", attach))
+    return at_the_end
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

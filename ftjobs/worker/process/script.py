@@ -61,7 +61,8 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
     processes.set_title(task["title"])
     code = Code(**task["code"])
     sys.path[:] = code.search_path(sys.path)
-    attach.when_imported(
+    pid = os.getpid()
+    at_the_end = attach.when_imported(
         link,
         messages.HookSettings(**task["hooks"]),
         on_manager=lambda: _report_code(task, link, code.loaded_files()),
@@ -85,6 +86,9 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
             _report_code(task, link, [*files_behind(error), *code.loaded_files()])
             link.send(messages.Failing())
         raise
+    finally:
+        for action in at_the_end if os.getpid() == pid else ():  # a fork of it can come here too
+            action()
     sys.exit(0)
 
 

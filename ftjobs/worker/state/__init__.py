@@ -1,1 +1,1 @@
-"""The state that a script registers with torchft, and its users: heals and fingerprints."""
+"""The state that a script registers, and its users: heals, saves and fingerprints."""

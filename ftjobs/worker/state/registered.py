@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ftjobs.worker.adapter import corrections
+
 
 class RegisteredState:
     def __init__(self) -> None:
@@ -26,6 +28,17 @@ class RegisteredState:
     @property
     def is_empty(self) -> bool:
         return not self._readers
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._readers)
+
+    def load(self, by_key: dict[str, Any]) -> None:
+        """A saved state, in the order in which its keys were registered, as in a heal."""
+        for key, loader in self._loaders.items():
+            corrections.restart_diloco(loader, by_key[key])
+        for key in self._loaders:
+            self._load(key, by_key[key])
 
     def read(self) -> dict[str, Any]:
         return {key: self._read(key) for key in self._readers}

@@ -18,6 +18,7 @@ class Activity:
         self._last_active = time.monotonic()
         self._stuck_after = math.inf
         self._joined_at = 0.0
+        self._is_excused = False
         # The longest of this round, and of each of the two before it.
         self._pauses = collections.deque([0.0], maxlen=3)
         self._queued_on_gpu = 0
@@ -25,7 +26,8 @@ class Activity:
     def pulse(self) -> messages.Pulse:
         now = time.monotonic()
         waiting = self._waits > 0 and now < self._stuck_after
-        lag = 0 if waiting else max(0, now - max(self._last_active, self._joined_at))
+        busy_since = max(self._last_active, self._joined_at)
+        lag = 0 if waiting or self._is_excused else max(0, now - busy_since)
         position = self._manager.public.current_step(), self._queued_on_gpu
         pause = max(list(self._pauses))
         return messages.Pulse(now - self._last_active, waiting, lag, pause, position=position)
@@ -45,6 +47,16 @@ class Activity:
             yield
         finally:
             self._joined_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def excused(self) -> Iterator[None]:
+        """While it saves its state, a rank is no laggard. It can still be found to hang."""
+        self.touch()
+        self._is_excused = True
+        try:
+            yield
+        finally:
+            self._is_excused, self._last_active = False, time.monotonic()
 
     @contextlib.contextmanager
     def waiting_for_the_gpu(self) -> Iterator[None]:

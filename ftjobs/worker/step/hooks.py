@@ -19,6 +19,7 @@ from ftjobs.worker.adapter.stages import Stage
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.state.checkpoints import CheckpointWatch
 from ftjobs.worker.state.registered import RegisteredState
+from ftjobs.worker.step import signals
 from ftjobs.worker.step.gradient_guard import LossScaling
 from ftjobs.worker.step.nccl import NcclSettings
 from ftjobs.worker.step.order import one_step
@@ -39,13 +40,18 @@ class Hooks:
         self._states: WeakKeyDictionary[Any, RegisteredState] = WeakKeyDictionary()
         # Those of the latest Manager.
         self._parts: Parts | None = None
+        self._finished = Stage()
         patching.wrap(torchft.Manager, "__init__", self._construct)
         patching.wrap(torchft.Manager, "register_state_dict_fn", self._register)
         torch_internals.on_torch_load(checkpoints.note_load)
+        torch_internals.on_loader_start(signals.obey_only_the_parent)
         if settings.guard_gradients:
             torch_internals.on_loss_scaling(scaling.notice)
         if settings.assist:
             corrections.survive_a_full_disk()
+
+    def script_has_ended(self) -> None:
+        self._finished()
 
     def _construct(
         self, init: Callable[..., None], manager: Any, *args: Any, **kwargs: Any
@@ -61,7 +67,10 @@ class Hooks:
             link.send(messages.Hooked([], _versions(), losses=[guarantees.ALL_LOST]))
             return
         is_first, self._parts = self._parts is None, (parts := Parts(manager, state, self._process))
-        Seams(parts.manager, one_step(parts), with_heals="whole-heals" in parts.features)
+        Seams(parts.manager, stages := one_step(parts), "whole-heals" in parts.features)
+        self._finished = stages.finished
+        # A later Manager trains on from what this process has.
+        self._process.settings = dataclasses.replace(self._process.settings, restore_from=[])
         min_groups = parts.manager.min_groups
         link.send(messages.Hooked(parts.features, _versions(), min_groups, parts.losses))
         if is_first:
@@ -74,8 +83,13 @@ class Hooks:
 
     def _pulse(self) -> messages.Pulse:
         assert self._parts is not None
-        busy_secs, sizes = self._parts.stopwatch.busy_secs, self._parts.guard.sizes or []
-        return dataclasses.replace(self._parts.activity.pulse(), busy_secs=busy_secs, sizes=sizes)
+        parts, deferring = self._parts, self._process.signals
+        deferring.die_if_due()
+        pulse = parts.activity.pulse()
+        pulse.busy_secs, pulse.sizes = parts.stopwatch.busy_secs, parts.guard.sizes or []
+        pulse.saves_in_background = bool(parts.saves.is_in_background)
+        pulse.deferred_signals = deferring.deferred()
+        return pulse
 
     def _obey(self, order: object) -> None:
         assert self._parts is not None
@@ -85,8 +99,12 @@ class Hooks:
                 Stage(parts.finish.hear, parts.interrupts.interrupt)(order)
             case messages.RaiseFault():
                 Stage(parts.faults.receive)(order)
-            case messages.SetHangTimeout(secs):
-                process.settings = dataclasses.replace(process.settings, hang_timeout_secs=secs)
+            case messages.SetTimes():
+                process.settings = dataclasses.replace(process.settings, **vars(order))
+            case messages.SaveNow():
+                Stage(parts.saves.take_order)(order)
+            case messages.AgentLeaves():
+                process.signals.agent_leaves = True
             case messages.DumpFlightRecorder(path):  # only a rank that is about to be killed
                 Path(path).write_bytes(torch_internals.flight_recorder_dump())
 

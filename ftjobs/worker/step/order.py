@@ -3,25 +3,33 @@
 from ftjobs.worker.adapter.stages import Span, Stage, Stages
 from ftjobs.worker.step import nccl
 from ftjobs.worker.step.parts import Parts
+from ftjobs.worker.step.script_end import if_orderly
 
 
 def one_step(parts: Parts) -> Stages:
     """`Stages` says when each stage runs. The methods of a part that is off are None."""
     activity, faults, finish, guard = parts.activity, parts.faults, parts.finish, parts.guard
     heals, interrupts, stopwatch = parts.heals, parts.interrupts, parts.stopwatch
+    restore, saves = parts.restore, parts.saves
     return Stages(
-        # The script begins a step.
+        # Before its first step, the script may get a saved state.
+        step_asked=Stage(restore.load_if_ready),
+        # It begins a step.
         begin=Stage(
+            restore.settle,
             faults.strike,
             parts.fingerprints.take_if_due,
+            saves.save_if_due,
             stopwatch.note_compute_stream,
             guard.forget_checks,
             parts.nccl_settings.restore,
             parts.checkpoints.stop_watching,
         ),
+        skips_round=restore.skips_round,
         # Its group gets a quorum, and connects to the other members if they have changed.
-        ask=Stage(finish.close_round, heals.wait_for_last_heal),
-        granted=Stage(heals.plan),
+        ask=Stage(finish.close_round, heals.wait_for_last_heal, saves.note_asking),
+        while_waiting=saves.save_while_asking,
+        granted=Stage(saves.note_granted, heals.plan),
         reconfiguring=Span(interrupts.track_connections),
         # A member that is behind heals.
         staged=Stage(heals.announce_staged),
@@ -45,7 +53,7 @@ def one_step(parts: Parts) -> Stages:
         # The ranks of the group vote on the step.
         computed=Stage(heals.wait_for_quorum),
         group_error=finish.group_error,
-        vote=Stage(guard.judge, finish.complete, heals.allow_time_to_load),
+        vote=Stage(guard.judge, finish.complete, heals.allow_time_to_load, saves.propose),
         voted=Stage(finish.end_round),
         # It is committed, or dropped.
         ended=Stage(
@@ -54,11 +62,17 @@ def one_step(parts: Parts) -> Stages:
             stopwatch.end_round,
             activity.end_round,
             parts.fingerprints.note_round,
+            saves.note_round,
+            restore.undo_skipped_round,
             faults.end_round,
         ),
+        # After the last step, the script ends.
+        finished=Stage(parts.rounds.report_end, if_orderly(saves.save_the_end)),
         # These can happen anywhere in it.
-        before_local_step=Stage(parts.fingerprints.take_if_due, guard.note_local_step),
-        after_local_step=Stage(activity.touch),
+        before_local_step=Stage(
+            restore.settle, parts.fingerprints.take_if_due, saves.save_if_due, guard.note_local_step
+        ),
+        after_local_step=Stage(activity.touch, saves.note_local_step),
         error=Stage(parts.rounds.note_error),
         in_torchft=Span(activity.in_torchft),
         joining=Span(activity.joining),

@@ -1,7 +1,7 @@
 """The parts of a step for one Manager. Each feature is wholly on, or wholly off with a reason."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from ftjobs.model import guarantees
@@ -16,6 +16,8 @@ from ftjobs.worker.state.fingerprints import Fingerprints
 from ftjobs.worker.state.heal_meter import HealMeter
 from ftjobs.worker.state.heals import WholeHeals
 from ftjobs.worker.state.registered import RegisteredState
+from ftjobs.worker.state.restoring import Restore
+from ftjobs.worker.state.saving import Saves
 from ftjobs.worker.step.activity import Activity
 from ftjobs.worker.step.faults import InProcessFaults
 from ftjobs.worker.step.finish_step import FinishStep
@@ -23,6 +25,7 @@ from ftjobs.worker.step.gradient_guard import GradientGuard, LossScaling
 from ftjobs.worker.step.interrupts import Abort, Interrupts
 from ftjobs.worker.step.nccl import NcclSettings
 from ftjobs.worker.step.rounds import RoundReporter
+from ftjobs.worker.step.signals import DeferredSignals
 from ftjobs.worker.step.stopwatch import Stopwatch
 
 T = TypeVar("T")
@@ -37,6 +40,7 @@ class Process:
     nccl_settings: NcclSettings
     checkpoints: CheckpointWatch
     loss_scaling: LossScaling
+    signals: DeferredSignals = field(default_factory=DeferredSignals)
 
 
 class _Off:
@@ -92,6 +96,15 @@ class Parts:
         self.fingerprints = self._make(
             "fingerprints", settings.verify_every, Fingerprints, manager, link, state, settings
         )
+        self.saves = self._make(
+            "saves",
+            settings.state_dir,
+            *(Saves, manager, link, state, lambda: process.settings, self.activity.excused),
+        )
+        self.restore = cast(Restore, _Off())
+        if "saves" in self.features:
+            self.restore = Restore(manager, link, state, settings)
+            process.signals.install()
         if "transfers" in self.features:
             transfers.fetch_without_proxies()
         if "whole-heals" in self.features and manager.heals_over_http:

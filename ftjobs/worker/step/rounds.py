@@ -27,6 +27,8 @@ class RoundReporter:
     def report(self, committed: bool) -> None:
         manager = self._manager
         error, self._first_error = self._first_error, ""
+        if manager.quorum_id < 0:  # a finale's round, which had no quorum
+            return
         groups, needed = manager.public.num_participants(), manager.min_groups
         if groups < needed and not error:
             error = f"the script's min_replica_size is {needed}, and {groups} group(s) took part"
@@ -38,3 +40,7 @@ class RoundReporter:
             step = manager.public.current_step() + (not committed)
             enough = groups >= needed
             self._link.send(messages.RoundEnded(step, committed, manager.quorum_id, groups, enough))
+
+    def report_end(self) -> None:
+        if self._manager.rank == 0:
+            self._link.send(messages.ReachedEnd(self._manager.public.state_dict()["step"]))

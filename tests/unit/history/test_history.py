@@ -67,8 +67,8 @@ def test_a_history_cut_at_any_byte_keeps_its_whole_records_and_can_be_continued(
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     path = tmp_path / "history.jsonl"
-    path.write_bytes(HISTORY.replace(b'"format":1', b'"format":3'))
-    with pytest.raises(UsageError, match="format 3, and this ftjobs reads up to format 2"):
+    path.write_bytes(HISTORY.replace(b'"format":1', b'"format":4'))
+    with pytest.raises(UsageError, match="format 4, and this ftjobs reads up to format 3"):
         read_history(path)
 
 

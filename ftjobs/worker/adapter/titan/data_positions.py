@@ -40,14 +40,20 @@ class DataPositions:
         self._folder = checkpoints / "data-positions" / group / rank
         self._saved: list[_Position] = []
 
-    def restore(self, up_to: int | None) -> None:
-        """Goes to the last position that all of the group's ranks have, up to that commit."""
+    def restore(self, up_to: int | None, may_skip: bool = False) -> None:
+        """Goes to the last position that all of the group's ranks have, up to that commit.
+
+        None is kept for a state that ftjobs has saved. With `may_skip`, the next one stands in.
+        """
         whole = (path for path in self._folder.glob("*.pt") if path.stat().st_size)
         matches = filter(None, (_NAME.fullmatch(path.name) for path in whole))
         self._saved = sorted(_Position(int(match[1]), int(match[2])) for match in matches)
         by_rank: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(by_rank, set(self._saved))
-        usable = [p for p in set.intersection(*by_rank) if up_to is None or p.commit <= up_to]
+        shared = set.intersection(*by_rank)
+        if may_skip and up_to is not None:
+            up_to = min((p.commit for p in shared if p.commit >= up_to), default=up_to)
+        usable = [p for p in shared if up_to is None or p.commit <= up_to]
         self._keep_only(set(usable))
         if usable:
             state = torch.load(self._folder / max(usable).name, weights_only=False)

@@ -80,16 +80,18 @@ class Training:
         # Its checkpoints lack the Manager's state, so a resumed group would offer step 0.
         commits = step // self._steps_per_commit
         self._manager.load_state_dict(self._manager.state_dict() | {"step": commits})
+        # Asking for the step loads the state that ftjobs has saved, if that is no older.
+        own_commits, commits = commits, self._manager.current_step()
         self._move_schedule(0)
 
         checkpointer = self._checkpointer
         if hasattr(checkpointer, "interval"):  # 0.2.2 has none if it saves nothing at all
             checkpointer.interval = _round_up(checkpointer.interval, self._steps_per_commit)
         if checkpointer.enable_ft_dataloader_checkpoints:
-            self._keep_data_positions(commits)
+            self._keep_data_positions(commits, is_own_checkpoint=commits == own_commits)
         return context
 
-    def _keep_data_positions(self, commits: int) -> None:
+    def _keep_data_positions(self, commits: int, is_own_checkpoint: bool) -> None:
         checkpointer, manager = self._checkpointer, self._manager
         positions = DataPositions(
             checkpointer.states["dataloader"],
@@ -97,7 +99,8 @@ class Training:
             commits_per_checkpoint=checkpointer.interval // self._steps_per_commit,
             checkpoints_kept=checkpointer.keep_latest_k,
         )
-        positions.restore(up_to=None if os.environ.get("FTJOBS_WILL_HEAL") == "1" else commits)
+        will_heal = os.environ.get("FTJOBS_WILL_HEAL") == "1"
+        positions.restore(None if will_heal else commits, may_skip=not is_own_checkpoint)
         checkpointer._ft_save = lambda step: None
         patching.before(
             manager, "should_commit", lambda: positions.save(manager.current_step() + 1)

@@ -1,0 +1,192 @@
+"""A script with no code for checkpoints loses no work. Its own digests are the judge."""
+
+import contextlib
+import json
+import re
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ftjobs.history.saved_states import SavedStates
+from ftjobs.model import events as ev
+from tests.harness import Orders, wait_for
+from tests.plain_run import OFTEN, digest_of, digests, export, go_on, logged, saves, start
+
+GROUPS = ("--group=0", "--group=1")
+
+
+@contextlib.contextmanager
+def asleep(*processes):
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for process in reversed(processes):
+            process.send_signal(signal.SIGCONT)
+
+
+def test_it_goes_on_through_a_total_loss_and_a_stop_and_exports_its_end(site):
+    first = start(site, OFTEN, "--detach", "--", "--late-zero-grad")
+    first.wait(lambda: len(first.events(ev.StateSaved)) >= 2, "two saves")
+    first.punish("kill_all", "--fault=sigkill")
+    rollback = first.wait_event(ev.RollbackEnded)
+    assert rollback.step == [e for e in first.events(ev.StateSaved) if e.at < rollback.at][-1].step
+    first.wait_training()
+    stopped = site.cli("stop", first.id)
+    before = digests(first)
+    assert (rollback.step, before[rollback.step]) in logged(first, "begins")
+    last = max(before)
+    assert f"goes on from step {last}\n" in stopped.stderr
+
+    second = go_on(site, first, "--replica-count=1", "--", f"--steps={last + 5}")
+    assert second.exit_code() == 0, second.output()
+    assert logged(second, "begins") == [(last, before[last])]
+    assert sorted(digests(second)) == list(range(last + 1, last + 6))
+    state = export(site, second)
+    exported = state["torchft"]["step"], digest_of(state["default"]["model"].values())
+    assert logged(second, "done") == [exported]
+    # The earlier run's state has gone, now that this one has its own.
+    assert "no saved state" in site.cli("export", first.id, "--to=x.pt", code=1).stderr
+    assert f"{second.id}/state" in site.cli("rm", first.id, second.id).stdout
+
+
+def test_shards_on_several_nodes_are_saved_checked_and_made_whole(local):
+    flags = ["--nodes=2", OFTEN, f"--set=checkpoint_dir={local.directory}/own"]
+    first = start(local, *flags, "--", "--mode=fsdp")
+    first.wait(lambda: len(first.events(ev.StateSaved)) >= 3, "three saves")
+    local.cli("set", first.id, "recovery.checkpoint_secs=3600")
+    first.wait_steps(20)
+    newest, older = SavedStates(local.directory / "own.ftjobs" / first.id).usable()
+    assert not any((local.directory / "own").iterdir())
+    with (newest.path / newest.shards[1].name).open("r+b") as file:
+        file.seek(-5, 2)
+        file.write(b"wrong")
+    first.punish("kill_all", "--fault=sigkill")
+    assert first.wait_event(ev.RollbackEnded).step == older.step
+    assert f"{newest.shards[1].name}: its checksum is wrong" in first.output()
+    first.wait(lambda: first.status().step > newest.step, "the lost steps")
+    first.stop()
+    last = logged(first, "commit", group=0, rank=1)[-1][0]
+
+    refused = local.cli("continue", first.id, "--nodes=3", code=2)
+    assert "each of its 2 ranks has its own part, and a group now has 3" in refused.stderr
+    second = go_on(local, first, "--replica-count=1", "--", "--mode=fsdp", f"--steps={last + 2}")
+    assert second.exit_code() == 0, second.output()
+    for rank in (0, 1):
+        assert logged(second, "begins", rank=rank) == [(last, digests(first, rank)[last])]
+    weights = export(local, second)["default"]["model"]
+    assert weights["0.weight"].shape == (15, 8)
+    assert logged(second, "done", rank=1) == [(last + 2, digest_of(weights.values()))]
+
+
+@pytest.mark.parametrize("mode", ["local-sgd", "diloco"])
+def test_semi_sync_goes_on_from_its_shared_weights(local, mode):
+    run = start(local, OFTEN, "--", f"--mode={mode}")
+    run.wait(lambda: len(run.events(ev.StateSaved)) >= 2, "two saves")
+    run.punish("kill_all", "--fault=sigkill")
+    step = run.wait_event(ev.RollbackEnded).step
+    run.wait_training(2)
+    at_that_step = next(each for each in logged(run, "commit", attempt=0) if each[0] == step)
+    assert logged(run, "begins", attempt=1) == [at_that_step] * 2
+    run.stop()
+    assert [save.step for save in saves(run)] == [max(logged(run, "commit"))[0]]
+
+
+def test_a_preemption_saves_only_if_it_takes_the_last_holder(local):
+    run = start(local, "--nproc-per-node=2", "--replica-count=2")
+    run.wait_event(ev.StateSaved)
+    run.punish("kill_one", "--fault=preempt", "--group=1")
+    run.wait_rejoined(1, attempt=1)
+    assert len(run.events(ev.StateSaved)) == 1
+    assert run.status().steps_at_risk > 5
+
+    # As Slurm does it: every process of every job at once, the runner's too.
+    with asleep(run.process):
+        for agent in (p for p in local.jobs_of(run) if "--group=-1" not in p.info["cmdline"]):
+            for process in (agent, *agent.children(recursive=True)):
+                process.terminate()
+        wait_for(lambda: len(saves(run)) == 2, "a save that no runner has ordered")
+    step = run.wait_event(ev.RollbackEnded).step
+    assert step == run.events(ev.RollbackStarted)[0].step
+    run.wait_training()
+    assert (step, digests(run)[step]) in logged(run, "begins")
+
+
+@pytest.mark.slurm
+def test_a_cancelled_job_loses_no_step_and_its_script_can_use_its_loader(slurm):
+    run = start(slurm, "--replica-count=1", "--", "--loader")
+    run.wait_training()
+    slurm.execute("scancel", run.status().groups[0].job_id)
+    step = run.wait_event(ev.RollbackEnded).step
+    assert step == max(logged(run, "commit", attempt=0))[0]
+    assert "saved on SIGTERM" in run.lines(attempt=0)
+    run.wait_training()
+    run.stop()
+    assert "saved on SIGTERM" in run.lines(attempt=1)
+
+
+def test_a_save_that_fails_stops_neither_training_nor_a_forced_stop(local):
+    orders, told = Orders(local), local.directory / "told"
+    run = start(local, OFTEN, f"--set=notify.command=cat >> {told}", "--", orders.flag)
+    run.wait_event(ev.StateSaved)
+    for target in ("0-0", "1-0"):
+        orders.give(target, "extras['schedule'] = lambda step: 1")
+    run.wait_event(ev.SaveFailed)
+    run.wait_steps()
+    status = local.cli("status", run.id).stdout
+    assert "the state cannot be saved: PicklingError" in status
+    assert re.search(r"[1-9]\d* step\(s\) at risk", status)
+    wait_for(lambda: told.exists() and "save-failed" in told.read_text(), "the notification")
+    refusal = local.cli("stop", run.id, code=1).stderr
+    assert re.search(r"stopping would lose \d+ step.*PicklingError.*--force", refusal)
+    run.wait_training()
+    assert run.restarts() == [0, 0]
+    assert "are not saved" in local.cli("stop", run.id, "--force").stderr
+    assert run.exit_code() == 0
+
+
+def test_a_state_with_no_room_for_a_copy_is_written_while_the_others_wait(local):
+    flags = ["--env=SLURM_MEM_PER_NODE=600", "--set=recovery.leave_behind_secs=0.05"]
+    run = start(local, *flags, "--set=verify=false", "--", "--state-mb=300", "--step-secs=0.3")
+    saved = run.wait_event(ev.StateSaved)
+    assert saved.stall_secs == pytest.approx(saved.secs, abs=0.01)
+    assert run.events(ev.SaveBegan, step=saved.step)
+    run.wait_training(2)
+    assert not [left for left in run.events(ev.LeftBehind) if left.step == saved.step + 1]
+    pid = re.match(r"pid (\d+)", run.lines(saved.group)[0])[1]
+    peak_kb = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+    assert peak_kb - (psutil.Process(int(pid)).memory_info().rss >> 10) < 100_000
+
+
+def test_a_sleeper_does_not_train_on_from_before_the_steps_that_it_missed(local):
+    run = start(local, OFTEN, "--env=TORCHFT_TIMEOUT_SEC=3")
+    run.wait_training()
+    agents = {p.info["cmdline"][4]: p for p in local.jobs_of(run)}
+    sleeper, other = ([a, *a.children(recursive=True)] for a in map(agents.get, GROUPS))
+    with asleep(run.process, *sleeper):
+        asleep_at = max(digests(run))
+        wait_for(lambda: saves(run)[0].step > asleep_at + 20, "the other group's save")
+        for process in other:
+            process.kill()
+        saved = saves(run)[0].step
+    assert run.wait_event(ev.RollbackEnded).step >= saved
+    run.wait_training()
+    assert not [step for step, _ in logged(run, "commit", group=0) if asleep_at + 2 < step <= saved]
+    assert "no group holds step" in run.output()
+    digests(run)
+
+
+@pytest.mark.parametrize("name", ["token", "config.json", "history.jsonl", "runners/1/runner.json"])
+def test_a_run_with_an_emptied_file_and_no_runner_can_be_stopped_and_removed(local, name):
+    run = local.train("--replica-count=1")
+    run.wait_training(1)
+    run.process.kill()
+    (run.dir.path / name).write_bytes(b"")
+    assert json.loads(local.cli("list", "--json").stdout)[0]["run_id"] == run.id
+    local.cli("stop", run.id)
+    wait_for(lambda: not local.jobs_of(run), "its jobs to go")
+    local.cli("rm", run.id, "--checkpoints")
+    assert not run.dir.path.exists()
