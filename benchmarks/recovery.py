@@ -34,7 +34,6 @@ _OUR_HEARTBEAT = "--heartbeat_timeout_ms=1000"
 _CALM_RUNS = ((GROUPS, STEP_SECS, 3, 120), (2, STEP_SECS, 3, 80), (GROUPS, 1.0, 1, 25))
 _MTBF_STEPS = 60
 _TIMED_HF = Path(__file__).with_name("timed_hf.py")
-_NO_CHECKPOINTS = ["--checkpoint-every=1000000"]
 # For a new spare to import torch.
 _WARMING_SECS = 15
 _WARM_UP_STEPS, _PAIRS = 3, 100
@@ -178,7 +177,7 @@ class Benchmark:
     def real_model_no_faults(self) -> None:
         """Both launchers are up and take a step in turn, because a machine's speed drifts."""
         ours, theirs = self._scratch(), self._scratch()
-        our_args, their_args = ([*_NO_CHECKPOINTS, f"--turns={each}"] for each in (ours, theirs))
+        our_args, their_args = ([f"--turns={each}"] for each in (ours, theirs))
         with (
             fleets.under_ftjobs(our_args, 2, _TIMED_HF) as (trainers, _run),
             fleets.under_torchrun(theirs, their_args, [], 2, _TIMED_HF) as stock,
@@ -197,11 +196,11 @@ class Benchmark:
             say(f"{part}, in each step", [1000 * float(secs) for secs in found], "ms")
 
     def real_model(self) -> None:
-        with fleets.under_ftjobs(_NO_CHECKPOINTS, 3, _TIMED_HF) as (trainers, _run):
+        with fleets.under_ftjobs([], 3, _TIMED_HF) as (trainers, _run):
             self._real_model_costs(trainers)
 
     def real_model_stock(self) -> None:
-        with fleets.under_torchrun(self._scratch(), _NO_CHECKPOINTS, [], 3, _TIMED_HF) as trainers:
+        with fleets.under_torchrun(self._scratch(), [], [], 3, _TIMED_HF) as trainers:
             self._real_model_costs(trainers)
 
     def _node_losses_with_a_spare(self, cluster: full_clusters.FullCluster) -> None:

@@ -1,8 +1,6 @@
 """The command line that the training scripts share."""
 
 import argparse
-import os
-from pathlib import Path
 
 
 def positive_int(text: str) -> int:
@@ -19,12 +17,5 @@ def common_flags(description: str | None) -> argparse.ArgumentParser:
     add("--steps", type=positive_int, help="commits to train for; unset: until stopped")
     add("--step-secs", type=float, default=0.1, help="least time per batch, as if on a big model")
     add("--log-every", type=positive_int, default=10, help="commits between log lines")
-    add(
-        "--checkpoint-dir",
-        type=Path,
-        default=os.environ.get("FTJOBS_CHECKPOINT_DIR") or None,
-        help="shared by all groups; unset: no checkpoints",
-    )
-    add("--checkpoint-every", type=positive_int, default=50, help="commits between checkpoints")
     add("--timeout-secs", type=float, default=60, help="for collectives, commits and healing")
     return parser

@@ -1,4 +1,7 @@
-"""What one rank does whatever the algorithm: join, draw batches, log, checkpoint and resume."""
+"""What one rank does whatever the algorithm: join, draw batches and log.
+
+There is no code for checkpoints. ftjobs saves and loads what is registered with the Manager.
+"""
 
 import argparse
 import hashlib
@@ -11,7 +14,6 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from byte_lm import Batches
-from checkpoints import Checkpoints, from_all_ranks
 from torch import Tensor, nn
 from torchft import Manager, process_group
 
@@ -49,29 +51,18 @@ class Progress:
         self.step, self.data_position = state["step"], state["data_position"]
 
 
-class CheckpointableManager(Manager):
-    """Remembers what is registered, so a checkpoint holds exactly what healing transfers."""
+class ReadableManager(Manager):
+    """Lets the script read what torchft's own classes register, such as DiLoCo's global weights."""
 
     def __init__(self, **options: Any) -> None:
-        self.loaders: dict[str, Callable[[Any], object]] = {}
-        self.savers: dict[str, Callable[[], Any]] = {}
+        self.readers: dict[str, Callable[[], Any]] = {}
         super().__init__(load_state_dict=None, state_dict=None, **options)
 
     def register_state_dict_fn(
         self, key: str, load_state_dict: Callable[[Any], Any], state_dict: Callable[[], Any]
     ) -> None:
         super().register_state_dict_fn(key, load_state_dict, state_dict)
-        self.loaders[key], self.savers[key] = load_state_dict, state_dict
-
-    def checkpoint(self) -> dict[str, Any]:
-        return {"manager": self.state_dict()} | {key: save() for key, save in self.savers.items()}
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint.keys() != {"manager", *self.loaders}:
-            raise ValueError(f"the checkpoint is from another algorithm: it has {list(checkpoint)}")
-        self.load_state_dict(checkpoint["manager"])
-        for key, load in self.loaders.items():
-            load(checkpoint[key])
+        self.readers[key] = state_dict
 
 
 class Replica:
@@ -92,7 +83,7 @@ class Replica:
         self._between_groups = PROCESS_GROUPS[os.environ.get("FTJOBS_PROCESS_GROUP") or backend](
             timeout=timeout
         )
-        self.manager = CheckpointableManager(
+        self.manager = ReadableManager(
             pg=self._between_groups,
             replica_id=f"group_{self.group}",
             min_replica_size=int(os.environ.get("FTJOBS_MIN_REPLICAS", 1)),
@@ -107,20 +98,16 @@ class Replica:
         self._loss = torch.zeros(())
         self._progress = Progress(batches_per_step)
         self.register("progress", self._progress)
-        self._checkpoints = (
-            Checkpoints(flags.checkpoint_dir, self.rank, self.world_size)
-            if flags.checkpoint_dir
-            else None
-        )
 
     def register(self, key: str, owner: Any) -> None:
-        """Heal and checkpoint anything that has `state_dict` and `load_state_dict`."""
+        """Heal and save anything that has `state_dict` and `load_state_dict`."""
         self.manager.register_state_dict_fn(key, owner.load_state_dict, owner.state_dict)
 
     def batches(self, on_commit: Callable[[], None] | None = None) -> Iterator[list[Tensor]]:
-        """Resumes, then yields until the last step. A step that fails gets its batches again."""
-        self._resume()
+        """Yields until the last step. A step that fails gets its batches again."""
         progress = self._progress
+        if step := self.manager.current_step():
+            _say(f"resumed step {step} data position {progress.data_position}")
         while self._flags.steps is None or progress.step < self._flags.steps:
             for offset in range(progress.batches_per_step):
                 batch = self.data.at(progress.data_position + offset)
@@ -131,7 +118,7 @@ class Replica:
                 progress.advance()
                 if on_commit:
                     on_commit()
-                self._log_and_checkpoint(progress.step)
+                self._log(progress.step)
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         """The forward pass, padded to --step-secs."""
@@ -164,26 +151,19 @@ class Replica:
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def _resume(self) -> None:
-        if self._checkpoints and (checkpoint := self._checkpoints.load()):
-            self.manager.restore(checkpoint)
-            _say(f"resumed step {self._progress.step} data position {self._progress.data_position}")
-
     def _check_ranks_agree(self) -> None:
         # Ranks heal one by one, but the group reports a single step. If a source dies midway,
         # the rank left behind could pass for up to date.
-        steps = from_all_ranks(self.manager.current_step())
+        steps = [self.manager.current_step()] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(steps, steps[0])
         if len(set(steps)) > 1:
             raise RuntimeError(f"only some ranks healed (steps {steps}): restart this group")
 
-    def _log_and_checkpoint(self, step: int) -> None:
+    def _log(self, step: int) -> None:
         if step % self._flags.log_every == 0 and self.rank == 0:
             participants = self.manager.num_participants()
             _say(f"step {step} loss {self._loss.item():.3f} participants {participants}")
-        due = step % self._flags.checkpoint_every == 0 or step == self._flags.steps
-        # The writer is whichever group comes first in the quorum, so it is always a live one.
-        if self._checkpoints and due and self.manager.participating_rank() == 0:
-            self._checkpoints.save(step, self.manager.checkpoint())
 
 
 def _claim_device() -> torch.device:

@@ -9,7 +9,7 @@ nproc_per_node: 8
 resources: {gpu: 8, cpu: 32}
 verify: true
 snapshot: true
-# checkpoint_dir: /scratch/me/example
+# recovery: {state_dir: /scratch/me}
 # setup: [module load cuda]
 # spare_nodes: 1
 # health_check: dcgmi diag -r 1

@@ -57,7 +57,7 @@ def main() -> None:
     )
 
     def global_weights(index: int) -> dict[str, Tensor]:
-        state = replica.manager.savers[f"StreamingDiLoCoFragment_{index}"]()
+        state = replica.manager.readers[f"StreamingDiLoCoFragment_{index}"]()
         return dict(state["original_parameters"])
 
     def restart_from_global_weights(_: object) -> None:

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 
 
 class Shards:
-    """This rank's part of the weights and the optimizer's state, as plain tensors.
+    """This rank's part of the weights and the optimizer's state.
 
-    A DTensor names its own group's device mesh, so it should not travel to another group.
+    A DTensor from another group names that group's device mesh, so only its values are loaded.
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -25,15 +25,14 @@ class Shards:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            name: {"weight": _local(weight)}
-            | {key: _local(value) for key, value in self._optimizer.state.get(weight, {}).items()}
+            name: {"weight": weight.detach(), **self._optimizer.state.get(weight, {})}
             for name, weight in self._weights.items()
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, weight in self._weights.items():
             saved = dict(state[name])
-            _local(weight).copy_(saved.pop("weight"))
+            _local(weight).copy_(_local(saved.pop("weight")))
             self._optimizer.state[weight] = {
                 key: value if key == "step" else _shard_like(weight, value)
                 for key, value in saved.items()
@@ -47,7 +46,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 def _shard_like(weight: DTensor, values: Tensor) -> Tensor:
     shard = torch.empty_like(weight)
-    _local(shard).copy_(values)
+    _local(shard).copy_(_local(values))
     return shard
 
 

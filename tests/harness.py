@@ -28,6 +28,7 @@ PATIENCE_SECS = float(os.environ.get("FTJOBS_TEST_PATIENCE_SECS", 120))
 
 # Longer than a test may take, so that a test which needs this timeout to fire cannot pass.
 NO_TIMEOUT = "--timeout-secs=3600"
+NO_SAVES = "--set=recovery.checkpoints=false"
 
 _ROUTINE = (ev.StepCommitted, ev.StateCompared, ev.HooksInstalled)
 

@@ -64,7 +64,8 @@ class OwnCluster:
         self.job["kubernetes"].setdefault("volumes", []).append(scripts)
 
     def start(self):
-        files = [f"--from-file={path}" for path in (TRAINER, TRAINER.with_name("sitecustomize.py"))]
+        names = (TRAINER.name, "sitecustomize.py", "no_checkpoints.py")
+        files = [f"--from-file={TRAINER.with_name(name)}" for name in names]
         self.kubectl("create", "configmap", self._scripts, *files)
 
     def close(self):

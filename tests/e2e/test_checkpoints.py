@@ -11,10 +11,8 @@ import pytest
 
 from ftjobs.history.saved_states import SavedStates
 from ftjobs.model import events as ev
-from tests.harness import Orders, wait_for
+from tests.harness import NO_TIMEOUT, Orders, wait_for
 from tests.plain_run import OFTEN, digest_of, digests, export, go_on, logged, saves, start
-
-GROUPS = ("--group=0", "--group=1")
 
 
 @contextlib.contextmanager
@@ -50,6 +48,8 @@ def test_it_goes_on_through_a_total_loss_and_a_stop_and_exports_its_end(site):
     assert logged(second, "done") == [exported]
     # The earlier run's state has gone, now that this one has its own.
     assert "no saved state" in site.cli("export", first.id, "--to=x.pt", code=1).stderr
+    if site.scheduler != "kubernetes":  # there, only the new run's workers would find out
+        assert f"{second.id} has taken over" in site.cli("continue", first.id, code=2).stderr
     assert f"{second.id}/state" in site.cli("rm", first.id, second.id).stdout
 
 
@@ -162,21 +162,46 @@ def test_a_state_with_no_room_for_a_copy_is_written_while_the_others_wait(local)
 
 
 def test_a_sleeper_does_not_train_on_from_before_the_steps_that_it_missed(local):
-    run = start(local, OFTEN, "--env=TORCHFT_TIMEOUT_SEC=3")
+    orders = Orders(local)
+    run = start(local, OFTEN, "--set=recovery.leave_behind_secs=0.5", "--", orders.flag)
     run.wait_training()
-    agents = {p.info["cmdline"][4]: p for p in local.jobs_of(run)}
-    sleeper, other = ([a, *a.children(recursive=True)] for a in map(agents.get, GROUPS))
-    with asleep(run.process, *sleeper):
-        asleep_at = max(digests(run))
-        wait_for(lambda: saves(run)[0].step > asleep_at + 20, "the other group's save")
-        for process in other:
+    orders.give("0-0", "while not (args.orders / 'wake').exists(): time.sleep(0.05)")
+    asleep_at = run.wait_event(ev.LeftBehind, group=0).step
+    run.wait_steps(1)
+    agent = next(p for p in local.jobs_of(run) if "--group=1" in p.info["cmdline"])
+    with asleep(run.process):  # so it never hears of the steps that follow
+        heard = run.status().step
+        wait_for(lambda: saves(run)[0].step > heard + 20, "the other group's save")
+        for process in (agent, *agent.children(recursive=True)):
             process.kill()
         saved = saves(run)[0].step
+        orders.give("wake", "")
     assert run.wait_event(ev.RollbackEnded).step >= saved
     run.wait_training()
-    assert not [step for step, _ in logged(run, "commit", group=0) if asleep_at + 2 < step <= saved]
+    assert not [step for step, _ in logged(run, "commit", group=0) if asleep_at < step <= saved]
     assert "no group holds step" in run.output()
     digests(run)
+
+
+@pytest.mark.slurm
+def test_a_group_that_is_cut_off_with_the_lighthouse_stops_and_its_saves_do_not_count(slurm):
+    run = slurm.train("--replica-count=3", "--set=resources.gpu=8", OFTEN, "--", NO_TIMEOUT)
+    run.wait_training()
+    hosts = run.status().lighthouse.hosts
+    (island,) = (each.group for each in run.status().groups if each.hosts == hosts)
+    slurm.cluster.control("cut-node", *hosts)
+    with asleep(run.process):  # so that the island has time for a model of its own
+        cut_at = run.commits(other := (island + 1) % 3)[-1].step
+        wait_for(lambda: saves(run)[0].step > cut_at + 5, "the island's save")
+    run.wait_event(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
+    run.wait_rejoined(island, attempt=1)
+    went_on = next(each for each in run.commits(other) if each.step > cut_at + 1)
+    alone = [each for each in run.commits(island, attempt=0) if each.step > cut_at + 1]
+    assert len(alone) > 3 and sum(each.at > went_on.at for each in alone) <= 2
+    assert not [
+        s for s in saves(run) if (s.group, s.attempt) == (island, 0) and s.step > cut_at + 1
+    ]
+    slurm.cluster.control("heal-node", *hosts)
 
 
 @pytest.mark.parametrize("name", ["token", "config.json", "history.jsonl", "runners/1/runner.json"])

@@ -1,5 +1,7 @@
 """Group 0 saves the model. Whatever befalls it, the run gives that model or fails."""
 
+import time
+
 import pytest
 import torch
 
@@ -76,7 +78,7 @@ def test_a_loop_that_will_not_end_commits_no_extra_step(local, orders):
 
 WRITE = """
 with open(os.devnull, "wb", buffering=0) as sink:
-    for _ in range(100):
+    while not (args.orders / "enough").exists():
         sink.write(bytes(1 << 18))
         time.sleep(0.05)
 """
@@ -85,9 +87,12 @@ with open(os.devnull, "wb", buffering=0) as sink:
 @pytest.mark.parametrize("writes", [True, False])
 def test_the_grace_ends_only_for_a_group_0_that_does_not_write(local, orders, writes):
     orders.give("0-0-end", WRITE if writes else "time.sleep(3600)")
-    run = train(local, orders, "--set=recovery.finish_grace_secs=2", args=["--step-secs=0"])
+    run = train(local, orders, "--set=recovery.finish_grace_secs=5", args=["--step-secs=0"])
     if writes:
+        finished = run.wait_event(ev.AttemptStopping, group=1, cause="completed")
+        run.wait(lambda: time.time() > finished.at + 7, "the grace to be over")
+        orders.give("enough", "")
         assert_model_is_right(local, run)
     else:
         assert run.exit_code() == 1
-        assert "it still ran 2 s after another group had finished" in run.output()
+        assert "it still ran 5 s after another group had finished" in run.output()

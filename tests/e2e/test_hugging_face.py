@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.harness import NO_TIMEOUT, ROOT
+from tests.plain_run import OFTEN
 
 SCRIPT = ROOT / "examples" / "train_hf.py"
 WORDS = ["one", "group", "heals", "from", "another", "while", "the", "rest", "wait"]
@@ -37,8 +38,9 @@ def test_it_learns_through_a_kill_and_goes_on_from_its_checkpoint(local, model):
     text.write_text(f"{' '.join(WORDS)}\n" * 50, encoding="utf-8-sig", newline="\r\n")
     args = [f"--model={model}", f"--text={text}", "--context=8", "--lr=0.01", "--log-every=1"]
     run = local.start(
-        *(SCRIPT, "--verify", "--set=recovery.preload=[transformers.models.llama.modeling_llama]"),
-        *("--", *args, "--checkpoint-every=10", NO_TIMEOUT),
+        *(SCRIPT, "--verify", OFTEN),
+        "--set=recovery.preload=[transformers.models.llama.modeling_llama]",
+        *("--", *args, NO_TIMEOUT),
     )
     run.wait_training(steps=12)
     run.punish("kill_one", "--group=1", "--fault=sigkill")
@@ -50,7 +52,7 @@ def test_it_learns_through_a_kill_and_goes_on_from_its_checkpoint(local, model):
     # The schedule and the data position are registered state, so the verdict covers them.
     assert run.report()["verdict"]["result"] == "pass"
     log = "\n".join(run.lines(group=0))
-    assert re.search(r"resumed step ([1-9]\d*0) data position \1\n", log)
+    assert re.search(r"resumed step ([1-9]\d*) data position \1\n", log)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", log)]
     assert losses[-1] < losses[0] - 0.5
 

@@ -105,13 +105,13 @@ def test_a_laggard_finishes_its_save_although_the_others_have_ended(local):
     orders = Orders(local)
     run = local.train("--replica-count=2", *PATIENCE, "--", NO_TIMEOUT, orders.flag)
     run.wait_training()
-    orders.give("0-0", f"{stay_until(gate := local.directory / 'written')}\nprint('saved')")
-    wait_left_behind(run, 0)
-    orders.give("1-0", "args.steps = 0")
-    run.wait_event(ev.JobEnded, group=1)
+    orders.give("1-0", f"{stay_until(gate := local.directory / 'written')}\nprint('saved')")
+    wait_left_behind(run, 1)
+    orders.give("0-0", "args.steps = 0")
+    run.wait_event(ev.JobEnded, group=0)
     gate.touch()
     assert run.exit_code() == 0
-    assert "saved" in run.lines(0) and "group 0 was left behind" in run.status().message
+    assert "saved" in run.lines(1) and "group 1 was left behind" in run.status().message
 
 
 def test_overlapping_kills_hangs_and_pauses_never_make_the_groups_differ(local):

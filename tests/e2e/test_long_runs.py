@@ -18,7 +18,7 @@ from ftjobs.model import events as ev
 from ftjobs.model.config import Notify
 from ftjobs.model.notifications import Notification
 from ftjobs.network.notifications import deliver
-from tests.harness import TRAINER, wait_for
+from tests.harness import NO_SAVES, TRAINER, wait_for
 
 HALF_SAVED = "VERSION = ("
 
@@ -113,7 +113,7 @@ def test_a_run_is_fixed_changed_stopped_continued_and_removed(site):
     second = site.watch(site.spawn("ftjobs", "continue", "--detach", "--min-replicas=2"))
     second.wait_training()
     assert "the workspace differs" in second.output() and versions(second, 0) == ["2"]
-    assert 0 <= run.status().step - second.events(ev.StepCommitted)[0].step + 1 <= 5
+    assert second.events(ev.StepCommitted)[0].step == run.status().step + 1
     header = second.events(ev.RunCreated)[0]
     assert (header.min_replicas, header.recovery.hang_timeout_secs) == (2, 900)
     assert f"{second.id} is live" in site.cli("continue", run.id, code=2).stderr
@@ -158,7 +158,7 @@ def test_a_half_saved_file_is_noticed_told_of_and_recovered_from(local, webhook)
     work, (url, posts) = Workspace(local), webhook
     # A module that the fork server has imported must not hide a change.
     preload = "--set=recovery.preload=[part]"
-    run = local.start(*work.flags, preload, f"--set=notify.urls=['{url}/hunter2']")
+    run = local.start(*work.flags, NO_SAVES, preload, f"--set=notify.urls=['{url}/hunter2']")
     run.wait_training()
     titles = [" ".join(p.info["cmdline"]).strip() for p in local.own_processes()]
     assert f"ftjobs {run.id} group 1 rank 0: train.py" in titles
@@ -219,7 +219,7 @@ def test_a_stall_and_a_failed_verdict_are_told_past_a_receiver_that_hangs(local)
 
 def test_a_run_is_never_continued_from_step_0(local):
     checkpoints = local.directory / "some" / "where"
-    run = local.train("--set=checkpoint_dir=some/where", "--", "--steps=3")
+    run = local.train(NO_SAVES, "--set=checkpoint_dir=some/where", "--", "--steps=3")
     assert run.exit_code() == 0 and checkpoints.is_dir()
     assert f"no checkpoint in {checkpoints}" in local.cli("continue", code=2).stderr
     (checkpoints / "weights-only.pt").touch()
@@ -295,7 +295,7 @@ def test_the_console_has_one_line_for_each_incident_and_the_scripts_own_error(lo
     run.wait_event(ev.FaultSurvived)
     run.stop()
     run.exit_code()
-    routine = r"\[group 0\] (commit|failed|pid|joining)|\S+ step \d|    "
+    routine = r"\[group 0\] (commit|failed|pid|joining)|\S+ step \d|.* saved step|    "
     after_the_start = run.output().partition("[group 0] commit 3 ")[2].splitlines()[1:]
     shown = [line.partition(" ")[2] for line in after_the_start if not re.match(routine, line)]
     assert shown == [

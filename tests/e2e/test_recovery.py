@@ -7,7 +7,7 @@ import urllib.request
 import psutil
 
 from ftjobs.model import events as ev
-from tests.harness import NO_TIMEOUT, Orders, wait_for
+from tests.harness import NO_SAVES, NO_TIMEOUT, Orders, wait_for
 
 
 def worker_of(run, group):
@@ -130,8 +130,8 @@ def _lighthouse_quorum(run):
         return re.findall(rf"<b>{run.id}-(g\d+)-\d+</b>", page.read().decode())
 
 
-def test_losing_every_group_goes_on_from_the_checkpoint_or_fails_without_one(local):
-    run = local.train("--", "--checkpoint-every=20", "--exit-on=SIGTERM")
+def test_losing_every_group_goes_on_from_the_scripts_checkpoint_or_fails_without_one(local):
+    run = local.train(NO_SAVES, "--", "--checkpoint-every=20", "--exit-on=SIGTERM")
     run.wait(lambda: run.status().step > 22, "a checkpoint")
     run.wait_training()
     run.punish("kill_all", "--fault=sigterm")
@@ -202,5 +202,5 @@ def test_without_assist_torchft_recovers_by_itself_from_a_cold_start(local):
     run.punish("kill_one", "--fault=sigkill", "--group=1")
     run.wait_rejoined(group=1, attempt=1)
     hooks = set(run.events(ev.HooksInstalled)[0].hooks)
-    assert hooks == {"rounds", "transfers", "checkpoints", "phases", "stopwatch", "faults"}
+    assert hooks == {"rounds", "transfers", "checkpoints", "phases", "stopwatch", "faults", "saves"}
     run.assert_equal_weights()

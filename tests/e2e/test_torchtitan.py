@@ -63,14 +63,15 @@ def test_it_trains_through_a_kill_a_total_loss_and_a_stop(local, version, method
     run.wait_training(steps=2)
     run.stop()
     lost = run.events(ev.RollbackStarted)[0].step - resumed
-    assert resumed > 0 and resumed * per_commit % CHECKPOINT_EVERY == 0
+    is_its_own = resumed * per_commit % CHECKPOINT_EVERY == 0
+    assert resumed > 1 and (is_its_own or run.events(ev.StateSaved, step=resumed))
     report = run.report()
     assert (report["steps_lost"], report["verdict"]["result"]) == (lost, "pass")
     assert_the_loss_is_a_mean(run)
 
     # Group 1 comes back from a checkpoint of the very step that group 0 is at, and does not heal.
-    saved = max(int(path.parent.name[5:]) for path in checkpoints.glob("step-*/.metadata"))
-    steps = saved + 2 * CHECKPOINT_EVERY
+    saved = run.status().step * per_commit
+    steps = (saved // CHECKPOINT_EVERY + 2) * CHECKPOINT_EVERY
     flags = ["--min-replicas=2", "--env=DIE_AFTER_CHECKPOINT=1"]
     # Semi-sync trains on until its next sync.
     arguments = titan.arguments(steps - 2 * bool(method))

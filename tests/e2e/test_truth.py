@@ -3,7 +3,7 @@
 import json
 
 from ftjobs.model import events as ev
-from tests.harness import NO_TIMEOUT, SCRIPTS, Orders
+from tests.harness import NO_SAVES, NO_TIMEOUT, SCRIPTS, Orders
 
 ALWAYS_NAN = "model[2].bias.register_hook(lambda gradient: gradient * float('nan'))"
 
@@ -137,7 +137,7 @@ def test_a_run_fails_if_too_few_are_left_by_an_early_exit(local):
 
 def test_a_checkpoint_that_lacks_the_managers_state_is_named(local):
     orders = Orders(local)
-    run = local.train("--replica-count=1", "--", orders.flag)
+    run = local.train(NO_SAVES, "--replica-count=1", "--", orders.flag)
     run.wait_training()
     orders.give("0-0-start", "torch.load('weights.pt')")
     orders.give("0-0", "torch.save(state_dict(), 'weights.pt'); os._exit(1)")

@@ -43,9 +43,8 @@ def find_the_overdue(state: RunState, seen: list[Sighting], now: float) -> Itera
     grace_secs = state.plan.recovery.finish_grace_secs
     if state.ending or all(now - at < grace_secs for _, at in state.finished.values()):
         return
-    lately = min(grace_secs, _WRITING_SECS)
     ages = ((attempt.group, each.written_secs_ago) for attempt, each in seen)
-    writing = {group for group, secs in ages if secs is not None and secs < lately}
+    writing = {group for group, secs in ages if secs is not None and secs < _WRITING_SECS}
     for attempt in state.running_attempts().values():
         if attempt.group in writing or not _may_finish(state, attempt):
             continue

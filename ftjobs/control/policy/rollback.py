@@ -35,8 +35,9 @@ def restart_stale_attempts(state: RunState, now: float) -> Iterator[ev.Event]:
 def accept_best_offer(state: RunState, now: float) -> Iterator[ev.Event]:
     if not state.rolling_back:
         return
-    if state.holders():
-        yield ev.RollbackEnded(step=state.step)
+    if holders := [group.attempt for group in state.holders() if group.attempt]:
+        # The disk can have a step that this runner never heard of.
+        yield ev.RollbackEnded(step=max(state.step, *(each.offer or 0 for each in holders)))
         return
     offering, awaited, awaited_with_state = [], False, False
     for group in state.trainers():

@@ -45,6 +45,8 @@ class SaveWriter:
         self.has_let_go = threading.Event()
         # Its owner sets this before it lets the tensors change. What is still written cannot count.
         self.is_abandoned = False
+        # The process exits. A part that is written stays, since another rank may yet publish it.
+        self.must_leave = False
         self._draft: Path | None = None
         # By name, the size of each draft of this step, and since when it has had it.
         self._drafts: dict[str, tuple[int, float]] = {}
@@ -76,6 +78,8 @@ class SaveWriter:
         return None
 
     def _check(self, patience_secs: float) -> None:
+        if self.must_leave:
+            raise SystemExit
         if self._store.check(["failed"]):
             raise RuntimeError(self._store.get("failed").decode())
         if self.is_abandoned or time.monotonic() - self._moved_at > patience_secs:
@@ -125,6 +129,8 @@ class SaveWriter:
         return [Shard(*json.loads(text)) for text in texts]
 
     def _note_progress(self) -> None:
+        if self.must_leave:
+            raise SystemExit
         if self.is_abandoned:
             raise TimeoutError("the disk has stalled")
         self._moved_at = time.monotonic()

@@ -111,10 +111,10 @@ def test_a_group_that_lags_again_and_again_gets_twice_as_long_each_time():
 
 def test_a_laggard_ends_what_it_is_doing_when_the_others_finish():
     run = Driver(groups=3).train()
-    first_left(run, {0: [0]})
-    run.commit(1, 2)
-    run.tell(*run.exits(1, completed=True), *run.exits(2, completed=True))
-    assert not run.of(ev.LaunchRetired, group=0)
-    run.offer(0, step=10)
-    assert "group 0 was left behind" in run.state.ending.message
-    assert run.of(ev.LaunchRetired, group=0)
+    first_left(run, {2: [0]})
+    run.commit(0, 1)
+    run.tell(*run.exits(0, completed=True), *run.exits(1, completed=True))
+    assert not run.of(ev.LaunchRetired, group=2)
+    run.offer(2, step=10)
+    assert "group 2 was left behind" in run.state.ending.message
+    assert run.of(ev.LaunchRetired, group=2)

@@ -126,19 +126,6 @@ def test_the_first_quorum_waits_for_running_groups_but_not_for_ever():
     )
 
 
-def test_once_a_group_has_finished_the_rest_get_a_grace_period():
-    run = Driver(groups=3, finish_grace_secs=50).train()
-    run.crash(2)
-    run.tell(*run.exits(0, completed=True))
-    assert [event.group for event in run.of(ev.LaunchRetired)] == [0]
-    assert run.after(49) == []
-    run.after(1)
-    assert [event.group for event in run.of(ev.LaunchRetired)] == [0, 1, 2]
-    assert run.state.ending.outcome == "succeeded"
-    run.tell(*run.exits(2))
-    assert run.tell(*run.exits(1))[1].group == ev.LIGHTHOUSE
-
-
 def test_losing_every_group_takes_the_best_checkpoint_offered():
     run = Driver().train(step=100)
     run.crash(0)

@@ -40,15 +40,16 @@ def test_a_bad_worker_message_is_refused(line):
 
 
 STORED_TYPES = """
-agent_connected agent_leaving agent_lost agent_silent attempt_ended attempt_started
-attempt_stopping bad_gradients check_overruled checkpoint_loaded code_seen curves_read
-fault_delivered fault_injected fault_missed fault_survived gradient_spiked group_abandoned
-groups_gathered hang_detected heal_started hooks_installed job_ended job_seen launch_requested
-launch_retired launch_submitted left_behind left_early node_checked node_dropped notice
-quorum_joined restart_requested rollback_ended rollback_started rounds_failing run_created
-run_ended run_ending runner_started scaled service_ready settings_changed spare_taken
-state_compared state_fetched state_held state_not_finite step step_failed step_offered
-straggling straggling_ended submit_failed turn_began turn_ended worker_failed workers_exited
+agent_connected agent_leaving agent_lost agent_silent attempt_ended attempt_started attempt_stopping
+bad_gradients check_overruled checkpoint_loaded code_seen curves_read end_reached fault_delivered
+fault_injected fault_missed fault_survived gradient_spiked group_abandoned groups_gathered
+hang_detected heal_started hooks_installed job_ended job_seen launch_requested launch_retired
+launch_submitted left_behind left_early node_checked node_dropped notice quorum_joined
+restart_requested rollback_ended rollback_started rounds_failing run_created run_ended run_ending
+runner_started save_began save_failed save_found save_settled scaled service_ready settings_changed
+spare_taken state_compared state_fetched state_held state_not_finite state_saved step step_failed
+step_offered stop_refused stop_requested straggling straggling_ended submit_failed turn_began
+turn_ended worker_failed workers_exited
 """
 
 
