@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 
 from ftjobs.model import worker_messages as messages
+from ftjobs.worker import threads
 
 PULSE_SECS = 0.25
 
@@ -47,7 +48,7 @@ class AgentLink:
             with self._lock:
                 connection = self._connected()
             unread = b""
-            while data := connection.recv(1 << 16):
+            while (data := connection.recv(1 << 16)) and not threads.exiting.is_set():
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
                     try:

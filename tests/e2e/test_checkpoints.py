@@ -11,7 +11,7 @@ import pytest
 
 from ftjobs.history.saved_states import SavedStates
 from ftjobs.model import events as ev
-from tests.harness import NO_TIMEOUT, Orders, wait_for
+from tests.harness import Orders, wait_for
 from tests.plain_run import OFTEN, digest_of, digests, export, go_on, logged, saves, start
 
 
@@ -184,24 +184,26 @@ def test_a_sleeper_does_not_train_on_from_before_the_steps_that_it_missed(local)
 
 
 @pytest.mark.slurm
-def test_a_group_that_is_cut_off_with_the_lighthouse_stops_and_its_saves_do_not_count(slurm):
-    run = slurm.train("--replica-count=3", "--set=resources.gpu=8", OFTEN, "--", NO_TIMEOUT)
+def test_a_group_that_is_cut_off_with_the_lighthouse_trains_no_second_model(slurm):
+    # The island gives up on its allreduce long before the runner gives up on the island.
+    times = ["--set=recovery.node_timeout_secs=12", "--", "--timeout-secs=4"]
+    run = slurm.train("--replica-count=3", "--set=resources.gpu=8", OFTEN, *times)
     run.wait_training()
     hosts = run.status().lighthouse.hosts
     (island,) = (each.group for each in run.status().groups if each.hosts == hosts)
     slurm.cluster.control("cut-node", *hosts)
-    with asleep(run.process):  # so that the island has time for a model of its own
-        cut_at = run.commits(other := (island + 1) % 3)[-1].step
-        wait_for(lambda: saves(run)[0].step > cut_at + 5, "the island's save")
-    run.wait_event(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
+    restart = run.wait_event(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
     run.wait_rejoined(island, attempt=1)
-    went_on = next(each for each in run.commits(other) if each.step > cut_at + 1)
-    alone = [each for each in run.commits(island, attempt=0) if each.step > cut_at + 1]
-    assert len(alone) > 3 and sum(each.at > went_on.at for each in alone) <= 2
-    assert not [
-        s for s in saves(run) if (s.group, s.attempt) == (island, 0) and s.step > cut_at + 1
-    ]
     slurm.cluster.control("heal-node", *hosts)
+    wait_for(lambda: "completing" not in str(slurm.cluster.queue("%T")).lower(), "its jobs to go")
+
+    went_on = next(each for each in run.commits((island + 1) % 3) if each.at > restart.at)
+    last_together = max(each.step for each in run.commits((island + 1) % 3) if each.at < restart.at)
+    alone = [each for each in run.commits(island, attempt=0) if each.step > last_together]
+    assert len(alone) > 10 and sum(each.at > went_on.at for each in alone) <= 2
+    # What it had saved by then is the run's own model, since nobody else had trained meanwhile.
+    assert went_on.step == run.events(ev.RollbackEnded)[0].step + 1 > last_together + 5
+    run.assert_equal_weights()
 
 
 @pytest.mark.parametrize("name", ["token", "config.json", "history.jsonl", "runners/1/runner.json"])

@@ -126,7 +126,7 @@ def test_a_run_is_fixed_changed_stopped_continued_and_removed(site):
     assert json.loads(site.cli("list", "--json").stdout) == []
     runs = site.cluster.claim if site.scheduler == "kubernetes" else site.home
     assert [path.name for path in (runs / run.id).iterdir()] == ["checkpoints"]
-    assert not (runs / second.id).exists()
+    assert [path.name for path in (runs / second.id).iterdir()] == ["state"]
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftjobs.history.saved_states import Save, SavedStates, Shard, remove
+from ftjobs.worker import threads
 from ftjobs.worker.state.encoding import Encoded
 
 # A disk that takes nothing for this long has stalled. Another group's draft gets half as long.
@@ -45,8 +46,6 @@ class SaveWriter:
         self.has_let_go = threading.Event()
         # Its owner sets this before it lets the tensors change. What is still written cannot count.
         self.is_abandoned = False
-        # The process exits. A part that is written stays, since another rank may yet publish it.
-        self.must_leave = False
         self._draft: Path | None = None
         # By name, the size of each draft of this step, and since when it has had it.
         self._drafts: dict[str, tuple[int, float]] = {}
@@ -78,8 +77,7 @@ class SaveWriter:
         return None
 
     def _check(self, patience_secs: float) -> None:
-        if self.must_leave:
-            raise SystemExit
+        _end_with_the_process()
         if self._store.check(["failed"]):
             raise RuntimeError(self._store.get("failed").decode())
         if self.is_abandoned or time.monotonic() - self._moved_at > patience_secs:
@@ -129,8 +127,7 @@ class SaveWriter:
         return [Shard(*json.loads(text)) for text in texts]
 
     def _note_progress(self) -> None:
-        if self.must_leave:
-            raise SystemExit
+        _end_with_the_process()
         if self.is_abandoned:
             raise TimeoutError("the disk has stalled")
         self._moved_at = time.monotonic()
@@ -149,6 +146,12 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}{f': {error.filename}' if error.filename else ''}"
     return str(error) if type(error) in (RuntimeError, TimeoutError) else repr(error)
+
+
+def _end_with_the_process() -> None:
+    """A part that is written stays, since another rank may yet publish it."""
+    if threads.exiting.is_set():
+        raise SystemExit
 
 
 def _sync(file: Any) -> int:

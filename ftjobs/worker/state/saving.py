@@ -4,7 +4,6 @@ The state is read on the script's own thread. A regular save copies it, and is w
 training goes on. The others hold the script until they are written.
 """
 
-import atexit
 import contextlib
 import threading
 import time
@@ -17,6 +16,7 @@ from torch.distributed import PrefixStore
 
 from ftjobs.history.saved_states import SavedStates
 from ftjobs.model import worker_messages as messages
+from ftjobs.worker import threads
 from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.adapter.stages import Context, Quorum, Vote
 from ftjobs.worker.agent_link import AgentLink
@@ -28,7 +28,6 @@ from ftjobs.worker.state.save_writer import STALL_SECS, Author, SaveWriter, desc
 
 _NO_STATE = "the script has registered no state with its Manager"
 _WAIT_SECS = 0.1
-_EXIT_SECS = 2
 
 
 @dataclass
@@ -81,15 +80,12 @@ class Saves:
         self._order: int | None = None
         # The latest save that was tried for each reason.
         self._tried: dict[str, tuple[int, int]] = {}
-        self._threads: dict[SaveWriter, threading.Thread] = {}
-        self._background: SaveWriter | None = None
+        self._background: tuple[SaveWriter, threading.Thread] | None = None
         self._may_read_inside_a_step = not manager.has_async_quorum
-        atexit.register(self._end_threads)
 
     @property
     def is_in_background(self) -> bool:
-        thread = self._background and self._threads.get(self._background)
-        return bool(thread and thread.is_alive())
+        return self._background is not None and self._background[1].is_alive()
 
     def take_order(self, order: messages.SaveNow) -> None:
         self._order = order.number
@@ -174,9 +170,9 @@ class Saves:
                 if copy:
                     task.stall_secs = task.secs
                     task.shares_the_cpu = not any(tensor.is_cuda for tensor in state.tensors)
-                    self._background = writer
-                self._start(writer, task)
-                if not copy:
+                    self._background = writer, threads.start(self._write, writer, task)
+                else:
+                    threads.start(self._write, writer, task)
                     self._wait_for(writer)
         except Exception as error:
             self._fail(task, error)
@@ -203,18 +199,6 @@ class Saves:
                 return state.copied()
         return None
 
-    def _start(self, writer: SaveWriter, task: _Task) -> None:
-        thread = threading.Thread(target=self._write, args=[writer, task], daemon=True)
-        thread.start()
-        earlier = {each: its for each, its in self._threads.items() if its.is_alive()}
-        self._threads = earlier | {writer: thread}
-
-    def _end_threads(self) -> None:
-        """A thread that is inside one of torch's calls as Python ends would abort the process."""
-        for writer, thread in self._threads.items():
-            writer.must_leave = True
-            thread.join(_EXIT_SECS)
-
     def _wait_for(self, writer: SaveWriter) -> None:
         limit_secs = self._settings().hang_timeout_secs
         if not writer.has_let_go.wait(_WAIT_SECS):
@@ -238,7 +222,7 @@ class Saves:
             writer.has_let_go.set()
 
     def _check_background(self) -> None:
-        if (writer := self._background) and writer.has_stalled:
+        if self._background and (writer := self._background[0]).has_stalled:
             if not writer.is_abandoned:
                 self._fail(_Task(writer.step), self._stall())
             writer.is_abandoned = True

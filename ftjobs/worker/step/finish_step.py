@@ -22,6 +22,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from ftjobs.model import worker_messages as messages
+from ftjobs.worker import threads
 from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.adapter.stages import Quorum, Reduction, Vote
 from ftjobs.worker.broken_quorums import BrokenQuorums
@@ -188,7 +189,7 @@ class FinishStep:
                 self._give_up(order)
             elif order.quorum_id != self._heard_of:
                 self._regrouping = True
-                threading.Thread(target=self._regroup, args=[order], daemon=True).start()
+                threads.start(self._regroup, order)
             self._heard_of = order.quorum_id
             self._news.notify_all()
 
