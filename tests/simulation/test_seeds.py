@@ -5,6 +5,10 @@ import pytest
 from ftjobs.agent.relay import quorums
 from ftjobs.control import adoption
 from ftjobs.control.liveness import Liveness
+from ftjobs.control.policy import rollback, stopping
+from ftjobs.control.state import RunState
+from ftjobs.history.run_dir import RunDir
+from ftjobs.history.saved_states import SavedStates
 from ftjobs.model.causes import CAUSES, CauseTraits
 from ftjobs.runner import in_process
 from ftjobs.worker.step import kept_results
@@ -68,6 +72,26 @@ def keep_weights_of_its_own(patch):
         teams[-1].weights += 1
 
     patch.setattr(Training, "commit", commit_and_drift)
+
+
+def tell_no_island(patch):
+    patch.setattr(RunDir, "latest_lighthouse", lambda run: 0)
+
+
+def load_any_save(patch):
+    patch.setattr(SavedStates, "_dead_ends", lambda states: [])
+
+
+def succeed_without_group_0(patch):
+    patch.setattr(RunState, "has_run_its_end", True)
+
+
+def stop_without_saving(patch):
+    patch.setattr(stopping, "savers", lambda state: [])
+
+
+def go_on_from_a_sleeper(patch):
+    patch.setattr(rollback, "_disk_may_be_ahead", lambda *_: False)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.worker.process.log_pump import LogPump
 from tests.harness import ROOT
+from tests.plain_run import digest_of
 
 # A run in each format, with its paths and host name replaced. Never regenerate one: users have
 # its like.
@@ -40,7 +42,12 @@ def is_within(expected, actual):
 
 @pytest.mark.parametrize(
     ("sample", "groups", "logged"),
-    [("1", 3, "done step"), ("2", 3, "OSError: the planted cable"), ("2-spares", 2, "commit 1 ")],
+    [
+        ("1", 3, "done step"),
+        ("2", 3, "OSError: the planted cable"),
+        ("2-spares", 2, "commit 1 "),
+        ("3", 2, "done 150"),
+    ],
 )
 def test_a_stored_run_opens_whole(tmp_path, sample, groups, logged):
     stored, number = STORED[sample].parent, int(sample[0])
@@ -52,6 +59,13 @@ def test_a_stored_run_opens_whole(tmp_path, sample, groups, logged):
         assert is_within(expected, value.model_dump(mode="json")), name
     assert RunDir(run.directory).config().replica_count == groups
     assert any(line.startswith(logged) for line in run.logs(group=0))
+
+
+def test_a_stored_state_gives_the_weights_that_its_script_ended_with(tmp_path):
+    run = api.Run(str(STORED["3"].parent))
+    assert run.export(tmp_path / "state.pt") == 150
+    weights = torch.load(tmp_path / "state.pt")["default"]["model"].values()
+    assert f"done 150 {digest_of(weights)}" in run.logs(group=0)
 
 
 def test_a_history_cut_at_any_byte_keeps_its_whole_records_and_can_be_continued(tmp_path):
