@@ -4,7 +4,6 @@ import collections
 
 # After trouble with the disk or a change of runners, a mark on the disk may be this late.
 _MARK_SECS = 30
-_ISLAND_STEPS = 2
 
 
 class StateCheckers:
@@ -15,6 +14,7 @@ class StateCheckers:
         self._saves = []
         # When a team was first passed by, and how many steps it has committed since.
         self._passed_at, self._island_steps = {}, collections.Counter()
+        self.island_steps_allowed = 2
         self._restorable = 0
         self._trouble_until = -_MARK_SECS
         # The step and the weights that group 0's script has written at its end.
@@ -29,7 +29,7 @@ class StateCheckers:
             for team in members:
                 self._island_steps[team] += self._can_read_marks()
                 self._require(
-                    self._island_steps[team] <= _ISLAND_STEPS,
+                    self._island_steps[team] <= self.island_steps_allowed,
                     "an island stops within two steps",
                     f"attempt {team.attempt} of group {team.group} commits step {step}",
                 )
@@ -67,6 +67,7 @@ class StateCheckers:
         newest = max(step for _, step, weights in self._saves if self._is_own(step, weights))
         detail = f"step {newest} is saved, of {max(self.model)}"
         self._require(newest == max(self.model), "a stop loses no step", detail)
+        self._world.wait(0)  # a violation is raised as the clock moves
 
     def succeeded(self):
         last = self._world.training.last_step

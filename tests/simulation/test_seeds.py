@@ -5,10 +5,8 @@ import pytest
 from ftjobs.agent.relay import quorums
 from ftjobs.control import adoption
 from ftjobs.control.liveness import Liveness
-from ftjobs.control.policy import rollback, stopping
+from ftjobs.control.policy import rollback
 from ftjobs.control.state import RunState
-from ftjobs.history.run_dir import RunDir
-from ftjobs.history.saved_states import SavedStates
 from ftjobs.model.causes import CAUSES, CauseTraits
 from ftjobs.runner import in_process
 from ftjobs.worker.step import kept_results
@@ -74,20 +72,8 @@ def keep_weights_of_its_own(patch):
     patch.setattr(Training, "commit", commit_and_drift)
 
 
-def tell_no_island(patch):
-    patch.setattr(RunDir, "latest_lighthouse", lambda run: 0)
-
-
-def load_any_save(patch):
-    patch.setattr(SavedStates, "_dead_ends", lambda states: [])
-
-
 def succeed_without_group_0(patch):
     patch.setattr(RunState, "has_run_its_end", True)
-
-
-def stop_without_saving(patch):
-    patch.setattr(stopping, "savers", lambda state: [])
 
 
 def go_on_from_a_sleeper(patch):
@@ -100,10 +86,12 @@ def go_on_from_a_sleeper(patch):
         (take_silence_for_loss, 0, "no healthy (node avoided|group stopped)"),
         (leave_the_run_to_a_doomed_runner, 8, "always a runner or one queued"),
         (blame_the_script_for_a_refusal, 3, "no healthy group given up"),
-        (trust_only_the_history, 78, "no healthy group stopped|every group trains again"),
+        (trust_only_the_history, 31, "no healthy group stopped|every group trains again"),
         (ignore_jumps_in_quorum_ids, 109, "one copy of the model"),
         (let_each_rank_keep_what_it_can, 0, "averaged over the same groups"),
         (keep_weights_of_its_own, 0, "have the same weights"),
+        (succeed_without_group_0, 13, "group 0 has saved the final model"),
+        (go_on_from_a_sleeper, 77, "no step is trained again that is saved"),
     ],
 )
 def test_a_random_episode_finds_a_fault_that_is_put_back(monkeypatch, put_back, seed, invariant):
