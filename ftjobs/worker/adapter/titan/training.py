@@ -82,6 +82,8 @@ class Training:
         self._manager.load_state_dict(self._manager.state_dict() | {"step": commits})
         # Asking for the step loads the state that ftjobs has saved, if that is no older.
         own_commits, commits = commits, self._manager.current_step()
+        if self._counters.state_dict()["step"] != step:
+            self._go_back_to(commits * self._steps_per_commit)
         self._move_schedule(0)
 
         checkpointer = self._checkpointer
@@ -90,6 +92,14 @@ class Training:
         if checkpointer.enable_ft_dataloader_checkpoints:
             self._keep_data_positions(commits, is_own_checkpoint=commits == own_commits)
         return context
+
+    def _go_back_to(self, step: int) -> None:
+        """A saved state has counted the step that was under way, and any since the last sync."""
+        counted = self._counters.state_dict()
+        done = self._checkpointer.states["lr_scheduler"].schedulers[0].last_epoch
+        tokens = counted["ntokens_seen"] * step // max(done, step, 1)
+        self._counters.load_state_dict(counted | {"step": step, "ntokens_seen": tokens})
+        self._move_schedule(step - done)
 
     def _keep_data_positions(self, commits: int, is_own_checkpoint: bool) -> None:
         checkpointer, manager = self._checkpointer, self._manager
