@@ -5,6 +5,7 @@ import contextlib
 from pydantic import ValidationError
 
 from ftjobs.control.journal import Journal
+from ftjobs.history.files import warn_of_damage
 from ftjobs.history.run_dir import RunDir
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Round, Update
@@ -19,7 +20,8 @@ def take_backlogs(run: RunDir, hub: AgentHub, journal: Journal) -> None:
             group, launch, node, *spare = map(int, file.stem.split("."))
             update = Update.model_validate_json(file.read_bytes())
         except ValueError:
-            journal.notice(f"{file} is damaged, so what it told of is missing from the history")
+            warn_of_damage(file, loss := "what it told of is missing from the history")
+            journal.notice(f"{file} is damaged, so {loss}")  # no console listens to these yet
             continue
         whose = ((group, launch, node), spare[0] if spare else None)
         reports += [(*whose, report) for _, report in update.reports]

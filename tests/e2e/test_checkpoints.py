@@ -217,3 +217,15 @@ def test_a_run_with_an_emptied_file_and_no_runner_can_be_stopped_and_removed(loc
     wait_for(lambda: not local.jobs_of(run), "its jobs to go")
     local.cli("rm", run.id, "--checkpoints")
     assert not run.dir.path.exists()
+
+
+def test_a_live_runner_with_an_emptied_record_saves_and_other_keys_are_refused(local):
+    run = local.train("--replica-count=1")
+    run.wait_training()
+    (run.dir.generation_dir(1) / "runner.json").write_bytes(b"")
+    run.stop()
+    assert [save.step for save in saves(run)] == [run.commits(0)[-1].step]
+    once = "--set=recovery.max_restarts_without_progress=0"
+    refusal = local.cli("continue", once, "--", "--no-state", code=1)
+    assert "it has the keys ['default'], and the script registers []" in refusal.stderr
+    assert saves(run)

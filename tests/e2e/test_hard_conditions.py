@@ -171,7 +171,9 @@ def test_agents_with_no_runner_leave_when_training_ends_and_resume_learns_of_it(
     wait_for(lambda: run.commits(0)[-1].step > step + 50, "training for longer than their patience")
     orders.give("0-0", "os._exit(0)")
     wait_for(lambda: not local.own_processes(), "both agents to leave")
-    local.cli("resume")
+    (damaged := run.dir.backlogs / "0.9.0.json").touch()
+    resumed = local.cli("resume")
+    assert f"{damaged} is damaged" in resumed.stdout + resumed.stderr
     assert (run.status().state, run.status().step) == ("succeeded", run.commits(0)[-1].step)
     assert run.restarts() == [0]
 
