@@ -46,10 +46,10 @@ def require_checkpoints(run: RunDir, state: RunState, config: RunConfig) -> None
         found |= config.runs_in_container and not (config.platform.remote or directory.exists())
     else:
         found = config.runs_in_container or has_files(directory) or state.saves.step > 0
-    heirs = [other for other, header in headers(all_runs()) if header.continues == run.run_id]
-    if heirs and not found:
-        raise UsageError(f"{heirs[-1].run_id} has taken over its state; continue that run")
     if not found:
+        heirs = [other for other, header in headers(all_runs()) if header.continues == run.run_id]
+        if heirs:
+            raise UsageError(f"{heirs[-1].run_id} has taken over its state; continue that run")
         raise UsageError(
             f"{run.run_id} has no saved state, and no checkpoint in {directory}, so it would start "
             "from step 0; if its script keeps them elsewhere, give --set checkpoint_dir=DIR"

@@ -16,14 +16,12 @@ from tests.plain_run import OFTEN, digest_of, digests, export, go_on, logged, sa
 
 
 @contextlib.contextmanager
-def asleep(*processes):
-    for process in processes:
-        process.send_signal(signal.SIGSTOP)
+def asleep(process):
+    process.send_signal(signal.SIGSTOP)
     try:
         yield
     finally:
-        for process in reversed(processes):
-            process.send_signal(signal.SIGCONT)
+        process.send_signal(signal.SIGCONT)
 
 
 def test_it_goes_on_through_a_total_loss_and_a_stop_and_exports_its_end(site):

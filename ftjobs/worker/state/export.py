@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ftjobs.history.files import sync_directory
+from ftjobs.history.files import replacing
 from ftjobs.history.saved_states import Save, newest_first
 from ftjobs.worker.state.encoding import DamagedError, Piece, read_shard
 
@@ -106,14 +106,8 @@ def _warn(text: str) -> None:
 
 
 def _write(state: dict[str, Any], target: Path) -> None:
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        with draft.open("wb") as file:
+        with replacing(target, mode=0o666) as file:
             torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-        sync_directory(target.parent)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
-        draft.unlink(missing_ok=True)
         sys.exit(f"cannot write {target}: {getattr(error, 'strerror', None) or error}")

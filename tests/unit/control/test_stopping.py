@@ -50,6 +50,14 @@ def test_a_run_with_no_registered_state_always_stops():
     assert run.state.ending.outcome == "stopped"
 
 
+def test_a_time_limit_has_only_the_last_holder_save():
+    run, orders = saving_run(), []
+    for group in (0, 1):
+        run.tell(run.state.groups[group].attempt.stopping("time-limit"))
+        orders.append(assignments.assignment_for(run.state, group, 0, 0).stop.save)
+    assert orders == [False, True]
+
+
 def test_a_group_that_fell_behind_looks_at_the_disk_before_the_run_goes_on_from_it():
     run = saving_run()
     run.commit(1, step=50)
