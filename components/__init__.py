@@ -40,7 +40,7 @@ def train(
         max_restarts: restarts over the whole run
         workspace_dir: the workers' working directory
         lighthouse: the URL of your own lighthouse
-        verify: compare the groups' state, for the report's verdict
+        verify: also fail the verdict on entries that are not trained
         env: variables for the workers, as A=1,B=2
         settings: job-file keys, as recovery.assist=false,slurm.sbatch.time=60
     """

@@ -63,7 +63,8 @@ def attend(
 def ending_of(state: RunState, interrupted: bool = False) -> Ending | None:
     if (end := state.ending) is None or not state.ended:
         return None
-    return Ending(end.outcome, last_words(state, end), end.log_tail, interrupted, state.plan.verify)
+    verified = bool(state.plan.verify)
+    return Ending(end.outcome, last_words(state, end), end.log_tail, interrupted, verified)
 
 
 class _Story:

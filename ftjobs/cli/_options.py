@@ -100,7 +100,11 @@ config_options = stack(
     click.option("--env", multiple=True, metavar="K=V", help="A variable for the workers."),
     click.option("--no-python", is_flag=True, default=None, help="Run SCRIPT as a program."),
     click.option("--lighthouse", metavar="URL", help="Your own. Default: $TORCHFT_LIGHTHOUSE."),
-    click.option("--verify", is_flag=True, default=None, help="Compare the groups' state."),
+    click.option(
+        "--verify/--no-verify",
+        default=None,
+        help="Also fail on entries that are not trained, or check nothing.",
+    ),
     click.option(
         "--process-group",
         type=click.Choice(["gloo", "nccl", "baby-gloo", "baby-nccl"]),

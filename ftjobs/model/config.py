@@ -292,12 +292,12 @@ class RunConfig(Section):
     """Unset: `diloco` when semi-sync is on."""
     num_fragments: int = Field(2, ge=1, le=1024)
     """DiLoCo's model fragments."""
-    verify: bool = False
-    """Compare the groups' state, for the report's verdict."""
+    verify: bool | Literal["auto"] = "auto"
+    """Compare the groups' trained tensors, and repair them. `true` also fails on other entries."""
     verify_every: int = Field(50, ge=1)
-    """Steps between comparisons, besides those after each change of membership."""
+    """Most steps between comparisons. There are more after each change of membership."""
     verify_ignore: list[Line] = []
-    """Globs of state entries that are local by design, which the verdict leaves out."""
+    """Globs of state entries that are local by design, which are not compared."""
     curves: Curves = {}
     """Numbers for the report to draw, 16 at most: a name, and a pattern such as `loss=(\\S+)`."""
     log_limit_mb: int = Field(256, ge=1)

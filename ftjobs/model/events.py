@@ -100,7 +100,7 @@ class RunCreated(Event):
     nodes: int = 1
     external_lighthouse: str | None = None
     join_timeout_secs: float = 60
-    verify: bool = False
+    verify: bool | Literal["auto"] = False
     verify_ignore: list[str] | None = None
     recovery: Recovery = Recovery.model_construct()
     # The run whose checkpoints this one goes on from.

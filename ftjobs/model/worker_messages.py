@@ -21,6 +21,7 @@ class HookSettings:
     hang_timeout_secs: float
     # The address of `network.interface`, as written in a URL.
     host: str | None
+    verifies_untrained: bool = False
     # Where the state is saved, if it is, and how often.
     state_dir: str | None = None
     checkpoint_secs: float | None = None
