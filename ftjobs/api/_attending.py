@@ -45,6 +45,8 @@ class Ending(NamedTuple):
     interrupted: bool
     # The run compared its groups' state, so its report has a verdict worth reading.
     verified: bool
+    # The runner itself has found the model to be wrong.
+    has_wrong_model: bool = False
 
 
 def attend(
@@ -63,8 +65,8 @@ def attend(
 def ending_of(state: RunState, interrupted: bool = False) -> Ending | None:
     if (end := state.ending) is None or not state.ended:
         return None
-    verified = bool(state.plan.verify)
-    return Ending(end.outcome, last_words(state, end), end.log_tail, interrupted, verified)
+    checks = bool(state.plan.verify), bool(state.verification.failure)
+    return Ending(end.outcome, last_words(state, end), end.log_tail, interrupted, *checks)
 
 
 class _Story:

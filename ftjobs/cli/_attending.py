@@ -61,7 +61,7 @@ def tell_ending(run: api.Run, ending: api.Ending, with_verdict: bool = True) -> 
     """Returns the exit code."""
     if ending.outcome == "failed":
         click.echo(printable(f"{ending.log_tail}\nError: {ending.message}".lstrip()), err=True)
-        return EXIT_FAILED
+        return EXIT_DIVERGED if ending.has_wrong_model else EXIT_FAILED
     click.echo(printable(f"{run.id}: {ending.message}"))
     if ending.interrupted and ending.outcome == "stopped":
         return EXIT_INTERRUPTED

@@ -14,7 +14,7 @@ from ftjobs.cli import _attending, api
 from ftjobs.cli._options import ScriptCommand, config_from, job_options, script_argument
 from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED, FtjobsError
 
-_DEFAULTS = {"name": "demo", "scheduler": "local", "replica_count": 3, "verify": True}
+_DEFAULTS = {"name": "demo", "scheduler": "local", "replica_count": 3}
 # Each fault, and the seconds before it.
 _FAULTS = {"sigkill": None, "exception": 4, "collective-error": 4, "cancel": 3}
 # The report needs these at full membership, for the step time and for the verdict's baseline.
@@ -29,7 +29,8 @@ _SEMI_SYNC_STEPS = 70
 def demo(detach: bool, dry_run: bool, **options: Any) -> int:
     """Train, inject failures, verify, and report.
 
-    It takes the flags of `run`. Its defaults are three groups on this machine, with --verify.
+    It takes the flags of `run`. Its defaults are three groups on this machine. It exits 0 only if
+    a fault was delivered and the verdict is a pass.
     """
     from ftjobs.report.text import render_text
 
@@ -47,7 +48,13 @@ def demo(detach: bool, dry_run: bool, **options: Any) -> int:
     if losses := {int(match[1]): match[2] for match in logged if match}:
         click.echo(f"\nThe loss went from {losses[min(losses)]} to {losses[max(losses)]}.")
     click.echo(f"For the timeline: ftjobs report {run.id} --html report.html")
-    return code or (EXIT_DIVERGED if report.verdict.result == "fail" else 0)
+    if code or report.verdict.result == "fail":
+        return code or EXIT_DIVERGED
+    if not any(figures.delivered for figures in report.faults.values()):
+        raise FtjobsError("the run ended before any fault was delivered; let it train for longer")
+    if report.verdict.result == "unknown":
+        raise FtjobsError(f"the demo has no verdict: {report.verdict.reason}")
+    return 0
 
 
 def _punish_detached(run: api.Run) -> int:

@@ -21,7 +21,10 @@ from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED
 def report(
     run: "api.Run", as_json: bool, html: Path | None, against: str | None, **limits: float | None
 ) -> int:
-    """Say what each failure cost and whether the model stayed correct. Exit 4 if it did not."""
+    """Say what each failure cost and whether the model stayed correct.
+
+    It exits 4 if the verdict is a fail, and otherwise 1 if the run failed.
+    """
     from ftjobs.report import text, thresholds
 
     figures = run.report(html, against=api.Run(against) if against else None)
@@ -29,4 +32,6 @@ def report(
     missed = thresholds.missed(figures, **limits)
     for sentence in missed:
         click.echo(sentence, err=True)
-    return EXIT_DIVERGED if figures.verdict.result == "fail" else EXIT_FAILED if missed else 0
+    if figures.verdict.result == "fail":
+        return EXIT_DIVERGED
+    return EXIT_FAILED if missed or figures.outcome == "failed" else 0

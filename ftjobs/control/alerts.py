@@ -40,6 +40,9 @@ class Alerts:
             case ev.SaveFailed():
                 risk = f"{state.step - state.saves.step} step(s) are at risk"
                 self.add("save-failed", f"the state cannot be saved, so {risk}: {event.error}")
+            case ev.StateDiffered():
+                steps = f"it may have touched the steps after {event.since}"
+                self.add("differs", f"{ev.groups_label(event.suspects)}: {event.detail}; {steps}")
             case ev.RollbackStarted():
                 causes = [a.stop for g in state.trainers() if (a := g.attempt) and a.stop]
                 last = max(causes, key=lambda reason: reason.at, default=None)

@@ -28,7 +28,7 @@ def assignment_for(state: RunState, group_number: int, launch_number: int, node:
         assignment.has_history = bool(state.high_water or state.plan.continues)
         assignment.doubts_checkpoints = state.saves.doubts_checkpoints and not state.saves.failure
         assignment.final_step = state.step if attempt.is_finale else None
-        if state.stopping and attempt.holds and attempt.has_committed:
+        if state.stopping and attempt.holds and attempt.has_committed and not attempt.differs:
             assignment.save_for = state.stopping.number
         assignment.store_address = attempt.address
         assignment.stand_ins = launch.stand_ins
@@ -61,6 +61,11 @@ def current_facts(state: RunState, now: float | None = None) -> Facts:
             for number, group in state.groups.items()
             if group.attempt and (left := group.attempt.lags.latest)
             if not group.attempt.is_member or (now and now - left.at < _RECENT_SECS)
+        },
+        suspects={
+            number: attempt.difference.step
+            for number, attempt in state.running_attempts().items()
+            if attempt.difference and attempt.differs
         },
         members=to_ranges(
             number

@@ -5,7 +5,14 @@ from typing import Any
 
 from ftjobs.control.launches import Launch
 from ftjobs.model.causes import Cause, Reason
-from ftjobs.model.events import AttemptStopping, BadGradients, LeftBehind, Straggling
+from ftjobs.model.events import (
+    AttemptStopping,
+    BadGradients,
+    LeftBehind,
+    OwnCountSeen,
+    StateDiffered,
+    Straggling,
+)
 from ftjobs.model.lifecycle import Lifecycle, Phase
 
 _LAG_MEMORY_STEPS = 20
@@ -15,9 +22,10 @@ _LAG_MEMORY_STEPS = 20
 class Heals:
     # Those begun since the attempt's last commit, and since any attempt was last stopped.
     count: int = 0
-    # Of the latest: when it began, and whether the state arrived. A commit may not have followed.
+    # Of the latest: when it began, whether the state arrived, and of which step.
     started_at: float | None = None
     fetched: bool = False
+    step: int = 0
     # Why the attempt's rounds fail, while it has no state.
     error: str = ""
 
@@ -43,6 +51,8 @@ class Attempt(Lifecycle):
     snapshot: int
     # False if it started while the run had yet to choose the step to go on from.
     will_heal: bool = True
+    # The number of groups that its script was told.
+    replica_count: int = 0
     is_finale: bool = False
     # What it has told of itself as it started.
     address: str | None = None
@@ -68,9 +78,15 @@ class Attempt(Lifecycle):
     must_save: bool = False
     # The step at which its script ended.
     end_step: int | None = None
+    # The sign that its script counts its own steps, and has missed some.
+    false_count: OwnCountSeen | None = None
+    # The latest time that its state differed from the others'.
+    difference: StateDiffered | None = None
 
-    # The latest few rounds in which it gave gradients that were not finite.
+    # The latest few rounds in which it gave gradients that were not finite, with no GradScaler
+    # and with one.
     poisonings: list[BadGradients] = field(default_factory=list)
+    overflows: list[BadGradients] = field(default_factory=list)
     straggling: Straggling | None = None
     # The first sign that it has failed, and the node that failed first.
     trouble: Reason | None = None
@@ -90,6 +106,11 @@ class Attempt(Lifecycle):
 
     def stopping(self, cause: Cause, detail: str = "", rank: int | None = None) -> AttemptStopping:
         return AttemptStopping(**self.whose, cause=cause, detail=detail, rank=rank)
+
+    @property
+    def differs(self) -> bool:
+        """Its state is wrong, and it has yet to begin a heal."""
+        return self.difference is not None and self.heals.step < self.difference.step
 
     @property
     def has_asked(self) -> bool:

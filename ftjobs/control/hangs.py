@@ -57,9 +57,14 @@ def _verdict(
 ) -> ev.HangDetected | None:
     recovery, rank = state.plan.recovery, vitals.rank
     if not attempt.has_asked:
-        if vitals.state == "queueing" or vitals.idle_secs <= recovery.startup_timeout_secs:
+        # One group may be a plain torchrun script, which never asks for a quorum.
+        may_be_training = state.replica_count == 1 and not state.uses_torchft
+        is_early = vitals.idle_secs <= recovery.startup_timeout_secs
+        if vitals.state == "queueing" or is_early or may_be_training:
             return None
         detail = f"rank {rank} did not start within {recovery.startup_timeout_secs:g} s"
+        if not state.uses_torchft:
+            detail += ": it made no torchft Manager, without which a run needs --replica-count 1"
         return ev.HangDetected(**attempt.whose, cause="startup-timeout", detail=detail, rank=rank)
     allowed = max(recovery.hang_timeout_secs, _HEALTHY_GAP_FACTOR * state.longest_recent_gap.secs)
     if blamed_secs <= allowed:

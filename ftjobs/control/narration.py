@@ -122,18 +122,26 @@ def _narrate(event: ev.Event) -> str | None:
             return f"training, at step {event.step}"
         case ev.RoundsFailing():
             return f"its rounds keep failing: {event.error}"
-        case ev.AttemptStopping(cause="cannot-commit" | "bad-gradients"):
+        case ev.AttemptStopping(cause="cannot-commit" | "bad-gradients" | "diverged"):
             return event.detail
         case ev.WorkerFailed():
             return explained(event.detail, event.log_tail)
         case ev.LeftBehind():
             return f"left behind: {event.detail}"
+        case ev.BadGradients(scale=None) | ev.GradientSpiked(dropped=True):
+            return f"{event.detail}, so nobody commits it"
         case ev.HangDetected() | ev.GradientSpiked() | ev.Straggling() | ev.LeftEarly():
             return event.detail
-        case ev.BadGradients():
-            return f"{event.detail}, so nobody commits it"
         case ev.StragglingEnded():
             return "it keeps up with its peers again"
+        case ev.StateDiffered():
+            return f"{ev.groups_label(event.suspects)}: {event.detail}; repairing it"
+        case ev.ModelFailed():
+            return f"the verdict is a fail: {event.message}"
+        case ev.OwnCountSeen() if event.step and event.where:
+            return f"warning: {event.detail}, so it cannot tell where training ends"
+        case ev.RestartRequested(for_count=True):
+            return "restarting the groups in turn, to give their script the new number of groups"
         case ev.StateNotFinite():
             return f"its state is not finite at step {event.step}: {', '.join(event.entries[:3])}"
         case ev.AttemptStopping(cause="completed"):
@@ -156,7 +164,7 @@ def _narrate(event: ev.Event) -> str | None:
         case ev.SettingsChanged():
             return f"set {event.detail}"
         case ev.TurnBegan():
-            return "restarting it, by request"
+            return "restarting it, in its turn"
         case ev.TurnEnded(error=str(error)):
             return f"its restart failed, so no other group is touched: {error.splitlines()[0]}"
         case ev.CodeSeen() if event.changed:

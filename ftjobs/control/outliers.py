@@ -1,10 +1,9 @@
-"""Finds ranks that are far slower, or have far larger gradients, than their peers.
+"""Finds ranks that are far slower than their peers.
 
 A rank's peers are the same-numbered ranks of the other groups. They are measured by the lower
-median of all of them, which is never that of a rank that stands out. Both are only reported.
+median of all of them, which is never that of a rank that stands out.
 """
 
-import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ _MIN_EXCESS_SECS = 0.03
 _SLOW_STEPS, _SLOW_SECS = 10, 5
 # A rank reports the median of its last rounds, so it was slow for up to this long before it shows.
 _UNSEEN_STEPS, _UNSEEN_SECS = 10, 2
-_SPIKE = 100
 
 # One for each node of each group that trains.
 _Paces = list[tuple[Attempt, Pace]]
@@ -31,16 +29,13 @@ class Outliers:
         self._checked_at = 0.0
         # By group and attempt: the time and the step at which it was first seen to be slow.
         self._slow_since: dict[tuple[int, int], tuple[float, int]] = {}
-        # The run's step at the last three checks. By now every rank has reported the older two.
-        self._steps: list[int] = []
 
     def check(self, state: RunState, seen: list[Sighting], now: float) -> list[ev.Event]:
         if now - self._checked_at < _CHECK_SECS or state.ending:
             return []
         paces = [(attempt, each.pace) for attempt, each in seen if attempt.holds and each.pace]
-        steps = self._steps or [state.step] * 3
-        self._checked_at, self._steps = now, [*steps[1:], state.step]
-        return [*self._stragglers(state, paces, now), *_spikes(paces, steps[0], steps[1])]
+        self._checked_at = now
+        return list(self._stragglers(state, paces, now))
 
     def _stragglers(self, state: RunState, paces: _Paces, now: float) -> Iterator[ev.Event]:
         before, self._slow_since = self._slow_since, {}
@@ -77,25 +72,3 @@ def _slowest_ranks(paces: _Paces) -> dict[int, tuple[float, float, int, Attempt]
             if usual.get(rank) and secs / usual[rank] > slowest.get(attempt.group, [-1])[0]:
                 slowest[attempt.group] = (secs / usual[rank], secs - usual[rank], rank, attempt)
     return slowest
-
-
-def _spikes(paces: _Paces, after_step: int, last_step: int) -> Iterator[ev.Event]:
-    @functools.cache
-    def usual(rank: int, step: int) -> float:
-        """A rank that did not report this step is still near the last one that it did."""
-        sizes = []
-        for own in (pace.sizes.get(rank, {}) for _, pace in paces):
-            if earlier := [each for each in own if each <= step]:
-                sizes.append(own[max(earlier)])
-        return statistics.median_low(sizes)
-
-    for attempt, pace in paces:
-        ratios = [
-            (min(size / usual(rank, step), 1e300), step, rank)
-            for rank, sizes in pace.sizes.items()
-            for step, size in sizes.items()
-            if after_step < step <= last_step and size >= _SPIKE * usual(rank, step) > 0
-        ]
-        if ratios:
-            ratio, step, rank = max(ratios)
-            yield ev.GradientSpiked(**attempt.whose, step=step, rank=rank, ratio=round(ratio, 0))

@@ -23,6 +23,8 @@ def _scale(state: RunState, count: int) -> ev.Scaled:
     least = state.plan.min_replicas
     if not least <= count <= MAX_GROUPS:
         raise UsageError(f"replica_count must be from min_replicas ({least}) to {MAX_GROUPS}")
+    if count > 1 and state.lacks_torchft and not state.uses_torchft:
+        raise UsageError("the script does not use torchft, so more groups would train apart")
     given_up = [n for n in range(min(count, state.replica_count)) if state.groups[n].abandoned]
     if count - len(given_up) < least:
         raise UsageError(

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 
+from ftjobs.control.attempts import Attempt
 from ftjobs.model import events as ev
+from ftjobs.model.dead_ends import DeadEnd
 
 
 @dataclass
 class Saves:
     # The newest whole one.
     step: int = 0
+    writer: Attempt | None = None
     # This run has saved one itself, and did not only find that of an earlier run.
     has_own: bool = False
     # Since then.
@@ -18,8 +21,7 @@ class Saves:
     in_doubt: bool = False
     # By group, a dead attempt that the run has yet to go on without, and whether it fell silent.
     strays: dict[int, tuple[int, bool]] = field(default_factory=dict)
-    # Each is a group, its attempt, and the first step that the run committed without it.
-    dead_ends: list[tuple[int, int, int]] = field(default_factory=list)
+    dead_ends: list[DeadEnd] = field(default_factory=list)
     # A group fell silent together with the lighthouse, so it may have trained on by itself.
     doubts_checkpoints: bool = False
 

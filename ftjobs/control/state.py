@@ -9,6 +9,7 @@ from typing import Any
 from ftjobs.control.attempts import Attempt
 from ftjobs.control.launches import Job, Launch, Role
 from ftjobs.control.saves import Saves, Stopping
+from ftjobs.control.verification import Verification
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
 from ftjobs.model.causes import CAUSES, Reason
@@ -47,6 +48,8 @@ class Group:
     log_tail: str = ""
     # The snapshot that it last trained with after a restart. None means the run's.
     snapshot: int | None = None
+    # The times in a row that its state differed, with few steps of agreement in between.
+    differences: list[ev.StateDiffered] = field(default_factory=list)
     # By node, when it was last swapped for being slow.
     swapped_for_speed: dict[int, float] = field(default_factory=dict)
 
@@ -161,7 +164,14 @@ class RunState:
     # Host to the time at which it was found bad.
     bad_hosts: dict[str, float] = field(default_factory=dict)
     checks: dict[ev.Check, CheckRecord] = field(default_factory=dict)
-    diverged: set[tuple[int, str]] = field(default_factory=set)
+    verification: Verification = field(default_factory=Verification)
+    # What the script has shown of itself. `counted_loops` has the signatures that it began with.
+    uses_torchft: bool = False
+    lacks_torchft: bool = False
+    uses_group_count: bool = False
+    counted_loops: set[int] = field(default_factory=set)
+    # The number of groups has changed, and no restart has been tried for that.
+    has_new_count: bool = False
     fault_count: int = 0
     restart: Restart | None = None
     # The latest snapshot that every group has trained with.
@@ -194,6 +204,7 @@ class RunState:
     def new(cls, plan: ev.RunCreated) -> RunState:
         state = cls(plan, plan.replica_count, plan.release)
         state.saves.doubts_checkpoints = bool(plan.doubts_checkpoints)
+        state.counted_loops = set(plan.counted_loops or ())
         first = 0 if plan.external_lighthouse else ev.LIGHTHOUSE
         state.groups = {number: Group(number) for number in range(first, plan.replica_count)}
         return state
@@ -205,8 +216,19 @@ class RunState:
 
     @property
     def is_paused(self) -> bool:
-        """No step may begin while the state is written in the foreground."""
-        return bool(self.stopping) or any(g.attempt.is_saving for g in self.holders() if g.attempt)
+        """No step may begin while the state is written in the foreground, or past the end."""
+        is_saving = any(g.attempt.is_saving for g in self.holders() if g.attempt)
+        return bool(self.stopping) or is_saving or self.would_overtrain
+
+    @property
+    def would_overtrain(self) -> bool:
+        """A script with a true count has ended, and all who may go on have a false one."""
+        attempts = [group.attempt for group in self.groups.values() if group.attempt]
+        if not any(each.false_count and each.end_step is None for each in attempts):
+            return False
+        true = [each for each in attempts if each.holds and not each.false_count]
+        sound = [each for each in true if not each.stop or each.stop.cause == "completed"]
+        return bool(sound) and all((each.end_step or 0) >= self.step > 0 for each in sound)
 
     @property
     def has_run_its_end(self) -> bool:

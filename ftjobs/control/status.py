@@ -5,7 +5,7 @@ from typing import Any
 
 from ftjobs.control import code_changes, waiting
 from ftjobs.control.launches import Launch, Role
-from ftjobs.control.policy import failed_rounds
+from ftjobs.control.policy import failed_rounds, restarts
 from ftjobs.control.state import Group, RunState, Sighting
 from ftjobs.model.client_messages import GroupStatus, RestartStatus, RunStatus, SpareStatus
 from ftjobs.model.events import LIGHTHOUSE, RunEnding, group_label
@@ -61,7 +61,7 @@ def describe(
 
 def last_words(state: RunState, ending: RunEnding) -> str:
     """How the run ended and, if that leaves the user without a model, how to get one."""
-    if ending.outcome != "failed" or not state.saves.step:
+    if ending.outcome != "failed" or not state.saves.step or state.verification.failure:
         return ending.message
     command = f"ftjobs export {state.plan.run_id} --to FILE"
     return f"{ending.message}; `{command}` writes the state of step {state.saves.step}"
@@ -108,6 +108,10 @@ def _warnings(state: RunState) -> Iterator[str]:
     attempts = [group.attempt for group in state.trainers() if group.attempt]
     yield from dict.fromkeys(loss for attempt in attempts for loss in attempt.lost_guarantees)
     yield from code_changes.warnings(state)
+    if stale := restarts.with_an_old_count(state):
+        yield f"group {stale[0].group} still has {stale[0].replica_count} as the number of groups"
+    if wrong := state.verification.failure:
+        yield f"the verdict is a fail: {wrong.message}"
 
 
 def _run_state(state: RunState, groups: list[GroupStatus]) -> Any:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ftjobs.history.files import sync_directory, write_atomically
+from ftjobs.model.dead_ends import DeadEnd
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -30,14 +31,6 @@ class Shard(NamedTuple):
     name: str
     size_bytes: int
     crc32: int
-
-
-class DeadEnd(NamedTuple):
-    """The run committed `step` without this attempt. Its saves from there on are another model."""
-
-    group: int
-    attempt: int
-    step: int
 
 
 @dataclass(frozen=True)
@@ -157,7 +150,7 @@ class SavedStates:
             if save.step <= through_step:
                 (save.path / _VERIFIED).touch()
 
-    def write_dead_ends(self, ends: list[tuple[int, int, int]]) -> None:
+    def write_dead_ends(self, ends: list[DeadEnd]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / _DEAD_ENDS, json.dumps(ends).encode())
 
@@ -204,7 +197,7 @@ def _has_manifest(path: Path) -> bool:
 
 def _is_past_a_dead_end(save: Save, ends: list[DeadEnd]) -> bool:
     own = (end for end in ends if end.group == save.group and end.attempt >= save.attempt)
-    return any(save.step >= end.step for end in own)
+    return any(end.step <= save.step <= (end.until or save.step) for end in own)
 
 
 def _step_of(path: Path) -> int:

@@ -39,12 +39,28 @@ class Round(events.AttemptEvent):
 
 
 class Fingerprint(events.AttemptEvent):
-    """`trained` names the tensors that changed since this rank's previous fingerprint."""
+    """Of one rank's state after `step`. The texts are made by `packing.pack`."""
 
     step: int
     rank: int
-    entries: dict[str, int]
-    trained: list[str] | None = None
+    ranks: int = 1
+    # How many groups were in that step's quorum.
+    members: int
+    # The step that this process's latest heal brought.
+    healed_at: int = 0
+    # It was taken at the script's end.
+    is_final: bool = False
+    # What the optimizers step, if any is known: each entry's bits and sizes.
+    trained: str | None = None
+    # The bits of the other registered entries, if they were read, and the names of the tensors
+    # among those that have changed since the previous time.
+    untrained: str | None = None
+    changed: str | None = None
+    # Of the trained tensors that are not shards, to compare the ranks of one group.
+    weights_digest: int | None = None
+    optimizer_digest: int | None = None
+    # It sends the other ranks of its group nothing but metrics.
+    is_isolated: bool = False
 
 
 class Interrupt(events.AttemptEvent):
@@ -80,6 +96,7 @@ Report = Annotated[
     | events.StateFetched
     | events.RoundsFailing
     | events.BadGradients
+    | events.GradientSpiked
     | events.StateNotFinite
     | events.CheckpointLoaded
     | events.SaveFound
@@ -88,6 +105,9 @@ Report = Annotated[
     | events.SaveFailed
     | events.SaveSettled
     | events.EndReached
+    | events.OwnCountSeen
+    | events.NoTorchftSeen
+    | events.GroupCountUsed
     | events.CurvesRead
     | events.WorkerFailed
     | events.WorkersExited
@@ -134,7 +154,6 @@ class Pace(BaseModel):
     quorum_id: int = -1
     # By rank, from each one's Pulse.
     busy_secs: dict[int, float] = {}
-    sizes: dict[int, dict[int, float]] = {}
     positions: dict[int, tuple[int, int]] = {}
 
 
@@ -226,6 +245,8 @@ class Facts(Tagged):
     dead: dict[int, int] = {}
     # Group to the quorum that goes on without it.
     left_behind: dict[int, int] = {}
+    # Group to the step at which its state was found to differ, until it has healed.
+    suspects: dict[int, int] = {}
     # The groups that have asked for a quorum, and are neither dead nor left behind.
     members: events.GroupRanges = []
 

@@ -8,6 +8,7 @@ Cause = Literal[
     "startup-timeout",
     "cannot-commit",
     "bad-gradients",
+    "diverged",
     "agent-died",
     "job-failed",
     "false-start",
@@ -25,6 +26,7 @@ Cause = Literal[
     "unrecorded",
     "rollback",
     "restarted",
+    "rescaled",
     "scaled-down",
     "abandoned",
     "missed-the-end",
@@ -76,6 +78,8 @@ CAUSES: dict[Cause, CauseTraits] = {
     "cannot-commit": CauseTraits("script", fatal=True),
     # A GPU that gives them now and then still commits in between.
     "bad-gradients": CauseTraits("script", fatal=True, progress_steps=100),
+    # Its trained tensors differ from the others', and no heal has cured that.
+    "diverged": CauseTraits("script", fatal=True),
     "agent-died": CauseTraits("script", fatal=True, vague=True),
     "job-failed": CauseTraits("script", fatal=True),
     # Its job failed before an agent started on one of its nodes, although other jobs work.
@@ -101,6 +105,8 @@ CAUSES: dict[Cause, CauseTraits] = {
     "rollback": CauseTraits("plan", deliberate=True),
     # By `ftjobs restart`.
     "restarted": CauseTraits("plan", fatal=True, deliberate=True),
+    # It is the only group, and its script needs the new number of groups.
+    "rescaled": CauseTraits("plan", deliberate=True),
     "scaled-down": CauseTraits("plan", final=True),
     "abandoned": CauseTraits("plan", final=True, quiet=True),
     # The others finished without group 0, so it makes way for the finale.

@@ -30,7 +30,7 @@ else:
     SchedulerName = Literal[("auto", *PLATFORMS)]
 ProcessGroup = Literal["gloo", "nccl", "baby-gloo", "baby-nccl"]
 SemiSyncMethod = Literal["diloco", "local_sgd"]
-NotifyEvent = Literal["ended", "given-up", "rollback", "verdict", "stall", "save-failed"]
+NotifyEvent = Literal["ended", "given-up", "rollback", "differs", "verdict", "stall", "save-failed"]
 
 
 def _scalar_as_text(value: object) -> object:
@@ -217,7 +217,7 @@ class Recovery(Section):
     leave_behind_secs: Seconds | None = None
     """How long the others wait for a laggard. Unset: from the run's own step and heal times."""
     guard_gradients: bool = True
-    """Commit no step in which a group's gradients are NaN or infinite."""
+    """Commit no step in which a group's gradients are NaN, infinite or a spike."""
     warm_start: bool = True
     """Off: every attempt is a fresh interpreter."""
     preload: list[ModuleName] = []
@@ -230,7 +230,7 @@ class Notify(Section):
     urls: Annotated[list[Line], Field(max_length=16, repr=False)] = []
     """Apprise's URLs for mail, Slack, webhooks and more, 16 at most. They are kept secret."""
     events: list[NotifyEvent] | None = None
-    """Any of `ended`, `given-up`, `rollback`, `verdict`, `stall` and `save-failed`. Unset: all."""
+    """Of `ended`, `given-up`, `rollback`, `differs`, `verdict`, `stall` and `save-failed`."""
 
     @property
     def has_receivers(self) -> bool:

@@ -19,7 +19,7 @@ from ftjobs.model.causes import Cause
 from ftjobs.model.config import Recovery
 from ftjobs.model.tagged import Tagged
 
-FORMAT = 3
+FORMAT = 4
 # Records that name no release come from the first one.
 FIRST_RELEASE = "0.1.0"
 
@@ -46,6 +46,7 @@ FaultKind = Literal[
     "slow",
     "nan",
     "spike",
+    "corrupt",
     "collective-error",
     "abort-comms",
     "kill-comms-process",
@@ -110,6 +111,8 @@ class RunCreated(Event):
     earlier_states: list[str] | None = None
     # A group that was cut off from an earlier run may have written the script's checkpoints.
     doubts_checkpoints: bool | None = None
+    # The signatures of the counted loops that an earlier run's script began with.
+    counted_loops: list[int] | None = None
     spare_nodes: int = 0
     has_health_check: bool = False
 
@@ -138,10 +141,14 @@ class SettingsChanged(Event):
 
 
 class RestartRequested(Event):
-    """By `ftjobs restart`. The groups go one at a time, onto `snapshot` if there is one."""
+    """The groups go one at a time, onto `snapshot` if there is one.
+
+    It comes from `ftjobs restart`, or is `for_count`: to give the script the new number of groups.
+    """
 
     groups: list[int]
     snapshot: int | None = None
+    for_count: bool | None = None
 
 
 class TurnBegan(GroupEvent):
@@ -162,6 +169,8 @@ class StopRequested(Event):
 
     message: str
     may_refuse: bool = False
+    # The run's outcome is then a failure.
+    fails: bool | None = None
 
 
 class StopRefused(Event):
@@ -419,12 +428,14 @@ class BadGradients(AttemptEvent):
     """`rank` gave NaN or infinite values to an allreduce, so no group committed `step`.
 
     It is `lasting` under LocalSGD and DiLoCo, where the group's own weights have taken them in.
+    With a GradScaler it has that one's `scale`, and is an ordinary overflow unless it keeps coming.
     """
 
     step: int
     quorum_id: int
     rank: int
     lasting: bool = False
+    scale: float | None = None
 
     @property
     def detail(self) -> str:
@@ -432,11 +443,13 @@ class BadGradients(AttemptEvent):
 
 
 class GradientSpiked(AttemptEvent):
-    """The largest value that `rank` reduced was `ratio` times its peers'. Nothing was blocked."""
+    """The largest value that `rank` reduced was `ratio` times its peers'."""
 
     step: int
     rank: int
     ratio: float
+    # No group committed that try at the step.
+    dropped: bool = False
 
     @property
     def detail(self) -> str:
@@ -522,6 +535,32 @@ class EndReached(AttemptEvent):
     """Rank 0's script has come to its end, with its Manager at `step`."""
 
     step: int
+
+
+class OwnCountSeen(AttemptEvent):
+    """At the run's `step`, the script begins a loop that only a count of its own can end.
+
+    Without `where`, it has missed steps, and has never asked the Manager for the step.
+    """
+
+    step: int
+    where: str | None = None
+    # Equal for two attempts that have as many turns of the same loop before them.
+    signature: int | None = None
+
+    @property
+    def detail(self) -> str:
+        if self.where:
+            return f"its loop at {self.where} counts its own steps, and is behind the run's"
+        return "its script has missed steps, and never asks the Manager for the step"
+
+
+class NoTorchftSeen(AttemptEvent):
+    """The script trains, and does not use torchft."""
+
+
+class GroupCountUsed(AttemptEvent):
+    """The script reads NUM_REPLICA_GROUPS, or gets `{replica_count}`."""
 
 
 class HangDetected(AttemptEvent):
@@ -629,8 +668,10 @@ class Split(BaseModel):
 
 
 class StateCompared(Event):
-    """One rank's shard of the registered state, compared across two or more groups after `step`.
+    """One rank's shard of the state, compared across two or more groups after `step`.
 
+    The `trained` entries agreed on all ranks, or else it is a StateDiffered. Since format 4 the
+    rest is about the other entries, and ranks above 0 are recorded only when they have news.
     `diverged` maps each entry that differs for the first time in this run to a group that differs,
     and `splits` says who agrees with whom on those entries.
     `shared` counts the tensors that changed since the previous comparison and have never
@@ -646,6 +687,44 @@ class StateCompared(Event):
     diverged: dict[str, int] = {}
     splits: list[Split] | None = None
     equal_weights: int | None = None
+    trained: int | None = None
+    # Some trained entries differ, but only as rounding would make them.
+    last_bits: bool | None = None
+
+
+class StateDiffered(Event):
+    """Trained `entries` of `rank` differ after `step`, and agreed after `since`.
+
+    The `suspects` are to heal. They were outvoted or had just healed, or else nothing tells.
+    """
+
+    step: int
+    since: int
+    rank: int
+    entries: list[str]
+    weights_agree: bool
+    suspects: list[int]
+    why: Literal["outvoted", "healed", "undecided"]
+
+    @property
+    def detail(self) -> str:
+        more = " and other entries differ" if self.entries[1:] else " differs"
+        why = {
+            "outvoted": "from the majority's",
+            "healed": "right after a heal",
+            "undecided": "from another group's, and nothing tells which is right",
+        }[self.why]
+        return f"{self.entries[0]}{more} at step {self.step} {why}"
+
+
+class ModelFailed(Event):
+    """The model is wrong, or cannot be trusted. It fails the verdict."""
+
+    message: str
+    step: int
+    entries: list[str] = []
+    suspects: list[int] = []
+    weights_agree: bool | None = None
 
 
 # Faults. The policy never sees these.
@@ -687,3 +766,7 @@ Stored: Any = Annotated[reduce(or_, Event.kinds()), Field(discriminator="type")]
 
 def group_label(group: int) -> str:
     return {LIGHTHOUSE: "lighthouse", SPARES: "spare"}.get(group, f"group {group}")
+
+
+def groups_label(groups: list[int]) -> str:
+    return group_label(groups[0]) + (f" and {len(groups) - 1} more" if groups[1:] else "")

@@ -39,6 +39,7 @@ FAULTS: dict[FaultKind, FaultTraits] = {
     "slow": FaultTraits("rank", fatal=False, secs=10, in_process=True),
     "nan": FaultTraits("rank", fatal=False, in_process=True),
     "spike": FaultTraits("rank", fatal=False, in_process=True),
+    "corrupt": FaultTraits("rank", fatal=False, in_process=True),
     "collective-error": FaultTraits("rank", fatal=False, in_process=True),
     "abort-comms": FaultTraits("rank", fatal=False, in_process=True),
     "kill-comms-process": FaultTraits("rank", fatal=False, in_process=True),

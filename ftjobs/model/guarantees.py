@@ -7,7 +7,8 @@ from ftjobs.model.config import RunConfig
 _LOSSES = {
     "finish-step": "survivors drop the step in which a group is lost",
     "interrupts": "survivors wait for a lost group until their process group's timeout",
-    "whole-heals": "a heal can time out, or reach only some of a group's ranks",
+    "whole-heals": "a heal can time out, reach only some ranks, or fall in the middle of a step",
+    "unused-parameters": "groups that use different parameters in a step come to differ",
     "gradient-guard": "one group's NaN gradients can reach every group's weights",
     "patient-quorum": "groups die if they wait for a quorum for longer than the script allows",
     "ddp-survives-errors": "on torchft 0.2.0, a failed allreduce kills a DDP script",
@@ -15,6 +16,7 @@ _LOSSES = {
     "transfers": "heals are not measured, and go through any proxy",
     "checkpoints": "a restart from step 0 cannot name the checkpoint that was loaded",
     "saves": "the state is not saved, so only the script's own checkpoints outlive the run",
+    "fingerprints": "a group whose weights differ is neither found nor repaired",
     "faults": "the punisher cannot raise faults inside a worker",
 }
 NEVER_RUN_ON_NCCL = "recovery.finish_step is off by default for NCCL"

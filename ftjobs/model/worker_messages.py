@@ -78,8 +78,6 @@ class Pulse(Message):
     pause_secs: float = 0.0
     # Its median time in a round, not counting waits for other groups.
     busy_secs: float | None = None
-    # For some recent steps, the size of the largest value that it gave to an allreduce.
-    sizes: list[tuple[int, float]] = field(default_factory=list)
     # Its step, and how many allreduces it has queued on a GPU since its last vote.
     position: tuple[int, int] = (0, 0)
     # A thread of ftjobs writes the state, which says nothing of the script's progress.
@@ -104,6 +102,13 @@ class GaveBadGradients(Message):
     step: int
     quorum_id: int
     lasting: bool
+    scale: float | None = None
+
+
+class Spiked(Message):
+    step: int
+    ratio: float
+    dropped: bool
 
 
 class FoundNotFinite(Message):
@@ -123,10 +128,34 @@ class Fetched(Message):
 
 
 class Fingerprinted(Message):
+    """`agent_messages.Fingerprint` explains the fields."""
+
     step: int
     rank: int
-    entries: dict[str, int]
-    trained: list[str] | None
+    ranks: int
+    members: int
+    healed_at: int
+    is_final: bool
+    trained: str | None
+    untrained: str | None = None
+    changed: str | None = None
+    weights_digest: int | None = None
+    optimizer_digest: int | None = None
+    is_isolated: bool = False
+
+
+class CountsSteps(Message):
+    step: int
+    where: str | None = None
+    signature: int | None = None
+
+
+class LacksTorchft(Message):
+    """The script's optimizer has stepped several times, and there is no sign of a Manager."""
+
+
+class ReadsGroupCount(Message):
+    pass
 
 
 class FoundSave(Message):
@@ -208,11 +237,12 @@ class RaiseFault(Message):
     secs: float
 
 
-class SetTimes(Message):
-    """Those of HookSettings that `ftjobs set` can change."""
+class Reconfigure(Message):
+    """Those of HookSettings that `ftjobs set` and `ftjobs scale` can change."""
 
     hang_timeout_secs: float
     checkpoint_secs: float | None
+    replica_count: int
 
 
 class SaveNow(Message):

@@ -1,7 +1,7 @@
-"""Trouble that stopped no attempt: laggards, stragglers, spikes and early exits."""
+"""Trouble that stopped no attempt: laggards, stragglers, spikes, pauses and early exits."""
 
 from ftjobs.report.ledger import Ledger, Life
-from ftjobs.report.model import Absence, EarlyExit, Spike, Straggler
+from ftjobs.report.model import Absence, EarlyExit, Pause, Spike, Straggler
 from ftjobs.report.progress import Progress, Window
 
 
@@ -56,12 +56,16 @@ class Anomalies:
             Spike(
                 at_secs=self._secs(each.at),
                 host=life.launch.host_of(each.rank),
-                **each.model_dump(include={"group", "rank", "step", "ratio"}),
+                **each.model_dump(include={"group", "rank", "step", "ratio", "dropped"}),
             )
             for life in self._lives
             for each in life.spikes
         ]
         return sorted(found, key=lambda each: each.at_secs)
+
+    def pauses(self, progress: Progress) -> list[Pause]:
+        found = progress.pauses()
+        return [Pause(at_secs=self._secs(at), step=n, secs=round(secs, 3)) for at, n, secs in found]
 
     def early_exits(self) -> list[EarlyExit]:
         return [

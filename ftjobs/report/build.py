@@ -48,6 +48,7 @@ class _Run:
         self._hooks: set[str] = set()
         self._lost_guarantees: set[str] = set()
         self._changes: list[str] = []
+        self._false_counts: dict[str, str] = {}
         self._last_at = header.at
 
     def read(self, events: Iterable[ev.Event]) -> None:
@@ -93,6 +94,8 @@ class _Run:
         match event:
             case ev.Scaled():
                 self._requested.append((event.at, event.replica_count))
+            case ev.OwnCountSeen() if event.step:
+                self._false_counts.setdefault(event.detail, f"group {event.group}: {event.detail}")
             case ev.CheckOverruled():
                 self._broken_checks[event.check] = event.detail
             case ev.LaunchEvent():
@@ -137,6 +140,7 @@ class _Run:
             left_early=anomalies.early_exits(),
             stragglers=stragglers,
             spikes=spikes,
+            pauses=anomalies.pauses(progress),
             hosts=tally_hosts(incidents, stragglers, spikes),
             suspect_hosts=suspect_hosts(ledger, incidents, stragglers, origin),
             spares=self._pool.describe(self._last_at),
@@ -153,7 +157,8 @@ class _Run:
         hosts = () if shares_one_machine(self._header.scheduler) else self._ledger.shared_hosts
         shared = [_SHARED_HOST.format(host) for host in sorted(hosts)]
         changes = self._changes[-_MAX_CODE_CHANGES:]
-        return [*shared, *sorted(self._lost_guarantees), *self._broken_checks.values(), *changes]
+        others = [*self._broken_checks.values(), *self._false_counts.values(), *changes]
+        return [*shared, *sorted(self._lost_guarantees), *others]
 
     def _timeline(self, outages: list[Outage], progress: Progress) -> Timeline:
         origin, spans = self._header.at, self._spans(outages)

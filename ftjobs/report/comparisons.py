@@ -49,8 +49,13 @@ class Comparisons:
         self._round_of_step: dict[int, _Round] = {}
         self._first_times: defaultdict[int, list[float]] = defaultdict(list)
         self._divergences: list[_Divergence] = []
+        self._knows_the_trained = False
+        self._last_bits_from: int | None = None
 
     def add(self, event: StateCompared) -> None:
+        self._knows_the_trained |= bool(event.trained)
+        if event.last_bits and self._last_bits_from is None:
+            self._last_bits_from = event.step
         current = self._round_of_step.get(event.step)
         if current is None:
             current = self._round_of_step[event.step] = _Round(event.at, event.step)
@@ -58,7 +63,7 @@ class Comparisons:
         if event.shared is not None:
             # Summed, because one rank's shard may hold only frozen tensors.
             current.shared = (current.shared or 0) + event.shared
-        if len(self._first_times[event.rank]) < _BASELINE:
+        if event.entries and len(self._first_times[event.rank]) < _BASELINE:
             self._first_times[event.rank].append(event.at)
         self._equal_weights[event.rank] = event.equal_weights or 0
         sides = {entry: split.sides for split in event.splits or () for entry in split.entries}
@@ -70,18 +75,26 @@ class Comparisons:
     def roll_back(self) -> None:
         self._round_of_step.clear()
 
-    def judge(self, trouble_at: float, recovery: tuple[float, int] | None) -> Verdict:
-        """`trouble_at` is the first fault or incident, `recovery` the last one's end and step."""
+    def judge(self, trouble_at: float, recovery: tuple[float, int] | None, strict: bool) -> Verdict:
+        """`trouble_at` is the first fault or incident, `recovery` the last one's end and step.
+
+        The runner has judged the trained entries. The others count only if it is `strict`, or if
+        they are named like weights and no optimizer was seen.
+        """
         if not self._rounds:
             return _unknown("the state was never compared, which takes two groups in one quorum")
         # Within one step, the weights are more likely the effect than the cause.
         divergences = sorted(self._divergences, key=lambda d: (d.at, is_weight(d.entry)))
+        left_out = list(dict.fromkeys(each.entry for each in divergences))
+        if not strict:
+            weights = [each for each in divergences if is_weight(each.entry)]
+            divergences = [] if self._knows_the_trained else weights
         known = {rank for rank in self._first_times if self._has_baseline(rank, trouble_at)}
         unexplained = [d for d in divergences if d.rank not in known]
         if late := [d for d in divergences if d.at >= trouble_at and d.rank in known]:
             return self._verdict("fail", late, "but agreed before the first fault or incident")
 
-        barren = self._barren_rounds(trouble_at)
+        barren = 0 if self._knows_the_trained else self._barren_rounds(trouble_at)
         if barren >= _BARREN_ROUNDS and divergences:
             remark = "and the groups share no trained tensor: are gradients averaged?"
             return self._verdict("fail", divergences, remark)
@@ -100,9 +113,11 @@ class Comparisons:
         reason = f"the groups' state agreed at {counted(len(self._rounds), 'compared step')}"
         if recovery:
             reason += ", also after the last recovery"
-        if divergences:
-            reason += f"; left out as local by design: {counted(len(divergences), 'entry')}"
-        return Verdict(result="pass", reason=reason)
+        if self._last_bits_from is not None:
+            reason += f"; from step {self._last_bits_from} on, it differs in its last bits"
+        if left_out:
+            reason += f"; left out as local by design: {_some_of(left_out)}"
+        return Verdict(result="pass", reason=reason, left_out=left_out[:_MAX_ENTRIES])
 
     def _verdict(
         self, result: Literal["fail", "unknown"], found: list[_Divergence], remark: str
@@ -118,14 +133,12 @@ class Comparisons:
         elif not suspects:
             parts.append("nothing tells which side is wrong")
         if later := entries[1:]:
-            more = len(later) - _MAX_ENTRIES_IN_WORDS
-            names = ", ".join(later[:_MAX_ENTRIES_IN_WORDS])
-            parts.append(f"then {names}" + (f" and {more:,} more" if more > 0 else ""))
+            parts.append(f"then {_some_of(later)}")
         weights_agree = None
         if weight := next((each for each in found if is_weight(each.entry)), None):
             weights_agree = False
             parts.append(f"the weights differ from step {weight.step}")
-        elif any(self._equal_weights.values()):
+        elif self._knows_the_trained or any(self._equal_weights.values()):
             weights_agree = True
             parts.append("the weights still agree")
         else:
@@ -160,6 +173,11 @@ class Comparisons:
         if barren and (len(barren) == len(measured) or barren[-1].at < trouble_at):
             return len(barren)
         return 0
+
+
+def _some_of(entries: list[str]) -> str:
+    more = len(entries) - _MAX_ENTRIES_IN_WORDS
+    return ", ".join(entries[:_MAX_ENTRIES_IN_WORDS]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _unknown(reason: str) -> Verdict:

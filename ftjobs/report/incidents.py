@@ -30,7 +30,7 @@ def describe(
         **dict(first, at_secs=round(outage.start - origin, 3)),
         number=number,
         group=outage.group,
-        planned=first.cause in ("time-limit", "restarted", "straggler"),
+        planned=first.cause in ("time-limit", "restarted", "rescaled", "straggler"),
         recovered=recovered,
         unfinished=outage.result == "unfinished",
         stall_secs=None if stall is None else round(stall, 3),

@@ -74,6 +74,7 @@ class Life(Lifecycle):
     # For a wait, the host that was given up.
     host: str | None = None
     poisonings: list[ev.BadGradients] = field(default_factory=list)
+    differences: list[ev.StateDiffered] = field(default_factory=list)
     spikes: list[ev.GradientSpiked] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
 
@@ -93,6 +94,8 @@ class Ledger:
         self.ending: ev.RunEnding | None = None
         self.left_early: list[ev.LeftEarly] = []
         self.not_finite: list[tuple[ev.StateNotFinite, Life]] = []
+        self.differences: list[ev.StateDiffered] = []
+        self.failure: ev.ModelFailed | None = None
         # When each group's script ended, unless that turned out to be early.
         self._finished_at: dict[int, float] = {}
         # Hosts that at some time ran every one of several groups.
@@ -118,6 +121,12 @@ class Ledger:
             case ev.AttemptEvent():
                 if life := self._attempts.get((event.group, event.attempt)):
                     self._add_to_attempt(life, event)
+            case ev.StateDiffered():
+                self.differences.append(event)
+                for lives in filter(None, map(self.lives.get, event.suspects)):
+                    lives[-1].differences.append(event)
+            case ev.ModelFailed():
+                self.failure = self.failure or event
             case ev.SpareTaken():
                 self._swap(event)
             case ev.NodeChecked() if event.problem:
@@ -197,7 +206,7 @@ class Ledger:
                 life.heals.append(event)
             case ev.LeftBehind():
                 life.lags.append(Lag(event))
-            case ev.BadGradients():
+            case ev.BadGradients(scale=None):
                 life.poisonings.append(event)
             case ev.GradientSpiked():
                 life.spikes.append(event)

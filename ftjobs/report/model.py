@@ -108,6 +108,15 @@ class Spike(BaseModel):
     rank: int
     step: int
     ratio: float
+    dropped: bool = False
+
+
+class Pause(BaseModel):
+    """A long gap before `step`, with no incident or laggard behind it."""
+
+    at_secs: float
+    step: int
+    secs: float
 
 
 class EarlyExit(BaseModel):
@@ -217,6 +226,8 @@ class Verdict(BaseModel):
     # In the order in which they began to differ.
     entries: list[str] = []
     weights_agree: bool | None = None
+    # Entries that are not trained and differ, which a pass takes to be local by design.
+    left_out: list[str] = []
 
 
 class Span(NamedTuple):
@@ -262,6 +273,7 @@ class Report(BaseModel):
     left_early: list[EarlyExit] = []
     stragglers: list[Straggler] = []
     spikes: list[Spike] = []
+    pauses: list[Pause] = []
     hosts: list[Host] = []
     suspect_hosts: list[SuspectHost] = []
     spares: Spares | None = None

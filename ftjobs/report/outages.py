@@ -9,7 +9,7 @@ from typing import Literal
 
 from ftjobs.model import lifecycle
 from ftjobs.model.causes import CAUSES, Cause, Reason
-from ftjobs.model.events import LIGHTHOUSE, StateHeld
+from ftjobs.model.events import LIGHTHOUSE, FaultKind, StateHeld
 from ftjobs.model.faults import FAULTS
 from ftjobs.report.commits import Commits
 from ftjobs.report.ledger import Fault, Ledger, Life
@@ -103,6 +103,7 @@ class _Finder:
 
             faults = [fault for fault in life.faults if fault.missed is None]
             yield from self._rejected_steps(group, life, faults)
+            yield from self._repairs(group, life, faults)
             for fault in faults:
                 if (until := fault.survived_at) is not None:
                     yield _without_restart(_fault_hit(fault, until, life), "heal", "recovered")
@@ -152,11 +153,25 @@ class _Finder:
                 result, until = "recovered", back_at
             hit = Hit(first.at, until, "bad-gradients", detail=first.detail, rank=first.rank)
             hit.host = life.launch.host_of(first.rank)
-            for fault in faults:
-                if fault.injected.kind == "nan" and fault.injected.at <= first.at:
-                    hit.fault, hit.at = fault, fault.injected.at
-                    faults.remove(fault)
-                    break
+            _blame(hit, "nan", faults)
+            yield _without_restart(hit, "heal", result, group)
+
+    def _repairs(self, group: int, life: Life, faults: list[Fault]) -> Iterator[Outage]:
+        """Differences that cost no restart. A fault that caused one is taken out of `faults`."""
+        for found in life.differences:
+            later = [each for each in life.heals if each.step >= found.step and each.at > found.at]
+            back = next((each for each in later if isinstance(each, StateHeld)), None)
+            if not back and life.stop and life.stop.cause == "diverged":
+                life.observe(found.at)
+                return
+            result, until = self._cut_short(None)
+            if back:
+                result, until = "recovered", back.at
+            last = later[0].step if later else found.step
+            detail = f"{found.detail}; it may have touched steps {found.since + 1} to {last}"
+            hit = Hit(found.at, until, "diverged", detail=detail, rank=found.rank)
+            hit.host = life.launch.host_of(found.rank)
+            _blame(hit, "corrupt", faults)
             yield _without_restart(hit, "heal", result, group)
 
     def _follow_restart(self, outage: Outage, life: Life) -> bool:
@@ -205,6 +220,14 @@ class _Finder:
         failure.signalled = bool(life.failure and life.failure.signalled)
         failure.host, failure.rank = _locate(life, stop, blamed)
         return [failure, *(_fault_hit(f, until, life) for f in faults if f is not blamed)]
+
+
+def _blame(hit: Hit, kind: FaultKind, faults: list[Fault]) -> None:
+    for fault in faults:
+        if fault.injected.kind == kind and fault.injected.at <= hit.at:
+            hit.fault, hit.at = fault, fault.injected.at
+            faults.remove(fault)
+            return
 
 
 def _locate(life: Life, stop: Reason, fault: Fault | None) -> tuple[str | None, int | None]:

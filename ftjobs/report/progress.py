@@ -11,6 +11,7 @@ from ftjobs.report.model import Confidence
 MIN_STEP_SAMPLES = 3
 _ENOUGH_STEP_SAMPLES = 10
 _SAMPLE_BUCKETS = 800
+_PAUSE_SECS = 1
 
 Window = tuple[float, float]
 
@@ -75,6 +76,14 @@ class Progress:
     def total_stall(self) -> float | None:
         """Each gap counts once, however many incidents overlap it."""
         return None if self.step_secs is None else float(self._excess[self._troubled].sum())
+
+    def pauses(self) -> list[tuple[float, int, float]]:
+        """Stalls that no incident explains: when each began, the next step, and what it cost."""
+        if self.step_secs is None:
+            return []
+        is_long = self._excess > np.maximum(_PAUSE_SECS, self._gaps - self._excess) + self._slowed
+        found = np.flatnonzero(is_long & ~self._troubled).tolist()
+        return [(self._times[i], int(self._steps[i + 1]), self._excess[i]) for i in found]
 
     def cost_of_slowdown(self, window: Window) -> float | None:
         gaps = slice(*self._gaps_overlapping(window))

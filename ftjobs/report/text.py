@@ -13,7 +13,7 @@ _MAX_HOSTS = 8
 _MAX_OTHER_ERRORS = 4
 _MAX_MISSED_REASONS = 5
 _LOG_LINES = 3
-_LINE_WIDTH = 160
+_LINE_WIDTH = 180
 
 
 def render_text(report: Report) -> str:
@@ -107,7 +107,7 @@ def _notes(incident: Incident, report: Report) -> list[str]:
         counts = Counter(setback.fault or setback.cause for setback in incident.setbacks)
         notes.append("setbacks: " + ", ".join(f"{n} {name}" for name, n in counts.items()))
     # An injected fault that was recovered from needs no explaining.
-    if not (incident.fault and incident.recovered):
+    if not (incident.fault and incident.recovered) or incident.cause == "diverged":
         notes += [incident.detail] if incident.detail else []
         notes += [f"| {line}" for line in wording.log_lines(incident.log_tail)[-_LOG_LINES:]]
     # A later failure in the same outage may have an error of its own.

@@ -10,7 +10,7 @@ from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.ledger import Ledger, Life
 from ftjobs.report.model import Verdict
 from ftjobs.report.outages import Outage
-from ftjobs.report.wording import target
+from ftjobs.report.wording import counted, target
 
 _MAX_UNEXPLAINED_HEALS = 2
 # An attempt that keeps up for this many steps has healed, whatever happens to it later.
@@ -26,15 +26,25 @@ def judge(
 ) -> Verdict:
     if poisoned := _not_finite(ledger):
         return poisoned
+    if failure := ledger.failure:
+        return Verdict(
+            **failure.model_dump(include={"step", "entries", "suspects", "weights_agree"}),
+            result="fail",
+            reason=failure.message,
+            group=next(iter(failure.suspects), None),
+            entry=next(iter(failure.entries), None),
+        )
     if header.verify:
         trouble_at = min((outage.window[0] for outage in outages), default=float("inf"))
         back_at = max((o.end for o in outages if o.result == "recovered"), default=None)
         recovery = None if back_at is None else (back_at, commits.step_at(back_at))
-        state = comparisons.judge(trouble_at, recovery)
+        state = comparisons.judge(trouble_at, recovery, strict=header.verify is True)
+        if state.result == "pass" and ledger.differences:
+            state.reason += f"; repaired: {counted(len(ledger.differences), 'difference')}"
         if state.result == "pass" and header.verify_ignore:
             state.reason += f"; verify_ignore left out {', '.join(header.verify_ignore)}"
     else:
-        state = Verdict(result="unknown", reason="the state was not compared: run with --verify")
+        state = Verdict(result="unknown", reason="the state was not compared, as `verify` is off")
     if state.result == "fail":
         return state
     return commits.disorder or _heal_loop(ledger, outages) or _fatal_fault(outages) or state

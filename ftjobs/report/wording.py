@@ -12,7 +12,13 @@ from ftjobs.model.terminal import printable
 from ftjobs.report import model
 
 _Anomaly = TypeVar(
-    "_Anomaly", model.Absence, model.EarlyExit, model.Spike, model.Straggler, model.Swap
+    "_Anomaly",
+    model.Absence,
+    model.EarlyExit,
+    model.Pause,
+    model.Spike,
+    model.Straggler,
+    model.Swap,
 )
 _MAX_LISTED = 8
 
@@ -108,6 +114,7 @@ def anomalies(report: model.Report, limit: int) -> list[str]:
         *lines(report.left_early, lambda each: -each.step, _early_exit),
         *lines(report.stragglers, lambda each: each.cost_secs or 0, _straggler),
         *lines(report.spikes, lambda each: each.ratio, _spike),
+        *lines(report.pauses, lambda each: each.secs, _pause),
         *lines(report.left_behind, lambda each: each.secs, _absence),
         *lines(report.spares.swaps if report.spares else [], lambda each: each.at_secs, _swap),
     ]
@@ -156,10 +163,15 @@ def _straggler(slow: model.Straggler) -> str:
 
 
 def _spike(spike: model.Spike) -> str:
+    fate = "that try was dropped" if spike.dropped else "it was not blocked"
     return (
         f"Spike: {target(spike.group)}, {place(spike)}, had a gradient {spike.ratio:,.7g} times "
-        f"its peers' in step {spike.step:,}; it was not blocked"
+        f"its peers' in step {spike.step:,}; {fate}"
     )
+
+
+def _pause(pause: model.Pause) -> str:
+    return f"Pause: step {pause.step:,} came {duration(pause.secs)} late, with no incident"
 
 
 def _absence(absence: model.Absence) -> str:

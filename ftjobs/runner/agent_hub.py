@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from ftjobs import PROTOCOL
 from ftjobs.control import adoption, assignments, code_changes
-from ftjobs.control.fingerprint_comparer import Comparer
+from ftjobs.control.comparing import Comparer
 from ftjobs.control.journal import Journal
 from ftjobs.control.liveness import Contact, Liveness
 from ftjobs.control.round_merger import RoundMerger
@@ -26,6 +26,13 @@ _BATCH_GAP_SECS = 0.004
 _DRIFT = 1e-4
 # Agents find a new runner through the file system, whose caches take their time.
 _FIRST_CONTACT_SECS = 10
+_CHANGES_ASSIGNMENTS = (
+    ev.RunEnding,
+    ev.SettingsChanged,
+    ev.Scaled,
+    ev.StopRequested,
+    ev.StopRefused,
+)
 _CHANGES_FACTS = (
     ev.GroupsGathered,
     ev.StopRequested,
@@ -35,6 +42,7 @@ _CHANGES_FACTS = (
     *(ev.SaveBegan, ev.StateSaved, ev.SaveFailed, ev.SaveSettled, ev.StopRefused),
     ev.RollbackStarted,
     ev.RollbackEnded,
+    *(ev.StateDiffered, ev.EndReached),
 )
 
 
@@ -237,6 +245,8 @@ class AgentHub:
             self.send_to_group(report.group, report)
         else:
             self._journal.record(report)
+        if isinstance(report, ev.WorkersExited):  # before the policy takes the run for a success
+            self._journal.record_all(self._comparer.flush(self._state, self._journal.now()))
 
     def _note_change(self, event: ev.Event) -> None:
         if isinstance(event, ev.LaunchEvent | ev.AttemptEvent):
@@ -249,10 +259,12 @@ class AgentHub:
             self.contacts[key] = Contact(self._journal.now(), inherited=True)
         if isinstance(event, ev.LaunchRequested) and event.inside:
             self._changed_groups.add(event.inside[0])
-        if isinstance(event, ev.RunEnding | ev.SettingsChanged | ev.StopRequested | ev.StopRefused):
+        if isinstance(event, _CHANGES_ASSIGNMENTS):
             self._changed_groups.update(self._sessions)
         has_new_lighthouse = isinstance(event, ev.ServiceReady) and event.group == ev.LIGHTHOUSE
-        if has_new_lighthouse or isinstance(event, _CHANGES_FACTS):
+        groups = self._state.groups
+        is_repair = isinstance(event, ev.HealStarted) and groups[event.group].differences
+        if has_new_lighthouse or is_repair or isinstance(event, _CHANGES_FACTS):
             self._facts_changed.set()
 
     def _forget_if_gone(self, event: ev.LaunchEvent) -> None:

@@ -11,6 +11,7 @@ from ftjobs.history.run_dir import RunDir, has_ended, home
 from ftjobs.jobs import handoff
 from ftjobs.model import protocol
 from ftjobs.model.errors import (
+    EXIT_DIVERGED,
     EXIT_FAILED,
     DiskError,
     FtjobsError,
@@ -72,6 +73,9 @@ async def take_over(backend: Backend) -> int:
         return 0
     words = f"{ending.log_tail}\n{ending.outcome}: {last_words(state, ending)}"
     say(printable(words.lstrip("\n")))
+    if failure := state.verification.failure:
+        say(printable(f"the verdict is a fail: {failure.message}"))
+        return EXIT_DIVERGED
     return EXIT_FAILED if ending.outcome == "failed" else 0
 
 

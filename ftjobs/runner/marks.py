@@ -13,6 +13,7 @@ from ftjobs.control.journal import Journal
 from ftjobs.history.run_dir import RunDir
 from ftjobs.history.saved_states import SavedStates
 from ftjobs.model import events as ev
+from ftjobs.model.dead_ends import DeadEnd
 
 _RETRY_SECS = 10
 _NEWS = (ev.AttemptStarted, ev.StateSaved, ev.StateCompared)
@@ -26,7 +27,7 @@ class Marks:
         self._news = asyncio.Event()
         # What the disk says so far.
         self._generation = self._verified_step = 0
-        self._dead_ends: list[tuple[int, int, int]] = []
+        self._dead_ends: list[DeadEnd] = []
         self._has_cleared_earlier_runs = False
         journal.listeners.append(self._note)
 

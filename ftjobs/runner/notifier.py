@@ -65,6 +65,8 @@ class Notifier:
         self._alerts.note(event)
         differs = isinstance(event, ev.StateCompared) and bool(event.diverged)
         self._in_doubt |= differs or isinstance(event, ev.StateNotFinite)
+        if isinstance(event, ev.ModelFailed):
+            self._tell_verdict(event.message)
 
     def _send(self, due: list[Notification]) -> None:
         for notification in due:
@@ -83,9 +85,13 @@ class Notifier:
     async def _judge(self) -> None:
         if self.notify.wants("verdict") and not self._verdict_told:
             reason = await asyncio.wrap_future(self._threads.submit(_why_it_fails, self._run))
-            if reason and not self._verdict_told:
-                self._verdict_told = True
-                self._alerts.add("verdict", f"the verdict is a fail: {reason}")
+            if reason:
+                self._tell_verdict(reason)
+
+    def _tell_verdict(self, reason: str) -> None:
+        if not self._verdict_told:
+            self._verdict_told = True
+            self._alerts.add("verdict", f"the verdict is a fail: {reason}")
 
 
 def _why_it_fails(run: RunDir) -> str | None:

@@ -36,7 +36,7 @@ class TrainingAttempt(Attempt):
     def __init__(self, node: Node, assignment: wire.Assignment) -> None:
         super().__init__(node, assignment)
         place, report = node.place, node.report
-        self._assigned = assignment
+        self._assigned, self._replica_count = assignment, assignment.replica_count
         self._store_address: asyncio.Future[str] = asyncio.Future()
         self._curves = CurveReader(
             LogReader(place.run, place.group, self.number, rank=0),
@@ -57,8 +57,8 @@ class TrainingAttempt(Attempt):
         super().assign(assignment)
         if assignment.store_address and not self._store_address.done():
             self._store_address.set_result(assignment.store_address)
-        if assignment.recovery:
-            self._send_times()
+        self._replica_count = assignment.replica_count
+        self._send_settings()
         if assignment.stop and not self._runners_stop.done():
             self._runners_stop.set_result(assignment.stop)
         self._saves.give(assignment.save_for)
@@ -103,6 +103,10 @@ class TrainingAttempt(Attempt):
         own_env = await self._start_timers()
         count, will_heal = self._assigned.replica_count, self._assigned.will_heal
         command, code = self.place.command(count), self.place.code(self._assigned.snapshot)
+        fills_it_in = any("{replica_count}" in value for value in config.env.values())
+        # Nothing tells whether a program with no hooks reads the variable.
+        if fills_it_in or config.no_python or command != self.place.command(count + 1):
+            self.report(events.GroupCountUsed(**self.whose))
         own_env["FTJOBS_WILL_HEAL"] = str(int(will_heal))
         if self._assigned.final_step is not None:
             command = self.place.command(count, as_group=0)
@@ -193,6 +197,8 @@ class TrainingAttempt(Attempt):
                 self.report(events.RoundsFailing(**self.whose, rank=rank, error=error))
             case messages.GaveBadGradients():
                 self.report(events.BadGradients(**self.whose, rank=rank, **vars(message)))
+            case messages.Spiked():
+                self.report(events.GradientSpiked(**self.whose, rank=rank, **vars(message)))
             case messages.FoundNotFinite():
                 self.report(events.StateNotFinite(**self.whose, rank=rank, **vars(message)))
             case messages.LoadedCheckpoint() if rank == 0:
@@ -204,6 +210,12 @@ class TrainingAttempt(Attempt):
                 self.report(events.StateFetched(**self.whose, rank=rank, **vars(message)))
             case messages.Fingerprinted():
                 self.report(wire.Fingerprint(**self.whose, **vars(message)))
+            case messages.CountsSteps():
+                self.report(events.OwnCountSeen(**self.whose, **vars(message)))
+            case messages.LacksTorchft():
+                self.report(events.NoTorchftSeen(**self.whose))
+            case messages.ReadsGroupCount():
+                self.report(events.GroupCountUsed(**self.whose))
             case messages.FoundSave():
                 self.report(events.SaveFound(**self.whose, step=message.step))
             case messages.BeganSave():
@@ -224,7 +236,7 @@ class TrainingAttempt(Attempt):
                 self.report(events.EndReached(**self.whose, step=message.step))
             case messages.Hooked():
                 self._can_save = "saves" in message.hooks
-                self._send_times()  # it may have been set since this rank started
+                self._send_settings()  # it may have been set since this rank started
                 if rank == 0:
                     self._rounds.hooks_report_rounds = "rounds" in message.hooks
                     self.report(events.HooksInstalled(**self.whose, **vars(message)))
@@ -243,9 +255,10 @@ class TrainingAttempt(Attempt):
     def _first_line(self, error: str) -> str:
         return self.place.redact(error).partition("\n")[0][:_MAX_ERROR_CHARACTERS]
 
-    def _send_times(self) -> None:
+    def _send_settings(self) -> None:
         times = self.place.config.recovery
-        self.links.broadcast(messages.SetTimes(times.hang_timeout_secs, times.checkpoint_secs))
+        settings = times.hang_timeout_secs, times.checkpoint_secs, self._replica_count
+        self.links.broadcast(messages.Reconfigure(*settings))
 
     def _make_rules(self) -> Rules:
         place, recovery = self.place, self.place.config.recovery

@@ -97,8 +97,6 @@ def _pace(
             pace.busy_secs[number] = rank.pulse.busy_secs
         step, queued = rank.pulse.position
         pace.positions[number] = step, queued
-        if rank.pulse.sizes:
-            pace.sizes[number] = dict(rank.pulse.sizes)
         if states[number] == "running":
             pace.lags[number] = round(rank.pulse.lag_secs, 3)
         elif states[number] == "silent":

@@ -28,6 +28,8 @@ class Tag(BaseModel):
     finished_without: tuple[int, list[int]] | None = None
     # The step of the latest heal that it was given.
     healed_to: int = 0
+    # Group to the step at which its state was found to differ.
+    suspects: dict[int, int] = {}
     # Up to this quorum, nobody can have trained without it.
     seen_through: int = 0
     # The groups that could train without it in a later one.
@@ -60,6 +62,7 @@ class Quorum:
                     tags.append(tag)
             names[name] = member.replica_id
         _set_back_strays(message.participants, tags)
+        _set_back_suspects(message.participants, tags)
         # A new lighthouse counts from 1 again, and a manager reconfigures only for a new id.
         message.quorum_id |= generation << 32
         steps = sorted((member.replica_id, member.step) for member in message.participants)
@@ -133,3 +136,13 @@ def _set_back_strays(members: Any, tags: list[Tag]) -> None:
         for other in tags:
             if other.group in gone and by_id[other.replica_id].step == step != other.healed_to:
                 by_id[other.replica_id].step -= 1
+
+
+def _set_back_suspects(members: Any, tags: list[Tag]) -> None:
+    """Makes the groups whose state differs heal, if one that is right has their step."""
+    found_at = {group: step for tag in tags for group, step in tag.suspects.items()}
+    ids = {tag.replica_id for tag in tags if tag.healed_to < found_at.get(tag.group, 0)}
+    best = max((member.step for member in members if member.replica_id not in ids), default=0)
+    for member in members:
+        if member.replica_id in ids and member.step == best > 0:
+            member.step -= 1

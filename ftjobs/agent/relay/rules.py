@@ -49,6 +49,8 @@ class Rules:
         # The group was left behind, and has not asked for a quorum since.
         self._is_away = False
         self._forming_until = 0.0
+        # The members of a heal meet in the reconfigure, so a repair needs one too.
+        self._suspects_when_granted: dict[int, int] = {}
         self.granted_at = 0.0
         # While its own workers are being stopped, this counts in place of the runner's word.
         self.paused: bool | None = None
@@ -76,7 +78,8 @@ class Rules:
     @property
     def needs_a_new_id(self) -> bool:
         """A manager reconfigures only for a new id, and the members' names may be the same."""
-        return not self._intact and bool(self._alias or self._last)
+        is_broken = not self._intact and bool(self._alias or self._last)
+        return is_broken or not self._facts.suspects.items() <= self._suspects_when_granted.items()
 
     def learn(self, facts: Facts, now: float) -> None:
         self._facts = facts
@@ -105,6 +108,7 @@ class Rules:
         # The runner may not have heard of a step that a member has.
         seen = self._furthest.best_live_step(self._facts) if self._furthest else 0
         self.tag.floor = max(self._facts.floor, seen)
+        self.tag.suspects = self._facts.suspects
         return self.tag.model_dump_json()
 
     def decide(self, quorum: Quorum, now: float) -> Decision:
@@ -138,7 +142,7 @@ class Rules:
         return (names[start:] + names[:start])[:_MAX_VOUCHED]
 
     def _grant(self, quorum: Quorum, now: float) -> None:
-        self.granted_at = now
+        self.granted_at, self._suspects_when_granted = now, self.tag.suspects
         self.tag.seen_through = quorum.quorum_id
         self.tag.finished_without = self._strays(quorum)
         is_new = self._last is None or self._last.quorum_id != quorum.quorum_id

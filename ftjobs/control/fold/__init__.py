@@ -6,6 +6,7 @@ from ftjobs.control.fold import saves
 from ftjobs.control.fold.attempts import apply_to_attempt
 from ftjobs.control.fold.blame import forgive
 from ftjobs.control.fold.launches import apply_to_launch
+from ftjobs.control.fold.verification import apply_to_verification
 from ftjobs.control.saves import Stopping
 from ftjobs.control.state import FailedRounds, Gap, Group, Restart, RunState
 from ftjobs.model import events as ev
@@ -79,12 +80,13 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
         case ev.Scaled():
             for number in range(state.replica_count, event.replica_count):
                 forgive(state.groups.setdefault(number, Group(number)))
-            state.replica_count = event.replica_count
+            state.replica_count, state.has_new_count = event.replica_count, True
         case ev.SettingsChanged():
             state.changed_recovery |= event.recovery
             recovery = state.plan.recovery.model_copy(update=event.recovery)
             state.plan = state.plan.model_copy(update={"recovery": recovery})
         case ev.RestartRequested():
+            state.has_new_count &= not event.for_count
             number = state.restart.number + 1 if state.restart else 1
             state.restart = Restart(number, list(event.groups), event.snapshot, event.at)
         case ev.TurnBegan() if state.restart:
@@ -113,6 +115,9 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
         case ev.RollbackEnded():
             state.rolling_back = False
             state.saves.verified_step = min(state.saves.verified_step, event.step)
+            known = state.verification
+            known.agreed_at = min(known.agreed_at, event.step)
+            known.identical_at = min(known.identical_at, event.step)
             _go_on_from(state, event.step)
         case ev.StopRequested():
             state.stop_requests += 1
@@ -125,9 +130,8 @@ def _apply_to_run(state: RunState, event: ev.Event) -> None:
             state.ending = state.ending or event
         case ev.RunEnded():
             state.ended = True
-        case ev.StateCompared():
-            state.diverged.update((event.rank, entry) for entry in event.diverged)
-            saves.note_comparison(state, event)
+        case ev.StateCompared() | ev.StateDiffered() | ev.ModelFailed():
+            apply_to_verification(state, event)
         case ev.FaultInjected():
             state.fault_count = event.fault + 1
 

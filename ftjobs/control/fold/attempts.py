@@ -10,6 +10,7 @@ from ftjobs.model.causes import CAUSES, Reason
 from ftjobs.model.lifecycle import Phase
 
 _POISONINGS_KEPT = 4
+_OVERFLOWS_KEPT = 64
 _MAX_ERRORS_KEPT = 3
 
 
@@ -30,7 +31,15 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
             attempt.address = event.address
         case ev.HooksInstalled():
             attempt.min_groups, attempt.lost_guarantees = event.min_replica_size, event.losses
-            attempt.can_save = "saves" in event.hooks
+            attempt.can_save, state.uses_torchft = "saves" in event.hooks, True
+        case ev.NoTorchftSeen():
+            state.lacks_torchft = True
+        case ev.GroupCountUsed():
+            if state.uses_group_count:
+                return False
+            state.uses_group_count = True
+        case ev.OwnCountSeen():
+            return _note_own_count(state, attempt, event)
         case ev.EndReached():
             attempt.end_step = event.step
         case ev.StateNotFinite():
@@ -43,6 +52,7 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
             attempt.checkpoint = event.name
         case ev.StepOffered():
             attempt.offer, attempt.holds = event.step, 0 < state.step <= event.step
+            state.uses_torchft = True
             if state.first_offer_at is None:
                 state.first_offer_at = event.at
         case ev.QuorumJoined():
@@ -50,16 +60,22 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
         case ev.HealStarted():
             attempt.holds, attempt.offer = False, None
             heals.count, heals.started_at, heals.fetched = heals.count + 1, event.at, False
+            heals.step = event.step
         case ev.StateFetched():
             heals.fetched, state.heal_secs = True, event.at - (heals.started_at or event.at)
         case ev.StateHeld():
             attempt.holds, attempt.offer = True, None
             attempt.first_step = attempt.first_step or event.step
             heals.count, heals.error = 0, ""
+            saves.note_difference(state, attempt)
         case ev.LeftBehind():
             lags.latest, lags.count = event, lags.recent(state.step) + 1
             state.left_behind_at = event.at
             excuse_failed_rounds(state)
+        case ev.BadGradients(scale=float(scale)):
+            if (event.step, scale) in [(each.step, each.scale) for each in attempt.overflows]:
+                return False  # from another rank
+            attempt.overflows = [*attempt.overflows[1 - _OVERFLOWS_KEPT :], event]
         case ev.BadGradients():
             # Inside a group, one rank's NaN reaches the others. The first to report stands for all.
             if attempt.poisonings and attempt.poisonings[-1].quorum_id == event.quorum_id:
@@ -103,7 +119,7 @@ def _start(state: RunState, group: Group, event: ev.AttemptStarted) -> bool:
         attempt = group.attempt = Attempt(
             event.attempt, launch, event.at, state.high_water, state.rollbacks, event.snapshot or 0
         )
-        attempt.is_finale = bool(event.finale)
+        attempt.is_finale, attempt.replica_count = bool(event.finale), state.replica_count
         attempt.will_heal = not (state.chooses_a_step or attempt.is_finale)
         state.finale = attempt if attempt.is_finale else state.finale
         group.attempt_count = max(group.attempt_count, event.attempt + 1)
@@ -117,10 +133,10 @@ def _stop(
     traits = CAUSES[event.cause]
     if event.cause == "completed":
         state.finished[group.number] = (state.step, event.at)
-        if group.number == 0 or attempt.is_finale:
+        if (group.number == 0 and not attempt.differs) or attempt.is_finale:
             state.end_run_at = state.step if attempt.end_step is None else attempt.end_step
-    elif event.cause == "bad-gradients" and attempt.poisonings:
-        attempt.suspect_node = attempt.poisonings[-1].rank // attempt.launch.workers_per_node
+    elif event.cause == "bad-gradients" and event.rank is not None:
+        attempt.suspect_node = event.rank // attempt.launch.workers_per_node
     state.failed_finales += attempt.is_finale and traits.blame == "script"
     # A request to stop has had its own try at saving, and so has a script that finished.
     has_tried = state.stopping or state.finished
@@ -132,6 +148,19 @@ def _stop(
     excuse_failed_rounds(state)
     if traits.fatal:
         _note_dead(state, group, event)
+
+
+def _note_own_count(state: RunState, attempt: Attempt, event: ev.OwnCountSeen) -> bool:
+    """False if it is no news. A loop of another length may be what is left of the first."""
+    if event.signature is not None and event.step == 0:
+        is_news = event.signature not in state.counted_loops
+        state.counted_loops.add(event.signature)
+        return is_news
+    is_false = event.signature is None or event.signature in state.counted_loops
+    if attempt.false_count or attempt.is_finale or not is_false:
+        return False
+    attempt.false_count = event
+    return True
 
 
 def _note_error(state: RunState, attempt: Attempt, event: ev.RoundsFailing) -> bool:

@@ -35,6 +35,7 @@ def count_failure(state: RunState, group: Group) -> None:
 def forgive(group: Group) -> None:
     group.abandoned = group.setback = group.rejection = None
     group.setbacks = group.strikes = group.failure_number = 0
+    group.differences = []
 
 
 def excuse_failed_rounds(state: RunState) -> None:

@@ -3,6 +3,7 @@
 from ftjobs.control.attempts import Attempt
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
+from ftjobs.model.dead_ends import DeadEnd
 
 _MAX_DEAD_ENDS = 5000
 
@@ -20,6 +21,7 @@ def apply_to_saves(state: RunState, attempt: Attempt, event: SaveEvent) -> bool:
             attempt.is_saving = True
         case ev.StateSaved():
             _note_whole(state, event.step)
+            saves.writer = attempt
         case ev.SaveFailed():
             if saves.failure and saves.failure.step == event.step:
                 return False  # each rank would say so
@@ -52,13 +54,25 @@ def note_new_quorum(state: RunState, step: int, members: set[int]) -> None:
         latest = state.groups[group].attempt
         if group not in members or (latest and latest.number > number and latest.has_joined):
             del saves.strays[group]
-            saves.dead_ends = [*saves.dead_ends[1 - _MAX_DEAD_ENDS :], (group, number, step)]
+            saves.dead_ends = [*saves.dead_ends[1 - _MAX_DEAD_ENDS :], DeadEnd(group, number, step)]
             saves.doubts_checkpoints |= fell_silent and lost_the_lighthouse
 
 
+def note_difference(state: RunState, attempt: Attempt) -> None:
+    """What it saved while its state differed is another model."""
+    if found := attempt.difference:
+        saves, first = state.saves, (attempt.group, attempt.number, found.since + 1)
+        known = next((each for each in saves.dead_ends if each[:3] == first), None)
+        if known is None or known.until is None:
+            others = [each for each in saves.dead_ends if each is not known]
+            end = DeadEnd(*first, until=None if attempt.differs else attempt.heals.step)
+            saves.dead_ends = [*others[1 - _MAX_DEAD_ENDS :], end]
+
+
 def note_comparison(state: RunState, event: ev.StateCompared) -> None:
-    """What differs before the first failure is taken to be local by design."""
+    """An entry that is not trained, and differs before the first failure, is local by design."""
     saves = state.saves
-    saves.in_doubt |= bool(event.diverged and state.dead)
+    is_held_to_it = state.plan.verify is True or not event.trained
+    saves.in_doubt |= bool(event.diverged and state.dead and is_held_to_it)
     if not saves.in_doubt:
         saves.verified_step = event.step

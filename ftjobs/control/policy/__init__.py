@@ -9,11 +9,13 @@ from ftjobs.control.policy import (
     guest_lighthouse,
     health,
     launching,
+    repairs,
     restarts,
     rollback,
     spares,
     stopping,
     time_limits,
+    unfit_scripts,
 )
 from ftjobs.control.state import RunState
 from ftjobs.model.events import Event
@@ -30,14 +32,19 @@ _CHECKLIST = (
     ending.wind_down,
 )
 _WHILE_TRAINING = (
+    unfit_scripts.refuse_separate_trainings,
+    unfit_scripts.stop_if_none_knows_the_end,
+    repairs.stop_what_no_heal_cures,
     restarts.take_turns,
     budget.abandon_spent_groups,
     launching.keep_the_state,
     budget.fail_hopeless_run,
     bad_gradients.find_the_cause,
+    bad_gradients.judge_overflows,
     failed_rounds.stop_groups_that_cannot_join,
     failed_rounds.break_the_loop,
     launching.retire_unwanted_groups,
+    restarts.spread_the_new_count,
     rollback.begin,
     rollback.restart_stale_attempts,
     rollback.accept_best_offer,

@@ -4,6 +4,7 @@ A group is at fault if it gives them again and again while another does not. Its
 it off its node. If every group gives them, the model is at fault.
 """
 
+import math
 from collections.abc import Iterator
 
 from ftjobs.control.attempts import Attempt
@@ -16,19 +17,15 @@ _REPEATS = 3
 _RECENT_STEPS = CAUSES["bad-gradients"].progress_steps
 # By then the other groups have said whether they gave some in the same round.
 _SETTLE_SECS = 1
+# A GradScaler halves its scale at each overflow. No difference between batches is this large.
+_FALL_OF_THE_SCALE = 256
+_HOPELESS_SCALE = 2**-16
 
 
 def find_the_cause(state: RunState, now: float) -> Iterator[ev.Event]:
-    attempts = state.running_attempts()
-    if not any(attempt.poisonings for attempt in attempts.values()):
+    if not any(attempt.poisonings for attempt in state.running_attempts().values()):
         return
-    # These have the state, so their gradients can be compared.
-    members = [
-        each
-        for each in attempts.values()
-        if each.is_member
-        if each.holds or (each.phase is Phase.HEALING and each.heals.fetched) or state.step == 0
-    ]
+    members = _comparable(state)
     stuck = [a for a in members if _in_a_row(state, a.poisonings) >= _REPEATS]
     if stuck and len(stuck) == len(members):
         yield from _blame_the_model(state, stuck, now)
@@ -44,6 +41,44 @@ def find_the_cause(state: RunState, now: float) -> Iterator[ev.Event]:
             why = "into its own weights too" if last.lasting else "not for the first time"
             yield attempt.stopping("bad-gradients", f"{last.detail}, {why}", last.rank)
             return
+
+
+def judge_overflows(state: RunState, now: float) -> Iterator[ev.Event]:
+    """Under a GradScaler, a group is at fault if it alone drives the scale down and down."""
+    if not any(attempt.overflows for attempt in state.running_attempts().values()):
+        return
+    members = _comparable(state)
+    lowest = [min(_scales(state, each.overflows), default=math.inf) for each in members]
+    if members and max(lowest) < _HOPELESS_SCALE:
+        message = (
+            "every group's gradients are not finite, however far the GradScaler lowers its scale, "
+            f"at step {state.step + 1}, so the model or its data is at fault"
+        )
+        yield ev.RunEnding(outcome="failed", message=message)
+    elif members:
+        floor, witness = max(zip(lowest, members, strict=True), key=lambda pair: pair[0])
+        since = witness.reached.get(Phase.JOINED, now)
+        for attempt in members:
+            seen = [each for each in attempt.overflows if since < each.at < now - _SETTLE_SECS]
+            alone = [scale for scale in _scales(state, seen) if scale < floor]
+            if alone and min(alone) * _FALL_OF_THE_SCALE <= max(alone):
+                why = f"alone, while the GradScaler's scale fell to {min(alone):g}"
+                yield attempt.stopping("bad-gradients", f"{seen[-1].detail}, {why}", seen[-1].rank)
+                return
+
+
+def _scales(state: RunState, overflows: list[ev.BadGradients]) -> list[float]:
+    return [each.scale or 0 for each in overflows if each.step > state.step - _RECENT_STEPS]
+
+
+def _comparable(state: RunState) -> list[Attempt]:
+    """These have the state, so their gradients can be compared."""
+    return [
+        each
+        for each in state.running_attempts().values()
+        if each.is_member
+        if each.holds or (each.phase is Phase.HEALING and each.heals.fetched) or state.step == 0
+    ]
 
 
 def _blame_the_model(state: RunState, stuck: list[Attempt], now: float) -> Iterator[ev.Event]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ftjobs.control.attempts import Attempt
 from ftjobs.control.launches import Role
-from ftjobs.control.policy import finale
+from ftjobs.control.policy import finale, repairs, unfit_scripts
 from ftjobs.control.policy.failures import retire
 from ftjobs.control.state import RunState, Sighting
 from ftjobs.model import events as ev
@@ -35,7 +35,12 @@ def end_or_go_on(state: RunState, now: float) -> Iterator[ev.Event]:
     if spent := [e for e in launches if not (e.retired or any(e is each for each in needed))]:
         yield from (retire(each, "completed") for each in spent)
     elif not any(_may_finish(state, each) for each in state.running_attempts().values()):
-        yield from [success(state)] if state.has_run_its_end else finale.hold(state, now)
+        if failure := unfit_scripts.without_torchft(state):
+            yield failure
+        elif state.has_run_its_end:
+            yield from (*repairs.doubt_the_last_save(state), success(state))
+        else:
+            yield from finale.hold(state, now)
 
 
 def find_the_overdue(state: RunState, seen: list[Sighting], now: float) -> Iterator[ev.Event]:
@@ -55,10 +60,14 @@ def find_the_overdue(state: RunState, seen: list[Sighting], now: float) -> Itera
         yield attempt.stopping("run-ended")
 
 
-def find_the_missed(state: RunState, seen: list[Sighting]) -> list[ev.LeftEarly]:
-    """The others may want to go on but get no quorum, because too few of them are left."""
+def find_the_missed(state: RunState, seen: list[Sighting]) -> list[ev.Event]:
+    """The others may want to go on but get no quorum: too few are left, or their count is false."""
     if state.ending or not state.finished or state.finale:
         return []
+    if state.would_overtrain:
+        busy = {attempt.group for attempt, each in seen if each.state != "queueing"}
+        asking = {a.group: a for a, _ in seen if a.false_count and a.group not in busy}
+        return [attempt.stopping("missed-the-end") for attempt in asking.values()]
     waits = (each.idle_secs for attempt, each in seen if attempt.holds and each.state == "queueing")
     one_waits = max(waits, default=0) > _WAITING_SECS
     return [_left_early(state, group) for group in state.finished if one_waits]

@@ -9,6 +9,7 @@ from ftjobs.control.launches import Launch
 from ftjobs.control.policy.budget import may_restart, spent_budget
 from ftjobs.control.policy.failures import retire
 from ftjobs.control.policy.launching import request
+from ftjobs.control.policy.unfit_scripts import END_BY_THE_STEP
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 
@@ -56,13 +57,16 @@ def _cannot_get_a_job(state: RunState) -> str | None:
 
 
 def _why_it_cannot_succeed(state: RunState) -> str | None:
+    first = state.groups[0].attempt
+    if first and first.false_count and first.false_count.where:
+        return f"{first.false_count.detail}; {END_BY_THE_STEP}"
     if (last := state.finale) is None:
         return None
     reached = last.offer if last.end_step is None else last.end_step
     if reached is not None and reached < state.step and (last.has_asked or last.stop):
         return f"the final state was not saved, and the script came back at step {reached}"
     if last.has_asked:
-        return "with the final state it wants to train on; end its loop by `manager.current_step()`"
+        return f"with the final state it wants to train on; {END_BY_THE_STEP}"
     recovery = state.plan.recovery
     limits = (recovery.max_restarts_without_progress, recovery.max_restarts)
     allowed = max(1, min(limit for limit in limits if limit is not None))

@@ -1,4 +1,4 @@
-"""`ftjobs restart`: one group at a time, and each trains again before the next goes."""
+"""Rolling restarts: one group at a time, and each trains again before the next goes."""
 
 from collections.abc import Iterator
 
@@ -35,6 +35,25 @@ def take_turns(state: RunState, now: float) -> Iterator[ev.Event]:
         yield ev.TurnEnded(group=group.number, error=why)
     elif is_overdue and not (group.launch and group.launch.is_ready):
         yield ev.TurnEnded(group=group.number, error=f"it got no job within {patience:g} s")
+
+
+def spread_the_new_count(state: RunState, now: float) -> Iterator[ev.Event]:
+    """After `ftjobs scale`, groups that know different counts would share their data badly."""
+    if not (state.has_new_count and state.uses_group_count):
+        return
+    is_busy = state.restart and not state.restart.is_over
+    is_shrinking = any(not state.is_wanted(group) for group in state.holders())
+    if is_busy or is_shrinking or not (stale := with_an_old_count(state)):
+        return
+    if len(state.trainers()) > 1:
+        yield ev.RestartRequested(groups=[attempt.group for attempt in stale], for_count=True)
+    elif stale[0].can_save and not state.saves.failure:
+        yield stale[0].stopping("rescaled")
+
+
+def with_an_old_count(state: RunState) -> list[Attempt]:
+    attempts = (group.attempt for group in state.trainers() if state.uses_group_count)
+    return [a for a in attempts if a and a.running and a.replica_count != state.replica_count]
 
 
 def is_at_stake(state: RunState, group: Group) -> bool:

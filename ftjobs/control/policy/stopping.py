@@ -20,16 +20,17 @@ def end_once_saved(state: RunState, now: float) -> Iterator[ev.Event]:
     if state.ending or not (stopping := state.stopping):
         return
     request, answers = stopping.request, stopping.answers.values()
+    outcome: ev.Outcome = "failed" if request.fails else "stopped"
     is_saved = any(each.error is None and each.step >= state.step for each in answers)
     if is_saved or not savers(state) or not all(each.has_state for each in answers):
-        yield ev.RunEnding(outcome="stopped", message=request.message)
+        yield ev.RunEnding(outcome=outcome, message=request.message)
     elif obstacle := _obstacle(state, stopping, now):
         lost = state.step - state.saves.step
         if lost > 0 and request.may_refuse:
             yield ev.StopRefused(reason=f"stopping would lose {lost} step(s), because {obstacle}")
         else:
             loss = f"; the last {lost} step(s) were not saved, because {obstacle}" * (lost > 0)
-            yield ev.RunEnding(outcome="stopped", message=request.message + loss)
+            yield ev.RunEnding(outcome=outcome, message=request.message + loss)
 
 
 def _obstacle(state: RunState, stopping: Stopping, now: float) -> str | None:

@@ -1,5 +1,6 @@
 """A Manager and its process group, with what torchft keeps private under names of our own."""
 
+from collections.abc import Callable
 from concurrent import futures
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,8 @@ from torchft.process_group import (
     ProcessGroupNCCL,
     ProcessGroupWrapper,
 )
+
+from ftjobs.worker.adapter.script_thread import ScriptThread
 
 
 class Group:
@@ -68,6 +71,7 @@ class Manager:
         # The one that the ranks of this replica group share.
         self.store: Any = manager._store
         self.group = Group(innermost_group(manager))
+        self.script = ScriptThread()
         self.heals_over_http = isinstance(manager._checkpoint_transport, HTTPTransport)
 
     @property
@@ -109,10 +113,9 @@ class Manager:
         """It has a heal's step, but not yet its weights."""
         return self.public._pending_state_dict is not None
 
-    def wait_for_quorum(self, secs: float) -> bool:
-        """Whether it has come."""
-        quorum = self.public._quorum_future
-        return quorum is None or quorum.done() or bool(futures.wait([quorum], secs).done)
+    def wait_for_quorum(self, when_idle: Callable[[], None]) -> None:
+        if quorum := self.public._quorum_future:
+            self.script.wait_for(quorum, when_idle)
 
     def stand_alone(self) -> None:
         """As if it had been granted a quorum of one."""
@@ -120,8 +123,10 @@ class Manager:
         self.public._quorum_future.set_result(None)
         self.public._participating_replica_rank, self.contributors = 0, 1
 
-    def discard_fetched_state(self) -> None:
-        self.public._pending_state_dict = None
+    def take_fetched_state(self) -> dict[str, Any]:
+        """By the keys that the script has registered. torchft will not load it."""
+        fetched, self.public._pending_state_dict = self.public._pending_state_dict, None
+        return dict(fetched["user"])
 
 
 def innermost_group(manager: Any) -> Any:

@@ -21,7 +21,7 @@ _ALWAYS = [
     *_names("manager", "_pg _client _checkpoint_transport _async_quorum _timeout _quorum_id"),
     *_names("manager", "_group_rank _group_world_size _store _min_replica_size _commit_failures"),
     *_names("torchft", "manager.synchronize process_group.synchronize"),
-    "manager._client._quorum",
+    *_names("manager", "_client._quorum _quorum_future _use_async_quorum"),
 ]
 # A name under `http`, `wrapped` or `baby` is needed only with that transport or process group.
 _BY_FEATURE = {
@@ -34,19 +34,20 @@ _BY_FEATURE = {
         "manager._client._checkpoint_metadata",
     ],
     "whole-heals": [
-        *_names("manager", "_use_async_quorum _manager_state_dict"),
-        *_names("manager", "_pending_state_dict _apply_pending_state_dict"),
+        *_names("manager", "_manager_state_dict _pending_state_dict _apply_pending_state_dict"),
+        "torch._C._AutoDispatchBelowADInplaceOrView",
         *_names("http", "_server.RequestHandlerClass _checkpoint_lock._w_lock"),
     ],
     "finish-step": _names(
         "manager", "_participating_replica_rank _participating_replica_world_size"
     ),
     "saves": [
-        *_names("manager", "_quorum_future _pending_state_dict _use_async_quorum _store.clone"),
+        *_names("manager", "_pending_state_dict _store.clone"),
         *_names("manager", "_participating_replica_rank _participating_replica_world_size"),
     ],
     "patient-quorum": ["manager._quorum_timeout"],
     "ddp-survives-errors": ["torchft.ddp.DistributedDataParallel._comm_hook"],
+    "fingerprints": ["torch.Tensor._version", "torch.distributed.distributed_c10d._world.pg_map"],
     "baby-groups": _names(
         "baby",
         "reconfigure _p _pipe _future_pipe _next_op_id _del _future_handler _futures _futures_lock",
@@ -68,7 +69,9 @@ def first_missing(manager: Any, feature: str | None = None) -> str | None:
         owners["wrapped"] = group
     if isinstance(group, kinds.ProcessGroupBaby):
         owners["baby"] = group
-    if feature == "finish-step" and not _takes_reduce_op(manager):
+    if feature in ("finish-step", "unused-parameters", "gradient-guard") and not _takes_reduce_op(
+        manager
+    ):
         return "the reduce_op of Manager.allreduce"
     needed = (name for name in _BY_FEATURE.get(feature, []) if name.partition(".")[0] in owners)
     return next((name for name in needed if not has(owners, name)), None)

@@ -16,7 +16,7 @@ from torch.distributed import ReduceOp
 
 from ftjobs.worker.adapter import patching
 from ftjobs.worker.adapter.manager import Manager
-from ftjobs.worker.adapter.stages import Quorum, Reduction, Span, Stages, Vote
+from ftjobs.worker.adapter.stages import Quorum, Reduction, SitsOut, Span, Stages, Vote
 
 _ROLES = (
     "heal",
@@ -24,22 +24,23 @@ _ROLES = (
     "recover_src_replica_rank",
     "recover_dst_replica_ranks",
 )
-_WAIT_SECS = 0.1
 
 
 class Seams:
     # torchft's modules are wrapped once for the whole process, and serve its latest Manager.
     _latest: Seams
 
-    def __init__(self, manager: Manager, stages: Stages, with_heals: bool) -> None:
+    def __init__(self, manager: Manager, stages: Stages) -> None:
         self._manager, self._stages = manager, stages
         self._joining: dict[str, Any] = {}
         self._quorum: Quorum | None = None
         # Set while torchft's allreduce runs, if a stage is to start the collective.
         self._start: Callable[[Any], Any] | None = None
+        # The arguments of `start_quorum`, until the script makes use of that quorum.
+        self._unused_request: object = None
         Seams._latest = self
         self._wrap_manager(manager.public)
-        if with_heals:
+        if stages.may_heal:
             self._wrap_heals(manager.public)
         if manager.group.is_torchfts:
             self._wrap_group(manager.group.public)
@@ -67,7 +68,8 @@ class Seams:
         _wrap_destroying()
 
     def _wrap_heals(self, manager: Any) -> None:
-        patching.around(manager, "_apply_pending_state_dict", self._stages.loading)
+        manager._apply_pending_state_dict = lambda: None  # a stage has loaded it
+        patching.wrap(manager, "_manager_state_dict", self._read_for_a_heal)
         if self._manager.heals_over_http:
             patching.wrap(manager._checkpoint_transport, "send_checkpoint", self._stage)
         else:  # its send_checkpoint returns only once the healer has the state
@@ -87,20 +89,28 @@ class Seams:
         _wrap_connecting()
 
     def _start_quorum(self, start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._stages.begin()
-        if self._stages.skips_round and self._stages.skips_round():
-            self._manager.stand_alone()
-            self._manager.public.report_error(RuntimeError("ftjobs: training is over"))
+        stages, manager = self._stages, self._manager
+        if stages.may_heal and self._unused_request == (args, kwargs):
+            return  # a second `zero_grad`: the other groups are in the round that the first began
+        stages.begin()
+        if stages.skips_round and stages.skips_round():
+            manager.stand_alone()
+            manager.public.report_error(RuntimeError("ftjobs: training is over"))
             return
-        with self._stages.in_torchft():
+        stands = not manager.has_async_quorum or (stages.may_heal and stages.may_heal())
+        with stages.in_torchft(), manager.script.standing() if stands else contextlib.nullcontext():
             start(*args, **kwargs)
-            self._stages.begun()
+            if stands:
+                manager.public.wait_quorum()
+        stages.begun()
+        self._unused_request = args, kwargs
 
     def _wait_quorum(self, wait: Callable[[], None]) -> None:
-        stages = self._stages
+        stages, self._unused_request = self._stages, None
+        if self._manager.script.is_on_an_errand:  # a loader asks about the quorum that it is for
+            return
         with stages.in_torchft(), stages.waiting_for_groups():
-            while stages.while_waiting and not self._manager.wait_for_quorum(_WAIT_SECS):
-                stages.while_waiting()
+            self._manager.wait_for_quorum(stages.while_waiting)
             wait()
 
     def _join(self, join: Callable[..., None], **options: Any) -> None:
@@ -108,7 +118,8 @@ class Seams:
         with self._stages.joining():
             self._stages.ask()
             try:
-                join(**options)
+                with contextlib.suppress(SitsOut):
+                    join(**options)
             finally:
                 if self._quorum:
                     self._stages.joined(self._quorum)
@@ -121,6 +132,7 @@ class Seams:
             id=granted.quorum_id,
             step=granted.max_step,
             position=granted.replica_rank,
+            members=members,
             store_address=granted.store_address,
             has_healer=self._joining["allow_heal"]
             and (is_first_sync or granted.max_world_size < members),
@@ -130,6 +142,12 @@ class Seams:
         self._stages.granted(quorum)
         vars(granted := patching.Patchable(granted)).update(quorum.roles)
         return granted
+
+    def _read_for_a_heal(self, read: Callable[[], Any]) -> Any:
+        state = self._manager.script.run(read)
+        if torch.cuda.is_initialized():  # it is sent in a stream of its own
+            torch.cuda.synchronize()
+        return state
 
     def _stage(self, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = stage(*args, **kwargs)
@@ -144,7 +162,7 @@ class Seams:
         return state
 
     def _allreduce(self, reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        reduction = _reduction(tensor, *args, **kwargs)
+        reduction, self._unused_request = _reduction(tensor, *args, **kwargs), None
         with self._stages.in_torchft():
             self._stages.reduce(reduction)
             if reduction.start:
@@ -167,6 +185,7 @@ class Seams:
         return work
 
     def _should_commit(self, should_commit: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        self._unused_request = None
         with self._stages.in_torchft():
             self._stages.computed()
             committed = should_commit(*args, **kwargs)

@@ -44,6 +44,7 @@ class Quorum:
     step: int
     # This group's place among the members.
     position: int
+    members: int
     store_address: str
     # Some member is to fetch the state in this round.
     has_healer: bool
@@ -59,6 +60,10 @@ class Quorum:
     @property
     def serves(self) -> bool:
         return bool(self.roles["recover_dst_replica_ranks"])
+
+
+class SitsOut(BaseException):
+    """`fetch` raises it to put a heal off. torchft would take an Exception for a failed round."""
 
 
 @dataclass
@@ -98,7 +103,6 @@ class Stages:
     fetched: Stage  # (the state)
     # The reconfigure and any transfer are over, whether they worked or not.
     joined: Stage  # (Quorum)
-    loading: Span
     # `start_quorum` is about to return.
     begun: Stage
     reduce: Stage  # (Reduction)
@@ -125,9 +129,11 @@ class Stages:
     waiting_for_groups: Span
     waiting_for_the_gpu: Span
     joining: Span
+    # Now and then, while the script waits for a quorum.
+    while_waiting: Stage
 
-    # Unless it is None, the script's thread calls it now and then while it waits for a quorum.
-    while_waiting: Callable[[], None] | None
+    # If it says so, `start_quorum` waits for the quorum, so that the state can be read or loaded.
+    may_heal: Callable[[], bool] | None
     # If it says so, the round fails without a quorum being asked for.
     skips_round: Callable[[], bool] | None
 

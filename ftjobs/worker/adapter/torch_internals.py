@@ -31,6 +31,19 @@ def offset_of_shard(tensor: Any) -> tuple[int, ...]:
     return tuple(compute(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
+def version_of(tensor: Any) -> int:
+    """It counts the tensor's changes in place."""
+    return int(tensor._version)
+
+
+def unseen_by_autograd() -> contextlib.AbstractContextManager[Any]:
+    """In-place changes inside it do not make a pending backward pass raise."""
+    import torch
+
+    guard: contextlib.AbstractContextManager[Any] = torch._C._AutoDispatchBelowADInplaceOrView()
+    return guard
+
+
 def on_loader_start(action: Callable[[], None]) -> None:
     """In each process that a DataLoader forks, as it sets its signals' handlers."""
     import torch
@@ -43,12 +56,16 @@ def on_loader_start(action: Callable[[], None]) -> None:
 # For the next two, `requirements` turns the feature off if torch lacks the name.
 
 
-def on_loss_scaling(notice: Callable[[], None]) -> None:
+def on_loss_scaling(notice: Callable[[Any], None]) -> None:
     """Every enabled GradScaler calls this method as it scales its first loss."""
     import torch
 
+    def begin(original: Callable[..., None], scaler: Any, *args: Any) -> None:
+        notice(scaler)
+        original(scaler, *args)
+
     with contextlib.suppress(AttributeError):
-        patching.before(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", notice)
+        patching.wrap(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", begin)
 
 
 def on_torch_load(notice: Callable[[Any], None]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from ftjobs.model.worker_messages import HookSettings
 from ftjobs.worker.adapter import patching
 from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.process import script_signs
 
 
 def when_imported(
@@ -21,20 +22,35 @@ def when_imported(
     env_at_start = dict(os.environ)
     at_the_end: list[Callable[[], None]] = []
 
+    has_manager: list[bool] = []
+
+    def note_manager() -> None:
+        has_manager.append(True)
+        on_manager()
+        if is_first_rank:
+            script_signs.tell_if_its_code_names_the_group_count(link)
+
     def attach() -> None:
         try:
             from ftjobs.worker.step.hooks import Hooks
         except ImportError as error:
             link.warn(f"ftjobs does not fit this torchft, so its hooks are off: {error}")
         else:
-            at_the_end.append(Hooks(link, settings, env_at_start, on_manager).script_has_ended)
+            at_the_end.append(Hooks(link, settings, env_at_start, note_manager).script_has_ended)
 
-    if "torchft" in sys.modules:
-        attach()
+    if is_first_rank := os.environ["RANK"] == "0":
+        script_signs.tell_if_it_reads_the_group_count(link)
+        _after_import("torch", lambda: script_signs.tell_if_it_lacks_torchft(link, has_manager))
+    _after_import("torchft", attach)
+    return at_the_end
+
+
+def _after_import(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
     else:
         # A cold worker leaves the import to the script, which may set variables first.
-        sys.meta_path.insert(0, _AfterImport("torchft", attach))
-    return at_the_end
+        sys.meta_path.insert(0, _AfterImport(name, action))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

@@ -1,27 +1,33 @@
-"""Fingerprints of the state that the script registers with torchft.
+"""Fingerprints of a rank's state, which the runner compares with those of the other groups.
 
 They are taken at the first torchft call after a commit. By then the optimizer has applied the
 step, and LocalSGD has not yet taken a local one.
 """
 
-import atexit
-import contextlib
 import math
-import os
+import re
+import time
 import zlib
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from typing import Any
 
 import torch
 
 from ftjobs.model import worker_messages as messages
+from ftjobs.model.packing import pack
 from ftjobs.worker.adapter.manager import Manager
+from ftjobs.worker.adapter.rank_traffic import RankTraffic
+from ftjobs.worker.adapter.stages import Quorum
 from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.state.measures import Measure, measure
 from ftjobs.worker.state.registered import RegisteredState, leaves, local_shard
+from ftjobs.worker.state.trained import Optimizers, Trained
 
-# Consecutive steps, so that a DiLoCo fragment is seen both just synced and drifting.
-_STEPS_AFTER_A_CHANGE = 4
+_STEPS_AFTER_A_CHANGE = 2
+# For entries that are not trained. A DiLoCo fragment is then seen both just synced and drifting.
+_STEPS_FOR_A_BASELINE = 4
+# The trained tensors alone are measured this often, where that costs next to nothing.
+_EXTRA_EVERY, _EXTRA_SHARE_OF_TIME, _EXTRA_MAX_RANKS = 10, 0.004, 256
 _MAX_NAMED_ENTRIES = 10
 
 
@@ -33,108 +39,165 @@ class Fingerprints:
         state: RegisteredState,
         settings: messages.HookSettings,
     ) -> None:
-        self._manager, self._link, self._state = manager, link, state
-        self._every, self._ignored = settings.verify_every or 1, settings.verify_ignore
-        self._pid = os.getpid()
-        self._is_finite = True
+        self._manager, self._link, self._state, self._settings = manager, link, state, settings
+        self._optimizers = Optimizers(state)
+        globs = [each for glob in settings.verify_ignore for each in (glob, f"*.{glob}")]
+        self._ignored = re.compile("|".join(map(translate, globs))) if globs else None
         self._quorum_id: int | None = None
-        self._commits_in_quorum = 0
-        self._due = False
-        self._broken = False
+        self._members = self._commits = self._commits_in_quorum = 0
+        self._has_just_committed = self._is_over = False
+        self._is_finite = True
+        self._traffic: RankTraffic | None = None
+        self._is_isolated = False
+        self._taken_at, self._least_secs = time.monotonic(), math.inf
         self._previous: dict[str, int] | None = None
-        atexit.register(self._check_the_last_step)
+        self._peak_norms: dict[str, float] = {}
+
+    def note_granted(self, quorum: Quorum) -> None:
+        self._members = quorum.members
+        if self._manager.ranks > 1 and not (self._commits or self._traffic):
+            self._traffic = RankTraffic()
 
     def note_round(self, committed: bool) -> None:
+        self._optimizers.note_vote()
         if self._manager.quorum_id != self._quorum_id:
             self._quorum_id, self._commits_in_quorum = self._manager.quorum_id, 0
+        self._commits += committed
         self._commits_in_quorum += committed
-        is_early = self._commits_in_quorum <= _STEPS_AFTER_A_CHANGE
-        is_regular = self._manager.public.current_step() % self._every == 0
-        self._due = committed and (is_early or is_regular)
+        self._has_just_committed = committed
+        if self._traffic and self._commits == _STEPS_AFTER_A_CHANGE:
+            self._is_isolated, self._traffic = not self._traffic.close(), None
+
+    def take_before_local_step(self) -> None:
+        self.take_if_due()
+        self._optimizers.note_local_step()
 
     def take_if_due(self) -> None:
-        if not self._due or self._broken:
+        if not self._has_just_committed:
             return
-        self._due = False
+        self._has_just_committed, settings = False, self._settings
+        step, strict = self._manager.public.current_step(), settings.verifies_untrained
+        early_steps = _STEPS_FOR_A_BASELINE if strict else _STEPS_AFTER_A_CHANGE
+        # The script's own reader may have collectives in it, so all ranks must call it alike.
+        if self._commits_in_quorum <= early_steps or step % (settings.verify_every or 1) == 0:
+            self._take(reads_the_state=True)
+        elif step % _EXTRA_EVERY == 0 and self._can_afford_an_extra():
+            self._take(reads_the_state=False)
+
+    def take_the_last(self) -> None:
+        if self._commits:
+            self._take(reads_the_state=True, is_final=True)
+        self._is_over = True
+
+    def _can_afford_an_extra(self) -> bool:
+        is_cheap = self._least_secs < _EXTRA_SHARE_OF_TIME * (time.monotonic() - self._taken_at)
+        is_small = self._members > 1 and self._members * self._manager.ranks <= _EXTRA_MAX_RANKS
+        return is_cheap and is_small and not self._optimizers.needs_the_state
+
+    def _take(self, reads_the_state: bool, is_final: bool = False) -> None:
+        if self._is_over:
+            return
         try:
-            state = self._read()
-            entries, tensors = fingerprint(state)
-            previous, self._previous = self._previous, entries
-            trained = [n for n in tensors if previous.get(n) != entries[n]] if previous else None
-            self._check_finite(state, trained or [])
+            registered = dict(leaves(self._state.read())) if reads_the_state else {}
+            if reads_the_state:
+                self._optimizers.learn_names(registered)
+            began_at = time.monotonic()
+            message = self._fingerprint(registered, is_final)
         except Exception as error:
-            self._broken = True
-            self._link.warn(f"cannot fingerprint the state, so it goes unverified: {error}")
+            self._is_over = True
+            if not is_final:  # by then the script may have taken its model apart
+                self._link.warn(f"cannot fingerprint the state, so it goes unverified: {error}")
             return
-        step, rank = self._manager.public.current_step(), self._manager.rank
-        self._link.send(messages.Fingerprinted(step, rank, entries, trained))
+        self._taken_at = time.monotonic()
+        self._least_secs = min(self._least_secs, self._taken_at - began_at)
+        self._link.send(message)
 
-    def _check_the_last_step(self) -> None:
-        """Only that it is finite, since a group may have changed its state after training."""
-        if self._previous and not self._broken and os.getpid() == self._pid:
-            with contextlib.suppress(Exception):  # the script may have taken its model apart
-                self._check_finite(self._read(), [])
+    def _fingerprint(self, registered: dict[str, Any], is_final: bool) -> messages.Fingerprinted:
+        found = self._optimizers.trained(at_the_end=is_final)
+        found = Trained(self._not_ignored(found.weights), self._not_ignored(found.others))
+        trained = found.weights | found.others
+        measures, manager = measure(trained), self._manager
+        message = messages.Fingerprinted(
+            *(manager.public.current_step(), manager.rank, manager.ranks, self._members),
+            healed_at=self._state.healed_at,
+            is_final=is_final,
+            trained=pack(self._describe(found, measures)) if measures else None,
+        )
+        if manager.ranks > 1 and not is_final:
+            message.is_isolated = self._is_isolated
+            message.weights_digest = _digest(found.weights, measures)
+            message.optimizer_digest = _digest(found.others, measures)
+        self._check_finite(trained, measures, may_be_infinite=set())
+        untrained = {n: v for n, v in self._not_ignored(registered).items() if n not in trained}
+        if registered and (self._settings.verifies_untrained or not (trained and is_final)):
+            self._add_untrained(message, untrained)
+        return message
 
-    def _read(self) -> dict[str, Any]:
-        kept = dict(leaves(self._state.read()))
-        for glob in self._ignored:
-            names = [n for n in kept if fnmatchcase(n, glob) or fnmatchcase(n, f"*.{glob}")]
-            for name in names:
-                del kept[name]
-        return kept
+    def _describe(self, found: Trained, measures: dict[str, Measure]) -> dict[str, Any]:
+        """The fields of `control.comparing.tolerance.Entry`, by name."""
+        described, peaks = {}, self._peak_norms
+        for values, is_weight in ((found.weights, 1), (found.others, 0)):
+            for name, value in values.items():
+                if each := measures.get(name):
+                    peak = peaks[name] = max(peaks.get(name, 0.0), each.norm)
+                    tensor = local_shard(value) if isinstance(value, torch.Tensor) else None
+                    size, width = (1, 8) if tensor is None else (tensor.numel(), tensor.itemsize)
+                    is_whole = int(_is_whole(value))
+                    described[name] = (*each, _round_up(peak), size, width, is_weight, is_whole)
+        return dict(sorted(described.items()))
 
-    def _check_finite(self, state: dict[str, Any], trained: list[str]) -> None:
-        if self._is_finite and (names := not_finite(state, trained)):
+    def _add_untrained(self, message: messages.Fingerprinted, values: dict[str, Any]) -> None:
+        measures = measure(values)
+        bits = {name: each.bits for name, each in measures.items()}
+        previous, self._previous = self._previous, bits
+        changed = [n for n in bits if previous and previous.get(n) != bits[n]]
+        changed = [name for name in changed if _has_several_values(values[name])]
+        if not message.is_final:  # a group may have changed them after training
+            message.untrained, message.changed = pack(bits), pack(changed) if previous else None
+        if self._settings.verifies_untrained or not message.trained:
+            masks = bits.keys() - ([] if message.is_final else changed)
+            self._check_finite(values, measures, may_be_infinite=masks)
+
+    def _not_ignored(self, values: dict[str, Any]) -> dict[str, Any]:
+        ignored = self._ignored
+        return {n: v for n, v in values.items() if not ignored.match(n)} if ignored else values
+
+    def _check_finite(
+        self, values: dict[str, Any], measures: dict[str, Measure], may_be_infinite: set[str]
+    ) -> None:
+        if self._is_finite and (names := not_finite(values, measures, may_be_infinite)):
             self._is_finite, step = False, self._manager.public.current_step()
             self._link.send(messages.FoundNotFinite(step, names[:_MAX_NAMED_ENTRIES]))
 
 
-def fingerprint(state: Any) -> tuple[dict[str, int], list[str]]:
-    """Each entry's fingerprint, and the names of the entries that are tensors of several values."""
-    entries: dict[str, int] = {}
-    sums, tensors = {}, []
-    for name, value in leaves(state):
-        if isinstance(value, torch.Tensor):
-            sums[name] = _sum_bits(shard := local_shard(value))
-            if shard.numel() > 1:
-                tensors.append(name)
-        elif isinstance(value, bool | int | float | str | bytes | None):
-            entries[name] = zlib.crc32(repr(value).encode())
-    return entries | _fetch(sums), tensors
+def not_finite(
+    values: dict[str, Any], measures: dict[str, Measure], may_be_infinite: set[str]
+) -> list[str]:
+    """A single number may be a metric's start. A norm can also overflow, so it is only a hint."""
+
+    def is_bad(name: str) -> bool:
+        tensor = local_shard(values[name])
+        return bool((tensor.isnan() if name in may_be_infinite else ~tensor.isfinite()).any())
+
+    hinted = (name for name, each in measures.items() if not math.isfinite(each.norm))
+    return [name for name in hinted if _has_several_values(values[name]) and is_bad(name)]
 
 
-def not_finite(state: dict[str, Any], trained: Iterable[str]) -> list[str]:
-    """An infinity that stays as it is may be a mask, and a single number a metric's start."""
-    sizes = {}
-    for name, value in state.items():
-        shard = local_shard(value)
-        is_float = torch.is_tensor(shard) and shard.is_floating_point() and shard.itemsize > 1
-        if is_float and shard.numel() > 1:
-            low, high = torch.aminmax(shard.detach())
-            sizes[name] = torch.maximum(-low, high)
-    changed = set(trained)
-    return [
-        name
-        for name, size in _fetch(sizes).items()
-        if math.isnan(size) or (math.isinf(size) and name in changed)
-    ]
+def _digest(values: dict[str, Any], measures: dict[str, Measure]) -> int | None:
+    """Of the tensors that every rank of a group may hold whole."""
+    whole = (n for n in sorted(values) if _is_whole(values[n]) and _has_several_values(values[n]))
+    bits = [measures[name].bits for name in whole if name in measures]
+    return zlib.crc32(repr(bits).encode()) if bits else None
 
 
-def _fetch(scalars: dict[str, Any]) -> dict[str, Any]:
-    """With one transfer for each device, and not one for each tensor."""
-    numbers: dict[str, Any] = {}
-    for device in {scalar.device for scalar in scalars.values()}:
-        there = {name: scalar for name, scalar in scalars.items() if scalar.device == device}
-        numbers.update(zip(there, torch.stack(list(there.values())).tolist(), strict=True))
-    return numbers
+def _is_whole(value: Any) -> bool:
+    return all(each.is_replicate() for each in getattr(value, "placements", ()))
 
 
-def _sum_bits(tensor: Any) -> Any:
-    """Integer sums are exact in any order, so equal tensors match on any device."""
-    flat = tensor.detach().contiguous().view(-1)
-    raw = flat.view(torch.uint8) if flat.numel() else flat.new_zeros(0, dtype=torch.uint8)
-    if raw.storage_offset() % 8:  # a view into a flat buffer; its healed copy would be aligned
-        raw = raw.clone()
-    words = raw.view(torch.int64) if raw.numel() > 0 and raw.numel() % 8 == 0 else raw
-    # The second term makes the order of the values count, too.
-    return words.sum(dtype=torch.int64) + words[::3].sum(dtype=torch.int64) * 7919
+def _has_several_values(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and local_shard(value).numel() > 1
+
+
+def _round_up(norm: float) -> float:
+    """To a power of two, so that it is short, and mostly equal in all groups."""
+    return math.ldexp(1, math.frexp(min(norm, 1e300))[1]) if norm else 0

@@ -1,4 +1,7 @@
-"""Lets a heal take as long as it needs, and makes it count for all of a group's ranks or none.
+"""Makes a heal happen between two steps, take as long as it needs, and count for all ranks or none.
+
+A script's thread waits in `start_quorum` whenever someone may have to heal, and reads or loads the
+state there. After a surprise, the healer sits the round out, and all wait in the next one.
 
 torchft starts its timeouts while a heal is still under way: the healer's as the source gathers
 its state, and everyone else's in their first collective. Here the members wait for each other
@@ -8,8 +11,7 @@ before those clocks start, on counters in the quorum's store:
    and a healer raises `fetching` and `loading`.
 2. A healer fetches once its source has lowered `staging/N`.
 3. Nobody leaves the quorum call until `fetching` is 0.
-4. Nobody goes on until `loading` is 0. With an asynchronous quorum a healer loads at the commit,
-   so this wait comes before the next quorum, from which a slow healer would be left out.
+4. Nor until `loading` is 0.
 
 Each rank heals from the same-numbered rank of its source, so after 3 and 4 a group's ranks also
 wait for each other. A wait lasts only while some rank is at work. Then torchft's timeouts apply.
@@ -23,14 +25,18 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any
 
+import torch
+
+from ftjobs.model.worker_messages import HookSettings
 from ftjobs.worker.adapter.http_transport import HttpTransfers
 from ftjobs.worker.adapter.manager import Manager
-from ftjobs.worker.adapter.stages import Quorum, Vote
+from ftjobs.worker.adapter.stages import Quorum, SitsOut, Vote
+from ftjobs.worker.adapter.torch_internals import unseen_by_autograd
 from ftjobs.worker.broken_quorums import BrokenQuorums
 from ftjobs.worker.state.heal_board import Board, connect
+from ftjobs.worker.state.registered import RegisteredState
 
 _PULSE_SECS = 0.5
 # A group's ranks see the same heals in the same order, so they count alike.
@@ -43,34 +49,48 @@ class WholeHeals:
     def __init__(
         self,
         manager: Manager,
+        state: RegisteredState,
         broken: BrokenQuorums,
         transfers: HttpTransfers,
-        patience_secs: Callable[[], float],
+        settings: Callable[[], HookSettings],
     ) -> None:
-        self._manager, self._broken, self._transfers = manager, broken, transfers
-        self._patience_secs = patience_secs
+        self._manager, self._state, self._settings = manager, state, settings
+        self._broken, self._transfers = broken, transfers
         self._heal: _Heal | None = None
         self._counters: dict[str, int] = {}
+        self._is_complete = self._has_committed = False
 
-    def wait_for_last_heal(self) -> None:
-        if self._heal:
-            self._heal.wait_for_loads()
-        self._heal = None
+    def may_heal(self) -> bool:
+        """Unless every group has just committed a step together with this one."""
+        is_calm = self._is_complete and self._has_committed
+        self._has_committed = False
+        return not is_calm or self._manager.quorum_id in self._broken
 
     def plan(self, quorum: Quorum) -> None:
-        manager = self._manager
+        manager, self._heal = self._manager, None
+        self._is_complete = quorum.members >= self._settings().replica_count
         self._counters = manager.public.state_dict()
         if quorum.heals and 0 < quorum.step == self._counters["step"]:
             # The relay has set this group back. It must stay behind if the heal fails.
             self._counters["step"] -= 1
             manager.public.load_state_dict(self._counters)
         if quorum.has_healer:
+            self._is_complete, stands = False, manager.script.stands
             prefix = f"heal/{next(_HEAL_NUMBERS)}"
             if manager.ranks > 1:
                 self._take_rank_zeros_roles(quorum, f"ftjobs/{prefix}/roles")
+                stands = self._all_ranks_stand(f"ftjobs/{prefix}/stands")
+            patience_secs = self._settings().hang_timeout_secs
             self._heal = _Heal(
-                manager, quorum, prefix, self._broken, self._transfers, self._patience_secs
+                manager, quorum, prefix, self._broken, self._transfers, patience_secs, stands
             )
+
+    def _all_ranks_stand(self, prefix: str) -> bool:
+        manager = self._manager
+        manager.store.set(f"{prefix}/{manager.rank}", str(manager.script.stands))
+        return b"False" not in manager.store.multi_get(
+            [f"{prefix}/{n}" for n in range(manager.ranks)]
+        )
 
     def _take_rank_zeros_roles(self, quorum: Quorum, key: str) -> None:
         """torchft gives each rank of a group another source, which can make the ranks differ.
@@ -93,36 +113,43 @@ class WholeHeals:
         assert self._heal is not None
         self._heal.lacks_state = False
 
-    def keep_if_all_ranks_fetched(self, quorum: Quorum) -> None:
-        heal = self._heal
-        if heal is None or heal.finish() or not heal.members.holds("loading"):
+    def load_if_all_ranks_fetched(self, quorum: Quorum) -> None:
+        if (heal := self._heal) is None:
             return
-        heal.members.release("loading")
-        if not heal.lacks_state:
-            # A group's step is that of the rank that asks last. So if this rank kept its shard,
-            # the rank that got none could pass for healed and train on with stale weights.
-            self._manager.discard_fetched_state()
-            torchfts = self._manager.public
-            torchfts.load_state_dict(self._counters)
-            torchfts.report_error(RuntimeError("another rank of this group did not heal"))
+        manager, is_whole = self._manager, heal.finish()
+        with heal.loading():
+            if manager.has_unloaded_state and is_whole:
+                manager.script.run(self._load)
+            elif manager.has_unloaded_state:
+                # A group's step is that of the rank that asks last. So if this rank kept its shard,
+                # the rank that got none could pass for healed and train on with stale weights.
+                manager.take_fetched_state()
+                manager.public.load_state_dict(self._counters)
+                manager.public.report_error(RuntimeError("another rank of this group did not heal"))
 
-    def loading(self) -> contextlib.AbstractContextManager[None]:
-        assert self._heal is not None
-        return self._heal.loading()
+    def _load(self) -> None:
+        """The forward pass may have run, in a script that calls `zero_grad` after it.
 
-    def wait_for_loads_if_synchronous(self) -> None:
-        """With a synchronous quorum, healers load before they compute."""
-        if self._heal and not self._manager.has_async_quorum:
-            self._heal.wait_for_loads()
+        Its backward pass then gives nonsense. That is harmless with an asynchronous quorum, where
+        torchft discards a healer's gradients.
+        """
+        manager = self._manager
+        if torch.cuda.is_initialized():  # it was received in a stream of its own
+            torch.cuda.synchronize()
+        with unseen_by_autograd() if manager.has_async_quorum else contextlib.nullcontext():
+            self._state.load(manager.take_fetched_state())
+        self._state.healed_at = manager.public.state_dict()["step"]
 
     def wait_for_quorum(self) -> None:
-        """A healer with no collective in its step would otherwise commit without loading."""
+        """A healer with no collective in its step would otherwise vote before it has a quorum."""
         self._manager.public.num_participants()
 
-    def allow_time_to_load(self, vote: Vote) -> None:
-        """The vote waits for all of the group's ranks, and one may still be loading."""
-        if self._heal:
-            vote.timeout = max(vote.timeout, timedelta(seconds=self._patience_secs()))
+    def veto_if_not_healed(self, vote: Vote) -> None:
+        if self._heal and self._heal.lacks_state:
+            vote.in_favour = False
+
+    def note_round(self, committed: bool) -> None:
+        self._has_committed = committed
 
 
 class _Heal:
@@ -135,20 +162,24 @@ class _Heal:
         group_prefix: str,
         broken: BrokenQuorums,
         transfers: HttpTransfers,
-        patience_secs: Callable[[], float],
+        patience_secs: float,
+        stands: bool,
     ) -> None:
+        self._stands = stands
         self._transfers = transfers
         self._patience_secs = patience_secs
         self._ranks = manager.ranks
         self._resting = threading.Event()
-        self._loaded = False
         self.lacks_state = quorum.heals
         self.staging = f"staging/{quorum.position}"
         # The same-numbered ranks of all members, and then the ranks of this group.
         prefix = f"{quorum.id}/{quorum.step}/{manager.rank}"
         self.members = Board(lambda: connect(quorum.store_address), prefix, broken, quorum.id)
         self._group = Board(lambda: manager.store, group_prefix, broken, None)
-        if quorum.serves:
+        if quorum.serves and not stands:
+            quorum.roles["recover_dst_replica_ranks"] = []
+            self.members.add(f"{self.staging}/busy")
+        elif quorum.serves:
             self.members.hold(self.staging)
         if quorum.heals:
             self.members.hold("fetching")
@@ -156,6 +187,8 @@ class _Heal:
         self._start_pulsing()
 
     def wait_for_source(self, source: int) -> None:
+        if not self._stands or self.members.read(f"staging/{source}/busy"):
+            raise SitsOut
         self._wait_for_members(f"staging/{source}")
         if self.members.read(f"staging/{source}/failed"):
             raise RuntimeError("the source could not hand over its state")
@@ -176,18 +209,16 @@ class _Heal:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        self._start_pulsing()
+        """At its end, it waits for all who load."""
+        if self.members.holds("loading"):
+            self._start_pulsing()
         try:
             yield
         finally:
             self._resting.set()
             self.members.release("loading")
-
-    def wait_for_loads(self) -> None:
-        if not self._loaded:
-            self._loaded = True
-            self._wait_for_members("loading")
-            self._meet_own_ranks("loaded")
+        self._wait_for_members("loading")
+        self._meet_own_ranks("loaded")
 
     def _wait_for_members(self, name: str) -> None:
         self._resting.set()
@@ -209,6 +240,6 @@ class _Heal:
         while not resting.wait(_PULSE_SECS):
             if received != self._transfers.bytes_received:
                 received, moved_at = self._transfers.bytes_received, time.monotonic()
-            if time.monotonic() - moved_at < self._patience_secs():
+            if time.monotonic() - moved_at < self._patience_secs:
                 self.members.pulse()
                 self._group.pulse()

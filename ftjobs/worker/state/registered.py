@@ -13,6 +13,10 @@ class RegisteredState:
     def __init__(self) -> None:
         self._loaders: dict[str, Callable[[Any], None]] = {}
         self._readers: dict[str, Callable[[], Any]] = {}
+        # The step that the latest heal brought.
+        self.healed_at = 0
+        # One of the script's own readers or loaders is running.
+        self.is_in_use = False
 
     def register(
         self,
@@ -34,7 +38,7 @@ class RegisteredState:
         return list(self._readers)
 
     def load(self, by_key: dict[str, Any]) -> None:
-        """A saved state, in the order in which its keys were registered, as in a heal."""
+        """A heal or a saved state, in the order in which its keys were registered."""
         for key, loader in self._loaders.items():
             corrections.restart_diloco(loader, by_key[key])
         for key in self._loaders:
@@ -44,15 +48,22 @@ class RegisteredState:
         return {key: self._read(key) for key in self._readers}
 
     def _read(self, key: str) -> Any:
-        return self._readers[key]()
+        return self._call(self._readers[key])
 
     def _load(self, key: str, value: Any) -> None:
-        self._loaders[key](value)
+        self._call(self._loaders[key], value)
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.is_in_use = True
+        try:
+            return function(*args)
+        finally:
+            self.is_in_use = False
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Each value in a nested state, with its dotted path."""
-    if isinstance(value, Mapping | list | tuple):
+    if not isinstance(value, torch.Tensor) and isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves(item, f"{name}.{key}" if name else str(key))
     else:

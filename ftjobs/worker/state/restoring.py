@@ -17,7 +17,7 @@ from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.state import encoding
 from ftjobs.worker.state.encoding import Encoded, Piece
-from ftjobs.worker.state.fingerprints import fingerprint
+from ftjobs.worker.state.measures import measure
 from ftjobs.worker.state.registered import RegisteredState, leaves
 from ftjobs.worker.state.save_finder import find_save
 
@@ -123,7 +123,8 @@ class Restore:
     def _weights(self) -> dict[str, int]:
         """Only matrices, because a forward pass changes statistics and a loader's position."""
         found = leaves(self._state.read())
-        return fingerprint({n: v for n, v in found if torch.is_tensor(v) and v.ndim > 1})[0]
+        matrices = {n: v for n, v in found if torch.is_tensor(v) and v.ndim > 1}
+        return {name: each.bits for name, each in measure(matrices).items()}
 
     def _assembler(self) -> Callable[[Piece], Any]:
         from torch.distributed.tensor import DTensor

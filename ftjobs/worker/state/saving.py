@@ -81,7 +81,7 @@ class Saves:
         # The latest save that was tried for each reason.
         self._tried: dict[str, tuple[int, int]] = {}
         self._background: tuple[SaveWriter, threading.Thread] | None = None
-        self._may_read_inside_a_step = not manager.has_async_quorum
+        self._may_read_inside_a_step = False
 
     @property
     def is_in_background(self) -> bool:
@@ -110,9 +110,10 @@ class Saves:
         """The script waits for a quorum. No step has begun, so its weights are the last step's."""
         if (since := self._asking_since) is None or self._is_reading:
             return
+        may_read = self._manager.script.stands or self._may_read_inside_a_step
         if self._order is not None:
             self._save(f"order-{self._order}", self._order)
-        elif time.monotonic() - since > ALONE_SECS and self._may_read_inside_a_step:
+        elif time.monotonic() - since > ALONE_SECS and may_read:
             self._save("stall")  # too few groups may be left for a step
 
     def propose(self, vote: Vote) -> None:

@@ -3,17 +3,21 @@
 import ctypes
 import resource
 import time
+from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.adapter.stages import Reduction
 from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.state.registered import local_shard
 from ftjobs.worker.step.gradient_guard import gradients_in
 
 _SLOWDOWN = 3
 _SPIKE = 10_000
+_CORRUPTION = 0.5
 
 
 class InProcessFaults:
@@ -23,7 +27,7 @@ class InProcessFaults:
         self._last_commit = time.monotonic()
         self._step_secs = 0.0
         self._slow_until = 0.0
-        self._spiking = False
+        self._spiking = self._will_corrupt = False
 
     def receive(self, fault: messages.RaiseFault) -> None:
         if fault.kind == "segfault":
@@ -34,6 +38,8 @@ class InProcessFaults:
             reason = "only the Baby process groups have a communication process"
             self._link.send(messages.FaultOutcome(fault.fault, missed=reason))
         else:
+            if fault.kind == "corrupt" and fault.kind not in self._armed:
+                self._will_corrupt = True
             self._armed.setdefault(fault.kind, []).append(fault)
 
     def _fire(self, kind: str) -> messages.RaiseFault | None:
@@ -44,6 +50,9 @@ class InProcessFaults:
         return fault
 
     def strike(self) -> None:
+        if self._will_corrupt:  # here, because torch may be going through its hooks in `receive`
+            self._will_corrupt = False
+            register_optimizer_step_post_hook(self._corrupt)
         if self._fire("exception"):
             raise RuntimeError("fault injected by ftjobs")
         if self._fire("oom"):
@@ -55,6 +64,13 @@ class InProcessFaults:
         remaining = self._slow_until - time.monotonic()
         if remaining > 0:
             time.sleep(min(remaining, (_SLOWDOWN - 1) * self._step_secs))
+
+    def _corrupt(self, optimizer: Any, *_: Any) -> None:
+        """One weight goes wrong for good, as from a flipped bit."""
+        weights = (local_shard(each.data) for each in optimizer.param_groups[0]["params"])
+        weight = next((each for each in weights if each.numel()), None)
+        if weight is not None and self._fire("corrupt"):
+            weight[(0,) * weight.ndim] += _CORRUPTION
 
     def end_round(self, committed: bool) -> None:
         now = time.monotonic()

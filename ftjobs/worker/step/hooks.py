@@ -34,7 +34,7 @@ class Hooks:
         env_at_start: dict[str, str],
         on_manager: Callable[[], None],
     ) -> None:
-        checkpoints, scaling = CheckpointWatch(link, settings.oldest_file), LossScaling(link)
+        checkpoints, scaling = CheckpointWatch(link, settings.oldest_file), LossScaling()
         self._process = Process(link, settings, NcclSettings(env_at_start), checkpoints, scaling)
         self._on_manager = on_manager
         self._states: WeakKeyDictionary[Any, RegisteredState] = WeakKeyDictionary()
@@ -67,7 +67,7 @@ class Hooks:
             link.send(messages.Hooked([], _versions(), losses=[guarantees.ALL_LOST]))
             return
         is_first, self._parts = self._parts is None, (parts := Parts(manager, state, self._process))
-        Seams(parts.manager, stages := one_step(parts), "whole-heals" in parts.features)
+        Seams(parts.manager, stages := one_step(parts))
         self._finished = stages.finished
         # A later Manager trains on from what this process has.
         self._process.settings = dataclasses.replace(self._process.settings, restore_from=[])
@@ -86,7 +86,7 @@ class Hooks:
         parts, deferring = self._parts, self._process.signals
         deferring.die_if_due()
         pulse = parts.activity.pulse()
-        pulse.busy_secs, pulse.sizes = parts.stopwatch.busy_secs, parts.guard.sizes or []
+        pulse.busy_secs = parts.stopwatch.busy_secs
         pulse.saves_in_background = bool(parts.saves.is_in_background)
         pulse.deferred_signals = deferring.deferred()
         return pulse
@@ -99,7 +99,7 @@ class Hooks:
                 Stage(parts.finish.hear, parts.interrupts.interrupt)(order)
             case messages.RaiseFault():
                 Stage(parts.faults.receive)(order)
-            case messages.SetTimes():
+            case messages.Reconfigure():
                 process.settings = dataclasses.replace(process.settings, **vars(order))
             case messages.SaveNow():
                 Stage(parts.saves.take_order)(order)

@@ -20,12 +20,14 @@ import torch
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.adapter.http_transport import HttpTransfers
 from ftjobs.worker.adapter.manager import Group, Manager
+from ftjobs.worker.adapter.stages import Quorum
 from ftjobs.worker.broken_quorums import BrokenQuorums
 from ftjobs.worker.step import sockets
 from ftjobs.worker.step.gloo_work import AbandonableWork
 
 # A Gloo collective that has not failed this long after its connections were cut never will.
 _LOST_WORK_SECS = 0.5
+_UNVOTED_SECS = 2
 
 
 class Abort:
@@ -49,7 +51,26 @@ class Interrupts:
         # The quorum that the process group is set up for. None during a reconfigure.
         self._configured_for: int | None = None
         self._connections: set[int] = set()
-        self._cut_at = math.inf
+        self._cut_at = self._unvoted_at = math.inf
+        self._is_in_a_round = False
+
+    def note_asking(self) -> None:
+        self._unvoted_at = time.monotonic() if self._is_in_a_round else math.inf
+
+    def free_those_left_waiting(self) -> None:
+        """The script has left a round without a vote, and the others may be in its allreduce.
+
+        They get a moment first, because a GradScaler makes all groups skip the same vote.
+        """
+        if time.monotonic() - self._unvoted_at > _UNVOTED_SECS:
+            self._unvoted_at = math.inf
+            self.interrupt(messages.GiveUpQuorum(self._manager.quorum_id))
+
+    def note_granted(self, quorum: Quorum) -> None:
+        self._is_in_a_round, self._unvoted_at = True, math.inf
+
+    def end_round(self, committed: bool) -> None:
+        self._is_in_a_round = False
 
     def interrupt(self, order: messages.GiveUpQuorum) -> None:
         """The order names its quorum, so one that comes late cannot break the next."""

@@ -10,34 +10,36 @@ def one_step(parts: Parts) -> Stages:
     """`Stages` says when each stage runs. The methods of a part that is off are None."""
     activity, faults, finish, guard = parts.activity, parts.faults, parts.finish, parts.guard
     heals, interrupts, stopwatch = parts.heals, parts.interrupts, parts.stopwatch
-    restore, saves = parts.restore, parts.saves
+    fingerprints, loop, restore, saves = parts.fingerprints, parts.loop, parts.restore, parts.saves
     return Stages(
         # Before its first step, the script may get a saved state.
-        step_asked=Stage(restore.load_if_ready),
+        step_asked=Stage(restore.load_if_ready, loop.note_question),
         # It begins a step.
         begin=Stage(
             restore.settle,
             faults.strike,
-            parts.fingerprints.take_if_due,
+            fingerprints.take_if_due,
             saves.save_if_due,
             stopwatch.note_compute_stream,
-            guard.forget_checks,
+            guard.end_skipped_round,
             parts.nccl_settings.restore,
             parts.checkpoints.stop_watching,
         ),
         skips_round=restore.skips_round,
+        may_heal=heals.may_heal,
         # Its group gets a quorum, and connects to the other members if they have changed.
-        ask=Stage(finish.close_round, heals.wait_for_last_heal, saves.note_asking),
-        while_waiting=saves.save_while_asking,
-        granted=Stage(saves.note_granted, heals.plan),
+        ask=Stage(finish.close_round, interrupts.note_asking, saves.note_asking),
+        while_waiting=Stage(interrupts.free_those_left_waiting, saves.save_while_asking),
+        granted=Stage(
+            interrupts.note_granted, saves.note_granted, fingerprints.note_granted, heals.plan
+        ),
         reconfiguring=Span(interrupts.track_connections),
         # A member that is behind heals.
         staged=Stage(heals.announce_staged),
         fetch=Stage(heals.wait_for_source, parts.heal_meter.start),
         fetched=Stage(parts.heal_meter.report, heals.note_fetched),
-        joined=Stage(heals.keep_if_all_ranks_fetched, finish.open_round),
-        loading=Span(heals.loading),
-        begun=Stage(heals.wait_for_loads_if_synchronous),
+        joined=Stage(heals.load_if_all_ranks_fetched, finish.open_round),
+        begun=Stage(loop.check),
         # The script reduces its gradients, once or many times.
         reduce=Stage(
             nccl.refuse_graph_capture,
@@ -51,26 +53,34 @@ def one_step(parts: Parts) -> Stages:
         collective=interrupts.allreduce,
         after_collective=Stage(faults.break_communicator),
         # The ranks of the group vote on the step.
-        computed=Stage(heals.wait_for_quorum),
+        computed=Stage(heals.wait_for_quorum, guard.compare_sizes),
         group_error=finish.group_error,
-        vote=Stage(guard.judge, finish.complete, heals.allow_time_to_load, saves.propose),
+        vote=Stage(heals.veto_if_not_healed, guard.judge, finish.complete, saves.propose),
         voted=Stage(finish.end_round),
         # It is committed, or dropped.
         ended=Stage(
             parts.rounds.report,
             parts.abort.after_failed_commit,
+            heals.note_round,
+            interrupts.end_round,
             stopwatch.end_round,
             activity.end_round,
-            parts.fingerprints.note_round,
+            fingerprints.note_round,
             saves.note_round,
             restore.undo_skipped_round,
             faults.end_round,
         ),
         # After the last step, the script ends.
-        finished=Stage(parts.rounds.report_end, if_orderly(saves.save_the_end)),
+        finished=Stage(
+            parts.rounds.report_end,
+            if_orderly(Stage(fingerprints.take_the_last, saves.save_the_end)),
+        ),
         # These can happen anywhere in it.
         before_local_step=Stage(
-            restore.settle, parts.fingerprints.take_if_due, saves.save_if_due, guard.note_local_step
+            restore.settle,
+            fingerprints.take_before_local_step,
+            saves.save_if_due,
+            guard.note_local_step,
         ),
         after_local_step=Stage(activity.touch, saves.note_local_step),
         error=Stage(parts.rounds.note_error),

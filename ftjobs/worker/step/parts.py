@@ -23,6 +23,7 @@ from ftjobs.worker.step.faults import InProcessFaults
 from ftjobs.worker.step.finish_step import FinishStep
 from ftjobs.worker.step.gradient_guard import GradientGuard, LossScaling
 from ftjobs.worker.step.interrupts import Abort, Interrupts
+from ftjobs.worker.step.loop_watch import LoopWatch
 from ftjobs.worker.step.nccl import NcclSettings
 from ftjobs.worker.step.rounds import RoundReporter
 from ftjobs.worker.step.signals import DeferredSignals
@@ -59,6 +60,7 @@ class Parts:
         self._make("baby-groups", assist and baby.is_used(torchfts), baby.correct, torchfts)
         self._make("patient-quorum", assist, corrections.wait_patiently_for_quorums, torchfts)
         self._make("ddp-survives-errors", assist, corrections.let_ddp_survive_errors)
+        self._make("unused-parameters", assist, corrections.share_unused_parameters)
         self._make("interface", settings.host, corrections.advertise, torchfts, settings.host)
 
         self.manager = manager = Manager(torchfts)
@@ -80,7 +82,7 @@ class Parts:
         self.heals = self._make(
             "whole-heals",
             assist,
-            *(WholeHeals, manager, broken, transfers, lambda: process.settings.hang_timeout_secs),
+            *(WholeHeals, manager, state, broken, transfers, lambda: process.settings),
         )
         self.finish = self._make(
             "finish-step",
@@ -96,6 +98,7 @@ class Parts:
         self.fingerprints = self._make(
             "fingerprints", settings.verify_every, Fingerprints, manager, link, state, settings
         )
+        self.loop = self._make("loop-watch", settings.verify_every, LoopWatch, manager, link)
         self.saves = self._make(
             "saves",
             settings.state_dir,

@@ -6,13 +6,13 @@ import traceback
 from collections.abc import Callable
 
 
-def if_orderly(action: Callable[[], None] | None) -> Callable[[], None]:
+def if_orderly(action: Callable[[], None]) -> Callable[[], None]:
     """A script may shut down in a `finally` or a signal's handler, with its state half updated."""
 
     def check_and_act() -> None:
         error = sys.exc_info()[1]
         is_failing = error and not (isinstance(error, SystemExit) and not error.code)
-        if action and not (is_failing or _has_interrupted_the_script(error)):
+        if not (is_failing or _has_interrupted_the_script(error)):
             action()
 
     return check_and_act

@@ -1,0 +1,70 @@
+"""Two things that a script shows before it has a Manager, or without ever making one."""
+
+import collections
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ftjobs.model import worker_messages as messages
+from ftjobs.worker.agent_link import AgentLink
+
+_GROUP_COUNT = "NUM_REPLICA_GROUPS"
+_BEFORE_IT = "ROLE_NAME"
+_OPTIMIZER_STEPS = 5
+
+
+def tell_if_it_lacks_torchft(link: AgentLink, has_manager: list[bool]) -> None:
+    """Call it once torch is imported."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    steps: collections.Counter[int] = collections.Counter()
+
+    def count(optimizer: Any, *_: Any) -> None:
+        if not has_manager and not sys.modules["torch"].compiler.is_compiling():
+            steps[id(optimizer)] += 1
+            if steps[id(optimizer)] == _OPTIMIZER_STEPS and not _own_code_mentions("torchft"):
+                link.send(messages.LacksTorchft())
+
+    register_optimizer_step_post_hook(count)
+
+
+def tell_if_it_reads_the_group_count(link: AgentLink) -> None:
+    """A copy of the whole environment reads it too, right after the variable before it."""
+    for name in (_BEFORE_IT, _GROUP_COUNT):
+        os.environ[name] = os.environ.pop(name)
+    kind: Any = type(os.environ)
+    original, last_read = kind.__getitem__, ""
+
+    def read(environ: Any, name: str) -> Any:
+        nonlocal last_read
+        if name == _GROUP_COUNT and last_read != _BEFORE_IT:
+            link.send(messages.ReadsGroupCount())
+            kind.__getitem__ = original
+        last_read = name
+        return original(environ, name)
+
+    kind.__getitem__ = read
+
+
+def tell_if_its_code_names_the_group_count(link: AgentLink) -> None:
+    """It may read it from such a copy."""
+    if _own_code_mentions(_GROUP_COUNT):
+        link.send(messages.ReadsGroupCount())
+
+
+def _own_code_mentions(word: str) -> bool:
+    return any(word.encode() in source for source in _own_sources())
+
+
+def _own_sources() -> Iterator[bytes]:
+    standard_library = os.path.dirname(os.__file__)
+    for name, module in list(sys.modules.items()):
+        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        is_installed = "-packages/" in path or path.startswith(standard_library)
+        is_ours = name.partition(".")[0] in ("ftjobs", "torch", "torchft")
+        if path.endswith(".py") and not is_ours and (name == "__main__" or not is_installed):
+            with contextlib.suppress(OSError):
+                yield Path(path).read_bytes()
