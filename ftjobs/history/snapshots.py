@@ -9,18 +9,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
+from ftjobs.history import git_files
 from ftjobs.history.files import write_atomically
 from ftjobs.history.run_dir import RunDir, home
+from ftjobs.history.sources import is_an_environment
 from ftjobs.model.errors import UsageError
 
 MAX_MB = 100
 MAX_FILES = 20_000
 _NEVER = (".git", "__pycache__")
-
-# Each .gitignore with its directory, the outermost first.
-_Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def pack(workspace: Path, script: Path | None, left_out: Sequence[Path] = ()) -> bytes:
@@ -68,7 +65,9 @@ def _within_limits(workspace: Path, left_out: set[Path]) -> list[Path]:
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     total = 0
-    for path in _walk(workspace, _rules_above(workspace), left_out):
+    is_below_a_top = git_files.repository_of(workspace) not in (None, workspace.resolve())
+    wanted = git_files.not_ignored(workspace) if is_below_a_top else None
+    for path in _walk(workspace, wanted, left_out):
         top, size = path.relative_to(workspace).parts[0], path.stat().st_size
         paths.append(path)
         counts[top], sizes[top], total = counts[top] + 1, sizes[top] + size, total + size
@@ -83,50 +82,21 @@ def _within_limits(workspace: Path, left_out: set[Path]) -> list[Path]:
     return paths
 
 
-def _walk(directory: Path, rules: _Rules, left_out: set[Path]) -> Iterator[Path]:
-    """Files, and links to directories. Sockets and broken links are no code."""
-    rules = rules + _rules_in(directory)
+def _walk(directory: Path, wanted: set[Path] | None, left_out: set[Path]) -> Iterator[Path]:
+    """Files, and links to directories. Sockets and broken links are no code.
+
+    `wanted` is None until git has a say.
+    """
+    if (directory / ".git").exists() or (wanted is None and (directory / ".gitignore").is_file()):
+        wanted = git_files.not_ignored(directory)
     for path in sorted(directory.iterdir()):
-        is_dir = path.is_dir()
-        if path.name in _NEVER or _is_ignored(path, is_dir, rules):
+        if path.name in _NEVER or (wanted is not None and path not in wanted):
             continue
+        is_dir = path.is_dir()
         if path.is_file() or (is_dir and path.is_symlink()):
             yield path
-        elif is_dir and not (path.resolve() in left_out or _is_an_environment(path)):
-            yield from _walk(path, rules, left_out)
-
-
-def _is_an_environment(directory: Path) -> bool:
-    return (directory / "pyvenv.cfg").exists() or (directory / "conda-meta").exists()
-
-
-def _rules_in(directory: Path) -> _Rules:
-    if not (file := directory / ".gitignore").is_file():
-        return []
-    try:
-        text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
-        return [(directory, GitIgnoreSpec.from_lines(text.splitlines()))]
-    except ValueError as error:
-        raise UsageError(f"snapshot: {file}: {error}") from None
-
-
-def _rules_above(workspace: Path) -> _Rules:
-    """Those of the repository that the workspace is a part of, unless it ignores the workspace."""
-    rules: _Rules = []
-    for directory in (workspace, *workspace.parents):
-        if directory != workspace:
-            rules = _rules_in(directory) + rules
-        if (directory / ".git").exists():
-            return [] if _is_ignored(workspace, True, rules) else rules
-    return []
-
-
-def _is_ignored(path: Path, is_dir: bool, rules: _Rules) -> bool:
-    for directory, spec in reversed(rules):
-        verdict = spec.check_file(f"{path.relative_to(directory)}{'/' * is_dir}").include
-        if verdict is not None:
-            return verdict
-    return False
+        elif is_dir and not (path.resolve() in left_out or is_an_environment(path)):
+            yield from _walk(path, wanted, left_out)
 
 
 def _add(tar: tarfile.TarFile, workspace: Path, path: Path) -> None:

@@ -47,6 +47,47 @@ def test_a_snapshot_has_the_files_that_git_would(tmp_path):
     assert "b.pt" in files_in(frozen(workspace, script=workspace / "b.pt"))
 
 
+def git(directory, *args):
+    subprocess.run(["git", "-C", directory, *args], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("repository", [None, "its own", "ignores it", "broken"])
+@pytest.mark.parametrize("rules", ["*\n!*/\n!*.py", ".gitignore\n[a-Z]*.txt\n*.txt"])
+def test_rules_are_read_as_git_reads_them(tmp_path, repository, rules):
+    workspace = tmp_path / "work"
+    make(workspace, {".gitignore": rules, "a.py": "", "lib/b.py": "", "lib/c.txt": ""})
+    if repository == "broken":
+        make(workspace, {".git": "gitdir: /moved/away"})
+    elif repository:
+        make(tmp_path, {".gitignore": "work/"})
+        git(workspace if repository == "its own" else tmp_path, "init")
+    assert files_in(frozen(workspace)) == ["a.py", "lib/b.py"]
+
+
+def test_submodules_nested_repositories_and_tracked_files(tmp_path):
+    workspace = tmp_path / "work"
+    make(workspace, {".gitignore": "*.pt", "forced.pt": "", "deleted.py": ""})
+    git(workspace, "init")
+    for name in ("module", "nested"):
+        make(workspace / name, {".gitignore": "*.log\n.*", "a.py": "", "a.log": ""})
+        git(workspace / name, "init")
+    for name in ("module", "never-cloned"):
+        (workspace / name).mkdir(exist_ok=True)
+        git(workspace, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},{name}")
+    git(workspace, "add", "-f", "forced.pt", "deleted.py")
+    (workspace / "deleted.py").unlink()
+    assert files_in(frozen(workspace)) == [".gitignore", "forced.pt", "module/a.py", "nested/a.py"]
+
+
+def test_git_is_needed_only_where_there_are_rules(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "/nothing")
+    make(tmp_path, {"lib/a.py": ""})
+    assert files_in(frozen(tmp_path)) == ["lib/a.py"]
+    make(tmp_path, {"lib/.gitignore": ""})
+    with pytest.raises(UsageError, match="install git"):
+        snapshots.pack(tmp_path, None)
+
+
 def test_links_modes_and_environments(tmp_path):
     workspace = tmp_path
     make(workspace, {"run.sh": "", "lib/a.py": "old", "env/pyvenv.cfg": "", "home/x/config": ""})
