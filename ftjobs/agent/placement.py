@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -86,7 +87,8 @@ class Placement:
         workspace = str(workspace_of(self.config))
         copy = str(self.run.snapshot(snapshot)) if self.config.snapshot else None
         cwd = copy if copy and self.config.platform.remote else workspace
-        return Code(workspace, cwd, str(self._first_path), copy)
+        sources = None if self.standalone else str(self.run.sources(snapshot))
+        return Code(workspace, cwd, str(self._first_path), copy, sources, time.time())
 
     def fork_server_settings(self) -> dict[str, Any]:
         if self.group == LIGHTHOUSE:

@@ -22,8 +22,8 @@ def restart(
 ) -> None:
     request = RestartGroups(groups=list(groups), only_check=True)
     access.call(request)
-    if new_code and access.run.config().snapshot:
-        request.snapshot = _ship_new_code(access)
+    if new_code:
+        request.snapshot = _take_new_code(access)
     latest = access.call(request.model_copy(update={"only_check": False})).status
     assert latest and latest.restart
     number, said = latest.restart.number, ""
@@ -79,11 +79,18 @@ def remove(runs: list[Access], checkpoints: bool) -> list[Path]:
     return list(dict.fromkeys([*inside, *(path for path in used if path.parent not in homes)]))
 
 
-def _ship_new_code(access: Access) -> int:
+def _take_new_code(access: Access) -> int | None:
+    """Returns its number, unless the run has nothing that can be frozen."""
     from ftjobs.history import snapshots
     from ftjobs.jobs import preflight
 
-    archive = preflight.pack_code(access.run.config())
+    config = access.run.config()
+    if not config.snapshot:
+        # The copies may be only on the nodes, so their numbers cannot be listed from here.
+        number = time.time_ns() // 10**6
+        preflight.seed_sources(access.run, config, number)
+        return None if config.no_python else number
+    archive = preflight.pack_code(config)
     number = snapshots.next_number(access.run)
     snapshots.keep(access.run, number, archive)
     access.install_snapshot(number)

@@ -21,7 +21,7 @@ def scale(run: "api.Run", replica_count: int) -> None:
 @click.command()
 @open_run
 @number_option("--group", "groups", multiple=True, help="Only these.")
-@click.option("--new-code", is_flag=True, help="Onto a new snapshot of the workspace.")
+@click.option("--new-code", is_flag=True, help="Onto the code as it is now.")
 def restart(run: "api.Run", groups: tuple[int, ...], new_code: bool) -> None:
     """Restart groups one at a time, and revive any that were given up.
 
@@ -74,7 +74,7 @@ def stop(run: "api.Run", force: bool) -> None:
 )
 @click.option("--checkpoints", is_flag=True, help="Those inside the runs' directories too.")
 def rm(names: tuple[str, ...], older_than_days: float | None, checkpoints: bool) -> None:
-    """Delete ended runs' histories, logs and snapshots. Checkpoints and saved state stay."""
+    """Delete ended runs' histories, logs and copies of code. Checkpoints and saved state stay."""
 
     if bool(names) == (older_than_days is not None):
         raise UsageError("name the runs to remove, or give --older-than-days")

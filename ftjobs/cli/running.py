@@ -29,9 +29,10 @@ def run(detach: bool, dry_run: bool, **options: Any) -> int:
 @_options.job_options
 @click.option("--new-code", is_flag=True, help="Take a new snapshot, in place of the run's.")
 def continue_run(run: "api.Run", new_code: bool, detach: bool, dry_run: bool, **flags: Any) -> int:
-    """Start a new run with an ended run's settings and code, from its last checkpoint.
+    """Start a new run with an ended run's settings, from its last checkpoint.
 
     The flags are those of `run`, and go on top. It refuses to train from step 0.
+    It takes the code as it is now, unless the run has a snapshot.
     """
 
     plan = api.Plan(_options.config_from(flags, run.settings()), continues=run, new_code=new_code)

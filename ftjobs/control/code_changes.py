@@ -7,7 +7,7 @@ from ftjobs.model import events as ev
 
 
 def news_in(state: RunState, report: ev.CodeSeen) -> Iterator[ev.CodeSeen]:
-    """Every attempt reports all of its files, and only what is new is worth a record."""
+    """Every attempt of a `no_python` program reports it, and only what is new is worth a record."""
     if files := {name: new for name, new in report.files.items() if state.code.get(name) != new}:
         changed = [name for name in files if name in state.code]
         yield report.model_copy(update={"files": files, "changed": changed})
@@ -21,7 +21,7 @@ def warnings(state: RunState) -> Iterator[str]:
             yield f"{change.detail}, and {_name(older)} the code from before"
     newest = max((attempt.snapshot for attempt in attempts.values()), default=0)
     if older := [number for number, attempt in attempts.items() if attempt.snapshot < newest]:
-        yield f"{_name(older)} an older snapshot of the code than the others"
+        yield f"{_name(older)} older code than the others"
 
 
 def _name(groups: list[int]) -> str:

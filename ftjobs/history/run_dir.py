@@ -71,6 +71,10 @@ class RunDir:
     def snapshot_archive(self, number: int) -> Path:
         return self.path / "code" / f"{number}.tar.gz"
 
+    def sources(self, number: int) -> Path:
+        """The copies of the user's Python files. They are numbered as snapshots are."""
+        return self.path / "sources" / str(number)
+
     def checkpoints_for(self, settings: RunConfig | RunCreated) -> Path:
         return Path(settings.checkpoint_dir or self.checkpoints)
 

@@ -6,9 +6,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from ftjobs.history import snapshots
+from ftjobs.history import snapshots, sources
+from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import gpus
-from ftjobs.jobs.workload import sample_command, script_in_workspace, workspace_of
+from ftjobs.jobs.workload import is_bundled, sample_command, script_in_workspace, workspace_of
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UnreachableError, UsageError
 from ftjobs.network import notifications
@@ -35,6 +36,19 @@ def pack_code(config: RunConfig) -> bytes:
         )
     checkpoints = [Path(config.checkpoint_dir)] if config.checkpoint_dir else []
     return snapshots.pack(workspace, script, checkpoints)
+
+
+def seed_sources(run: RunDir, config: RunConfig, number: int) -> None:
+    """So that an edit does not count while the jobs are queued, or before a late import."""
+    # A container has its own files, which cannot be seen from here.
+    if config.snapshot or config.no_python or config.runs_in_container or is_bundled(config):
+        return
+    workspace = workspace_of(config)
+    script = workspace / config.script if config.script and not config.module else None
+    searched = config.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+    roots = [script.parent] if script else []
+    roots += [workspace, *(workspace / entry for entry in searched)]
+    sources.seed(run.sources(number), script, roots, left_out=run.path.parent)
 
 
 def check_lighthouse(config: RunConfig) -> None:

@@ -64,6 +64,7 @@ class PlannedRun:
         if config.recovery.state_dir and not config.platform.remote:
             _make("recovery.state_dir", Path(config.recovery.state_dir))
         run.create(config, **self._inherited)
+        preflight.seed_sources(run, config, 0)
         try:
             if self._code:
                 snapshots.keep(run, 0, self._code)

@@ -129,6 +129,32 @@ def test_a_run_is_fixed_changed_stopped_continued_and_removed(site):
     assert [path.name for path in (runs / second.id).iterdir()] == ["state"]
 
 
+def test_an_edit_reaches_no_group_until_a_restart_with_new_code(local):
+    work = Workspace(local)
+    script = work.path / "train.py"
+    run = local.start(*work.flags, NO_SAVES, "--set=recovery.preload=[part]")
+    # The run has been announced, and no worker has started yet.
+    work.save("VERSION = 2")
+    script.write_text(script.read_text().replace("part.VERSION", "-part.VERSION"))
+    run.wait_training()
+    run.punish("kill_one", "--group=1", "--fault=sigkill")
+    run.wait_rejoined(group=1, attempt=1)
+    assert (versions(run, 0), versions(run, 1)) == (["1"], ["1", "1"])
+
+    work.save(HALF_SAVED)
+    assert "SyntaxError" in local.cli("restart", "--new-code", code=1).stderr
+    run.wait_rejoined(group=0, attempt=2)
+    assert versions(run, 0) == ["1", "1"]
+    work.save("VERSION = 2")
+    local.cli("restart", "--new-code", "--group=0")
+    assert run.status().warnings == ["group 1 still runs older code than the others"]
+    assert (versions(run, 0), versions(run, 1)) == (["1", "1", "-2"], ["1", "1"])
+    run.stop()
+    run.exit_code()
+    local.cli("rm", run.id, "--checkpoints")
+    assert not run.dir.path.exists()
+
+
 @pytest.fixture
 def webhook():
     posts = []
@@ -154,30 +180,29 @@ def test_a_notice_too_long_for_its_receiver_arrives_in_parts(webhook):
     assert sum(post["message"].count("traceback") for post in posts) == 2000
 
 
-def test_a_half_saved_file_is_noticed_told_of_and_recovered_from(local, webhook):
+def test_a_group_that_cannot_start_is_told_of_and_revived(local, webhook):
     work, (url, posts) = Workspace(local), webhook
-    # A module that the fork server has imported must not hide a change.
-    preload = "--set=recovery.preload=[part]"
-    run = local.start(*work.flags, NO_SAVES, preload, f"--set=notify.urls=['{url}/hunter2']")
+    setting = work.path / "setting.txt"
+    setting.write_text("1")
+    work.save("VERSION = eval(open('setting.txt').read())")
+    run = local.start(*work.flags, NO_SAVES, f"--set=notify.urls=['{url}/hunter2']")
     run.wait_training()
     titles = [" ".join(p.info["cmdline"]).strip() for p in local.own_processes()]
     assert f"ftjobs {run.id} group 1 rank 0: train.py" in titles
 
     local.cli("set", run.id, "recovery.max_restarts_without_progress=1")
-    work.save(HALF_SAVED)
+    setting.write_text("(")
     run.punish("kill_one", "--group=0", "--fault=sigkill")
     run.wait_event(ev.GroupAbandoned, group=0)
     (post,) = wait_for(lambda: posts, "a notification")
     assert post["title"] == f"ftjobs {run.id}: given-up" and "SyntaxError" in post["message"]
-    assert "group 0: warning: src/part.py changed under the run" in run.output()
     assert "lose its state" in local.cli("scale", "--replica-count=1", code=2).stderr
     assert "only group 1 holds" in local.cli("restart", "--group=1", code=2).stderr
 
-    work.save("VERSION = 2")
+    setting.write_text("2")
     handle = api.Run(run.id)
     handle.restart([0])
     assert versions(run, 0) == ["1", "2"]
-    assert "group 1 still runs the code from before" in handle.status().warnings[0]
     loop = local.spawn(
         "ftjobs", "punish", "kill_loop", "--group=1", "--fault=slow", "--mtbf-secs=1"
     )
@@ -194,7 +219,6 @@ def test_a_half_saved_file_is_noticed_told_of_and_recovered_from(local, webhook)
     assert told == {"rollback", "failed", "verdict"} and len(posts) == 4
     assert "notify.urls.0 was not reached" in run.output() and loop.wait() == 0
     assert "hunter2" not in run.output() + run.dir.history.read_text()
-    assert "changed under the run" in run.report(code=4)["warnings"][0]
 
 
 def test_a_stall_and_a_failed_verdict_are_told_past_a_receiver_that_hangs(local):

@@ -1,12 +1,16 @@
 """Turns this process into the user's program, as `python script.py` or `python -m` would."""
 
+import contextlib
 import faulthandler
+import hashlib
 import importlib.machinery
+import io
 import json
 import os
 import runpy
 import sys
-from collections.abc import Iterable
+import traceback
+from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -14,9 +18,11 @@ from ftjobs import PROTOCOL
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.process import attach, processes, warm_start
-from ftjobs.worker.process.code import Code, files_behind
+from ftjobs.worker.process.code import Code
+from ftjobs.worker.process.frozen_sources import FrozenSources
 
 _TASK_VARIABLE = "FTJOBS_WORKER_TASK"
+_DIGESTED_BYTES = 1 << 22
 
 
 def start(task: dict[str, Any], preloaded: warm_start.Preloaded) -> NoReturn:
@@ -25,13 +31,14 @@ def start(task: dict[str, Any], preloaded: warm_start.Preloaded) -> NoReturn:
     os.chdir(code.cwd)
     if code.snapshot and (searched := os.environ.get("PYTHONPATH")):
         entries = searched.split(os.pathsep)
-        os.environ["PYTHONPATH"] = os.pathsep.join(map(code.frozen, entries))
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(code.in_snapshot, entries))
     link = AgentLink(task["socket"], task["rank"])
     if task["kind"] != "module":
         is_on_path = task["kind"] == "program" and os.sep not in task["target"]
-        task["target"] = task["target"] if is_on_path else code.frozen(task["target"])
-        _report_code(task, link, [os.path.abspath(task["target"])])
+        task["target"] = task["target"] if is_on_path else code.in_snapshot(task["target"])
     if task["kind"] == "program":
+        if task["rank"] == 0:
+            _report_program(os.path.abspath(task["target"]), code, link)
         _exec([task["target"], *task["args"]])
     if not (task["warm"] and preloaded.fits(code, task["args"], link.warn)):
         os.environ[_TASK_VARIABLE] = json.dumps(task)
@@ -61,14 +68,16 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
     processes.set_title(task["title"])
     code = Code(**task["code"])
     sys.path[:] = code.search_path(sys.path)
+    if frozen := code.frozen_sources(task["target"] if task["kind"] == "script" else None):
+        frozen.install()
     pid = os.getpid()
     at_the_end = attach.when_imported(
         link,
         messages.HookSettings(**task["hooks"]),
-        on_manager=lambda: _report_code(task, link, code.loaded_files()),
+        on_manager=frozen.end_generation if frozen else lambda: None,
     )
     sys.argv[:] = [task["target"], *task["args"]]
-    sys.excepthook = _show_only_the_scripts_frames
+    sys.excepthook = partial(_show_only_the_scripts_frames, frozen)
     # The existing module, because multiprocessing has already aliased it as __mp_main__.
     main = vars(sys.modules["__main__"])
     for name in [name for name in main if not name.startswith("__")]:
@@ -80,10 +89,11 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
             path = os.path.abspath(task["target"])
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             main.update(__file__=path, __cached__=None, __loader__=loader)
-            exec(loader.source_to_code(loader.get_data(path), path), main)
+            with io.open_code(path) as file:
+                text = file.read()
+            exec(loader.source_to_code(text, path), main)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            _report_code(task, link, [*files_behind(error), *code.loaded_files()])
             link.send(messages.Failing())
         raise
     finally:
@@ -92,16 +102,25 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
     sys.exit(0)
 
 
-def _report_code(task: dict[str, Any], link: AgentLink, paths: Iterable[str]) -> None:
-    if task["rank"] == 0 and (files := Code(**task["code"]).digests(paths)):
-        link.send(messages.UsesCode(files))
+def _report_program(path: str, code: Code, link: AgentLink) -> None:
+    """Only a snapshot can freeze a program, so the runner watches for a change."""
+    if not (code.snapshot and path.startswith(os.path.join(code.snapshot, ""))):
+        name = os.fsencode(path.removeprefix(os.path.join(code.workspace, "")))
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            digest = hashlib.sha256(file.read(_DIGESTED_BYTES)).hexdigest()[:12]
+            link.send(messages.UsesCode({name.decode(errors="replace"): digest}))
 
 
 def _show_only_the_scripts_frames(
-    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    frozen: FrozenSources | None,
+    kind: type[BaseException],
+    error: BaseException,
+    all_frames: TracebackType | None,
 ) -> None:
-    frames = traceback
+    frames = all_frames
     while frames and frames.tb_frame.f_code is not _run.__code__:
         frames = frames.tb_next
-    traceback = frames.tb_next if frames else traceback
-    sys.__excepthook__(kind, error.with_traceback(traceback), traceback)
+    frames = frames.tb_next if frames else all_frames
+    # Python's own hook has better hints, but it takes its lines from the disk.
+    show = traceback.print_exception if frozen and frozen.is_outdated() else sys.__excepthook__
+    show(kind, error.with_traceback(frames), frames)

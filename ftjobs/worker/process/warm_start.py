@@ -1,15 +1,18 @@
 """Importing before the fork, and undoing what a fresh interpreter would not have inherited."""
 
 import atexit
+import contextlib
 import gc
 import importlib
 import os
 import re
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 from ftjobs.worker.adapter.torch_internals import is_cuda_spoilt
 from ftjobs.worker.process.code import Code
+from ftjobs.worker.process.frozen_sources import FrozenSources
 
 # Read once, when torch or torchft is imported.
 _IMPORT_TIME_VARIABLES = re.compile(
@@ -28,10 +31,12 @@ class Preloaded:
         unfrozen = list(sys.path)
         sys.path[:] = searched = code.search_path(unfrozen)
         sys.argv[:] = argv or sys.argv
+        self._frozen = code.frozen_sources()
+        if self._frozen:
+            self._frozen.install()
         self.warnings = preload(modules)
         sys.path[:] = [*unfrozen, *(entry for entry in sys.path if entry not in searched)]
         self._code, self._argv = code, argv
-        self._own = code.digests(code.loaded_files(), with_snapshot=True)
 
     def fits(self, code: Code, args: list[str], warn: Callable[[str], None]) -> bool:
         """Whether this fork would behave as a fresh process does. Ask it after the fork."""
@@ -41,10 +46,27 @@ class Preloaded:
         if self._argv and self._argv[1:] != args:
             warn("the script's arguments have changed since the preload, so workers start cold")
             return False
-        if not self._own:
+        return self._has_loaded(code)
+
+    def _has_loaded(self, code: Code) -> bool:
+        """Whether the user's modules among the preloaded ones are those of `code`."""
+        before, now = self._frozen, code.frozen_sources()
+        if not (before and now):
             return True
-        now = code.digests(code.loaded_files(), with_snapshot=True)
-        return (code, now) == (self._code, self._own)
+        if before.copies != now.copies and self._has_a_rebuilt_extension(before):
+            return False
+        if before.loaded and before.snapshot != now.snapshot:
+            return False
+        return all(now.would_load(path) == text for path, text in before.loaded.items())
+
+    def _has_a_rebuilt_extension(self, frozen: FrozenSources) -> bool:
+        modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+        for path in (vars(module).get("__file__") or "" for module in modules):
+            with contextlib.suppress(OSError):
+                is_own = path.endswith(".so") and frozen.is_the_users(path)
+                if is_own and (frozen.snapshot or os.stat(path).st_ctime > self._code.started_at):
+                    return True
+        return False
 
 
 def preload(modules: list[str]) -> list[str]:
