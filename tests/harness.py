@@ -144,8 +144,8 @@ class Site:
         return self.start(self.trainer(), *(self.lean_flags() if lean else []), *args)
 
     def lean_env(self):
-        """For scripts that need no torch._dynamo. They start in half the time."""
-        return {"LEAN": "1", "PYTHONPATH": str(self.trainer().parent)}
+        """For scripts that compile and shard nothing. They start in half the time."""
+        return {"PYTHONPATH": str(self.trainer().parent)}
 
     def lean_flags(self):
         return [f"--env={name}={value}" for name, value in self.lean_env().items()]

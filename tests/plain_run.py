@@ -11,7 +11,8 @@ OFTEN = "--set=recovery.checkpoint_secs=1"
 
 
 def start(site, *args):
-    return site.start(site.trainer().with_name("no_checkpoints.py"), *args)
+    lean = [] if "--mode=fsdp" in args else site.lean_flags()
+    return site.start(site.trainer().with_name("no_checkpoints.py"), *lean, *args)
 
 
 def go_on(site, run, *args):

@@ -35,6 +35,7 @@ def inherited_by(run: RunDir, state: RunState) -> dict[str, Any]:
         "continues": run.run_id,
         "earlier_states": folders[:1] if state.saves.has_own else folders,
         "doubts_checkpoints": state.saves.doubts_checkpoints or None,
+        "counted_loops": sorted(state.counted_loops) or None,
     }
 
 

@@ -263,7 +263,7 @@ class RunConfig(Section):
     workspace_dir: Line | None = None
     """The workers' working directory. Unset: the job file's directory, or the current one."""
     snapshot: bool = False
-    """Copy the workspace's code at the start, and run every attempt from that copy."""
+    """Run every attempt from a copy of the whole workspace. Python files are frozen in any case."""
     checkpoint_dir: Line | None = None
     """The workers' `$FTJOBS_CHECKPOINT_DIR`. Unset: inside the run's directory."""
     setup: list[Text] = []

@@ -141,7 +141,7 @@ class SettingsChanged(Event):
 
 
 class RestartRequested(Event):
-    """The groups go one at a time, onto `snapshot` if there is one.
+    """The groups go one at a time, onto the code numbered `snapshot` if there is one.
 
     It comes from `ftjobs restart`, or is `for_count`: to give the script the new number of groups.
     """
@@ -319,7 +319,7 @@ class GroupAbandoned(GroupEvent):
 
 
 class AttemptStarted(AttemptEvent):
-    """With `snapshot: true`, it runs the snapshot of that number. None stands for the first.
+    """It runs the code numbered `snapshot`. None stands for the first.
 
     A `finale` trains no step. It runs the script's end as group 0, which had missed it.
     """
@@ -330,7 +330,7 @@ class AttemptStarted(AttemptEvent):
 
 
 class CodeSeen(AttemptEvent):
-    """Digests of the user's files that the attempt runs, where they are news to the run.
+    """The digest of a `no_python` program, where it is news to the run.
 
     `changed` names those that an earlier attempt saw with another digest.
     """

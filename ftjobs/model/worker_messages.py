@@ -21,7 +21,6 @@ class HookSettings:
     hang_timeout_secs: float
     # The address of `network.interface`, as written in a URL.
     host: str | None
-    verifies_untrained: bool = False
     # Where the state is saved, if it is, and how often.
     state_dir: str | None = None
     checkpoint_secs: float | None = None
@@ -37,6 +36,7 @@ class HookSettings:
     ranks_on_node: int = 1
     # What the job was granted on each node, if that is known.
     memory_mb: int | None = None
+    verifies_untrained: bool = False
 
 
 _BY_NAME: dict[str, type["Message"]] = {}
@@ -63,7 +63,7 @@ class Hooked(Message):
 
 
 class UsesCode(Message):
-    """A digest for each of the user's own files that the worker has loaded."""
+    """The digest of a `no_python` program."""
 
     files: dict[str, str]
 

@@ -207,7 +207,7 @@ def test_a_hook_that_does_not_fit_turns_itself_off(local):
     (local.directory / "other_torch.py").write_text(
         "import torch\ndel torch.amp.GradScaler._lazy_init_scale_growth_tracker\n"
     )
-    run = local.start(script, "--replica-count=1", "--env=LEAN=1", preload, "--", "--steps=3")
+    run = local.start(script, "--replica-count=1", *local.lean_flags(), preload, "--", "--steps=3")
     assert run.exit_code() == 0
     assert "the ddp-survives-errors hook does not fit this torchft, and is off" in run.output()
     assert "could not preload nothing_here" in run.output()

@@ -38,7 +38,6 @@ class Workspace:
         self.flags = [
             "train.py",
             f"--workspace-dir={self.path}",
-            "--env=LEAN=1",
             "--env=PYTHONPATH=src",
         ]
 

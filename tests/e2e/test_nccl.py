@@ -37,7 +37,8 @@ def start_example(site, orders, module, *flags, args=(), gpus=GPUS[:1]):
     site.env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     script = SCRIPTS / "example_with_orders.py"
     verify = ["--verify", "--set=verify_every=5"]
-    return site.start(script, *verify, *flags, "--", orders.flag, module, *args)
+    lean = [] if gpus or module == "train_hsdp" else site.lean_flags()
+    return site.start(script, *lean, *verify, *flags, "--", orders.flag, module, *args)
 
 
 def assert_passes(run):

@@ -25,7 +25,6 @@ def test_five_groups_survive_overlapping_faults_with_no_timeout(local):
         NO_TIMEOUT,
         "--step-secs=0.1",
         "--heal-delay=0.3",
-        lean=False,
     )
     run.wait_training(steps=12)
     assert set(run.events(ev.HooksInstalled)[0].hooks) >= {

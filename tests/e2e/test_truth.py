@@ -73,7 +73,7 @@ def test_equal_weights_fail_the_verdict_if_they_are_not_finite(local):
 
 
 def test_a_loss_scaler_skips_its_own_steps(local):
-    run = local.start(SCRIPTS / "loss_scaling.py")
+    run = local.start(SCRIPTS / "loss_scaling.py", *local.lean_flags())
     assert run.exit_code() == 0
     # Its gradients overflow until the scale has been halved from 2**20 to 2**15.
     scales = [line for line in run.lines(0) if line.startswith("scale")]

@@ -175,7 +175,7 @@ def test_a_second_ctrl_c_skips_the_grace_period(local):
 
 
 def test_a_program_without_hooks_is_followed_through_the_relay(local):
-    run = local.start("--no-python", sys.executable, "--env=LEAN=1", "--", local.trainer())
+    run = local.start("--no-python", sys.executable, *local.lean_flags(), "--", local.trainer())
     run.wait_training()
     assert "no hooks" in run.punish("kill_one", "--fault=exception", "--group=0", code=1).stdout
     run.punish("kill_one", "--fault=sigkill", "--group=1")

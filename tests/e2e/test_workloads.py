@@ -24,6 +24,7 @@ WORKLOADS = {
 def test_a_bundled_workload_survives_and_passes(local, name):
     flags, faults = WORKLOADS[name]
     assert f"train_{name}.py" in local.cli("run", "--scheduler=local", "--dry-run", *flags).stdout
+    flags = flags if name == "hsdp" else [*flags, *local.lean_flags()]
     run = local.start("--verify", *flags, "--", "--step-secs=0.04", "--timeout-secs=3600")
     run.wait_training(steps=6)
     for number, fault in enumerate(faults):
@@ -58,7 +59,7 @@ def test_diloco_reproduces_its_closed_form(local):
         "    sys.argv[1:] = [f'--delay={delay}', f'--alpha={alpha}', f'--first-sync={4 * n}']\n"
         f"    runpy.run_path({str(SCRIPTS / 'constant_diloco.py')!r}, run_name='__main__')\n"
     )
-    run = local.start(script, "--min-replicas=2")
+    run = local.start(script, *local.lean_flags(), "--min-replicas=2")
     assert run.exit_code() == 0
     expected = [line for delay, alpha in cases for line in expected_lines(delay, alpha, 4)]
     assert diloco_lines(run, 0) == diloco_lines(run, 1) == expected
@@ -68,6 +69,7 @@ def test_diloco_ends_equal_after_a_kill_and_a_long_interval_is_no_hang(local):
     run = local.start(
         *(
             SCRIPTS / "constant_diloco.py",
+            *local.lean_flags(),
             "--min-replicas=2",
             "--set=recovery.hang_timeout_secs=0.8",
         ),

@@ -1,7 +1,4 @@
-"""A plain torchft DDP script that misbehaves on request. It logs a digest for every step.
-
-With LEAN=1 it does without torch's DDP and optimizers, which import torch._dynamo.
-"""
+"""A plain torchft DDP script that misbehaves on request. It logs a digest for every step."""
 
 import argparse
 import hashlib
@@ -36,31 +33,6 @@ args = parser.parse_args()
 group, rank = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ["RANK"])
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 checkpoint = Path(os.environ.get("FTJOBS_CHECKPOINT_DIR", "."), f"rank-{rank}.pt")
-
-lean = os.environ.get("LEAN") == "1"
-
-
-class LeanSGD:
-    def __init__(self, parameters, lr, momentum):
-        self.parameters, self.momentum = list(parameters), momentum
-        self.param_groups = [{"lr": lr}]
-        self.velocities = [torch.zeros_like(p) for p in self.parameters]
-
-    def state_dict(self):
-        return {"state": self.velocities, "param_groups": self.param_groups}
-
-    def load_state_dict(self, state):
-        self.velocities, self.param_groups = state["state"], state["param_groups"]
-
-    def average_gradients(self):
-        self.gradients = torch.cat([p.grad.flatten() for p in self.parameters])
-        manager.allreduce(self.gradients).wait()
-
-    def step(self):
-        gradients = self.gradients.split([p.numel() for p in self.parameters])
-        for p, velocity, gradient in zip(self.parameters, self.velocities, gradients, strict=True):
-            velocity.mul_(self.momentum).add_(gradient.view_as(p))
-            p.data.sub_(self.param_groups[0]["lr"] * velocity)
 
 
 def deadlocked_here():
@@ -99,7 +71,7 @@ obey("-start")
 
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
-inner = (LeanSGD if lean else torch.optim.SGD)(model.parameters(), lr=0.02, momentum=0.9)
+inner = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 schedule = {"decays": 0}
 ballast = torch.ones(args.state_mb * 10**6, dtype=torch.uint8)
 
@@ -135,7 +107,7 @@ if args.checkpoint_every and checkpoint.exists():
     load_state_dict(saved["state"])
     manager.load_state_dict(saved["manager"])
     print(f"resumed {manager.current_step()}")
-net = model if lean or args.bug == "no-average" else torchft.DistributedDataParallel(manager, model)
+net = model if args.bug == "no-average" else torchft.DistributedDataParallel(manager, model)
 data = torch.manual_seed(1000 * group + attempt)
 
 print("joining")
@@ -148,8 +120,6 @@ while manager.current_step() < args.steps:
     time.sleep(args.step_secs)
     x = torch.randn(16, 8, generator=data)
     (net(x) - x.sum(1, keepdim=True)).pow(2).mean().backward()
-    if lean:
-        inner.average_gradients()
     if not manager.should_commit():
         print(f"failed {manager.current_step() + 1} {time.time():.4f}")
         if args.abort:

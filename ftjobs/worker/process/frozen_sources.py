@@ -23,6 +23,7 @@ from ftjobs.history import sources
 from ftjobs.worker.adapter import patching
 
 _NOT_THE_USERS = ("ftjobs", "torch", "torchft")
+_HEADER_BYTES = 500
 _NEVER_UNDER = (Path(os.__file__).parent, Path(sources.__file__).parent.parent)
 
 
@@ -31,7 +32,7 @@ class FrozenSources:
     copies: Path
     roots: list[str]
     snapshot: str | None
-    # A file that is written between these times is taken to be one that the script generates.
+    # A file that is written between these times may be one that the script generates.
     generated_from: float
     generated_until: float = math.inf
     never_generated: set[str] = field(default_factory=set)
@@ -87,7 +88,8 @@ class FrozenSources:
         on_disk, written_at = _on_disk(path)
         # The present is a limit too, as the file server's clock may be ahead.
         is_recent = self.generated_from < written_at < min(self.generated_until, time.time() + 1)
-        text = None if is_recent and path not in self.never_generated else self._frozen_text(path)
+        is_generated = is_recent and self._may_be_generated(path, on_disk or b"")
+        text = None if is_generated else self._frozen_text(path)
         if text is None:
             self.loaded[path] = on_disk or b""
             self.frozen.discard(path)
@@ -101,6 +103,13 @@ class FrozenSources:
             advice = "the run keeps its own copy until `ftjobs restart --new-code`"
             print(f"ftjobs: {path} has changed; {advice}", file=sys.stderr)
         return text
+
+    def _may_be_generated(self, path: str, text: bytes) -> bool:
+        """Or else it is an edit that was saved while the script started."""
+        is_named = any(os.fsencode(os.path.basename(path)) in each for each in self.loaded.values())
+        is_new = not sources.copy_of(self.copies, path).exists()
+        says_so = b"generated" in text[:_HEADER_BYTES].lower()
+        return path not in self.never_generated and (is_new or is_named or says_so)
 
     def would_load(self, path: str) -> bytes | None:
         text = self._frozen_text(path)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from torch.distributed import HashStore, ReduceOp, Work
 
+from ftjobs.worker.adapter.script_thread import ScriptThread
 from ftjobs.worker.adapter.stages import Quorum, Reduction, Vote
 
 
@@ -51,12 +52,13 @@ def manager(step=7, **fields):
     group.errored, group.native = lambda: None, None
     usual = {"rank": 0, "ranks": 1, "min_groups": 1, "quorum_id": 5, "failed_commits": 0}
     usual |= {"contributors": 3, "contributes": True, "timeout": timedelta(seconds=60)}
+    usual["script"] = ScriptThread()
     return SimpleNamespace(public=Torchft(step), group=group, store=HashStore(), **usual | fields)
 
 
 def quorum(step=7, has_healer=False, **roles):
     roles = {"heal": False, "recover_dst_replica_ranks": []} | roles
-    return Quorum(5, step, 0, "", has_healer, roles, device=-1)
+    return Quorum(5, step, 0, 3, "", has_healer, roles, device=-1)
 
 
 def reduction(tensor, operation=ReduceOp.AVG):

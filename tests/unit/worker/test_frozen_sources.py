@@ -151,16 +151,17 @@ runpy.run_path("conf/e.py")
 def test_a_file_is_generated_only_if_it_is_written_before_the_manager_is_made(job):
     script = """
 import os, pathlib, sys, time
-pathlib.Path("early.py").write_text("print('generated')")
+pathlib.Path("early.py").write_text("print('made')")
+pathlib.Path("saved" + ".py").write_text("print('edited')")
 sys.make_manager()
 made_at = time.time()
 while os.stat("late.py").st_ctime <= made_at:
     pathlib.Path("late.py").write_text("print('edited')")
-import early, late
+import early, saved, late
 """
-    job.write({"train.py": script, **says("early.py", "late.py", word="old")})
+    job.write({"train.py": script, **says("early.py", "saved.py", "late.py", word="old")})
     job.seed()
-    assert job.attempt() == ["generated", "old"]
+    assert job.attempt() == ["made", "old", "old"]
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
