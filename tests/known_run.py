@@ -13,7 +13,7 @@ class KnownRun:
     def __init__(self, site, *args, flags=()):
         self.orders = Orders(site)
         script = SCRIPTS / "known_gradients.py"
-        flags = [*flags, *([] if "fsdp" in args else site.lean_flags())]
+        flags = [*flags, *([] if "hsdp" in args else site.lean_flags())]
         self.run = site.start(script, "--replica-count=3", *flags, "--", self.orders.flag, *args)
         self.run.wait_training(steps=3)
 

@@ -14,6 +14,7 @@ import torchft
 from torchft.checkpointing import HTTPTransport
 
 from ftjobs.worker.adapter import patching
+from ftjobs.worker.adapter.manager import reduce_to_largest
 
 _QUORUM_PATIENCE = timedelta(days=1)
 
@@ -59,7 +60,7 @@ def share_unused_parameters() -> None:
             used = tensors[0].clone()
             # torchft zeroes what a healer gives, but DDP updates whatever the healer has used.
             used.zero_ = lambda: used
-            manager.allreduce(used, reduce_op=torch.distributed.ReduceOp.MAX).wait()
+            reduce_to_largest(manager, used)
             if not manager.errored():
                 tensors[0].copy_(used)
             return dummy(tensors, *options)

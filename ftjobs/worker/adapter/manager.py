@@ -5,7 +5,7 @@ from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import Store
+from torch.distributed import ReduceOp, Store
 from torchft.checkpointing import HTTPTransport
 from torchft.process_group import (
     ProcessGroup,
@@ -117,6 +117,9 @@ class Manager:
         if quorum := self.public._quorum_future:
             self.script.wait_for(quorum, when_idle)
 
+    def reduce_to_largest(self, tensor: Any) -> None:
+        reduce_to_largest(self.public, tensor)
+
     def stand_alone(self) -> None:
         """As if it had been granted a quorum of one."""
         self.public._quorum_future = futures.Future()
@@ -127,6 +130,11 @@ class Manager:
         """By the keys that the script has registered. torchft will not load it."""
         fetched, self.public._pending_state_dict = self.public._pending_state_dict, None
         return dict(fetched["user"])
+
+
+def reduce_to_largest(manager: Any, tensor: Any) -> None:
+    """An allreduce of our own, through the stages of a step."""
+    manager._ftjobs_allreduce(tensor, reduce_op=ReduceOp.MAX).wait()
 
 
 def innermost_group(manager: Any) -> Any:

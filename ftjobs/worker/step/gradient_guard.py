@@ -88,7 +88,7 @@ class GradientGuard:
         is_first_try = self._dropped_step != torchfts.current_step() + 1
         has_jumped = (size > _WORTH_DROPPING * usual) & is_first_try
         self._extremes = torch.stack([size * has_jumped, size * (size <= _WORTH_TELLING * usual)])
-        torchfts.allreduce(self._extremes, reduce_op=ReduceOp.MAX).wait()
+        self._manager.reduce_to_largest(self._extremes)
 
     def judge(self, vote: Vote) -> None:
         if not self._checks:
