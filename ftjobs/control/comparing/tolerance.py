@@ -9,7 +9,8 @@ from ftjobs.model.packing import unpack
 _ULPS_IN_A_STEP = 4
 _EPSILON, _HALF_EPSILON = 2**-23, 2**-7
 # Where few tensors differ, a sum may be off by only so many times a typical rounding error.
-_MAX_SPREAD = 64
+_MAX_SPREAD = 8
+_SEVERAL = 3
 
 
 class Entry(NamedTuple):
@@ -44,8 +45,10 @@ def beyond_rounding(ours: Entries, theirs: Entries, steps: int) -> list[str]:
     Rounding touches most weights. A difference in only a few is held to the precision of float32.
     """
     names = with_other_bits(ours, theirs)
-    touched = sum(ours[name].is_weight for name in names if name in ours)
-    is_widespread = 2 * touched >= sum(each.is_weight for each in ours.values())
+    weights = {name: each.size for name, each in ours.items() if each.is_weight}
+    touched = [weights[name] for name in names if name in weights]
+    has_most_values = len(touched) >= _SEVERAL and 2 * sum(touched) >= sum(weights.values())
+    is_widespread = has_most_values or 2 * len(touched) >= len(weights)
 
     def is_rounding(a: Entry, b: Entry) -> bool:
         epsilon = _HALF_EPSILON if is_widespread and a.bytes_each < 4 else _EPSILON

@@ -5,6 +5,7 @@ In any doubt it is not such a loop.
 
 import ast
 import contextlib
+import inspect
 import linecache
 import os
 import traceback
@@ -35,7 +36,7 @@ def is_the_scripts(frame: FrameType) -> bool:
 def find_counted_loop() -> CountedLoop | None:
     """Looks at the outermost loop around the caller."""
     with contextlib.suppress(Exception):
-        for frame, line in reversed(list(traceback.walk_stack(None))):
+        for frame, line in reversed(list(traceback.walk_stack(inspect.currentframe()))):
             if is_the_scripts(frame) and (loop := _outermost_loop(frame, line)):
                 if _can_be_left(loop, line) or not 1 < (turns := _turns(loop, frame)) < _ENDLESS:
                     return None

@@ -1,5 +1,6 @@
 """Notices a script that counts its steps itself, and so trains past its end after a restart."""
 
+import inspect
 import traceback
 
 from ftjobs.model import worker_messages as messages
@@ -21,7 +22,7 @@ class LoopWatch:
     def note_question(self) -> None:
         """Someone asks the Manager for its step. It may be torchft or ftjobs."""
         if not self._has_asked:
-            frames = (frame for frame, _ in traceback.walk_stack(None))
+            frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
             next(frame for frame in frames if frame.f_code.co_name == "wrapped")
             self._has_asked = is_the_scripts(next(frames))
 

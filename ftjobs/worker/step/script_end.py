@@ -1,5 +1,6 @@
 """Tells a script that has come to its end from one that was cut short."""
 
+import inspect
 import signal
 import sys
 import traceback
@@ -22,4 +23,7 @@ def _has_interrupted_the_script(error: BaseException | None) -> bool:
     """Whether a signal's handler is running, or has raised `error`."""
     handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
     raised = traceback.walk_tb(error.__traceback__ if error else None)
-    return any(frame.f_code in handlers for frame, _ in (*traceback.walk_stack(None), *raised))
+    return any(
+        frame.f_code in handlers
+        for frame, _ in (*traceback.walk_stack(inspect.currentframe()), *raised)
+    )

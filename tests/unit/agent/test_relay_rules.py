@@ -1,5 +1,7 @@
 """The relay's rules as short stories, with no lighthouse and no clock."""
 
+from types import SimpleNamespace
+
 from ftjobs.agent.relay.quorums import Quorum, Tag
 from ftjobs.agent.relay.rules import Decision, Rules
 from ftjobs.model.agent_messages import HOLD, Facts
@@ -102,3 +104,28 @@ def test_a_lighthouse_that_dies_breaks_only_a_quorum_that_is_still_forming():
         story.is_given(1, [0, 1])
         story.learn(now, lighthouse=None)
         assert len(story.orders) == orders
+
+
+def test_every_relay_sets_back_a_suspect_that_any_has_heard_of_until_it_has_healed():
+    def steps(*tags):
+        members = [
+            SimpleNamespace(replica_id="", data=each.model_dump_json(), step=9, store_address="")
+            for each in tags
+        ]
+        message = SimpleNamespace(participants=members, quorum_id=1)
+        return list(Quorum.restore(message, "run", generation=0).steps.values())
+
+    knows = tag(0).model_copy(update={"suspects": {1: 8, 2: 8}})
+    healed = tag(2).model_copy(update={"healed_to": 8})
+    assert steps(knows, tag(1), healed) == [9, 8, 9]
+    alone = tag(1).model_copy(update={"suspects": {1: 8}})
+    assert steps(alone) == [9]  # there is nobody to heal from
+
+
+def test_a_repair_gets_a_new_quorum_id():
+    story = Story()
+    story.is_given(1, [0, 1])
+    story.learn(suspects={1: 5})
+    assert story.rules.needs_a_new_id
+    story.is_given(2, [0, 1])
+    assert not story.rules.needs_a_new_id

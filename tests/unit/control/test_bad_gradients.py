@@ -85,3 +85,25 @@ def test_a_group_whose_own_weights_took_them_in_is_restarted_at_once():
     run = Driver().train()
     poison(run, 1, lasting=True)
     assert stopped(run) == [1]
+
+
+def overflow(run, groups, *powers):
+    for power in powers:
+        poison(run, *groups, scale=2.0**power)
+    run.after(1)
+
+
+def test_under_a_scaler_only_a_group_that_drives_the_scale_down_alone_is_restarted():
+    run = Driver(groups=3).train()
+    run.after(1)
+    overflow(run, [0, 1, 2], *range(30, 10, -1))
+    overflow(run, [1], 10, 9, 8, *[9] * 20)
+    assert stopped(run) == []
+    overflow(run, [1], *range(7, 1, -1))
+    assert stopped(run) == [1] and not run.state.ending
+
+
+def test_a_run_fails_if_no_scale_is_low_enough_for_any_group():
+    run = Driver().train()
+    overflow(run, [0, 1], *range(16, -18, -1))
+    assert "the model or its data is at fault" in run.state.ending.message and not stopped(run)

@@ -61,3 +61,10 @@ def test_a_start_up_has_its_own_timeout():
     run = Driver(hang_timeout_secs=10, startup_timeout_secs=30).start()
     run.offer(0)
     assert first_hang(run, ["queueing", "running"], 100) == (1, 31, False)
+
+
+def test_one_group_may_never_use_torchft_but_one_that_has_must_start_in_time():
+    run = Driver(groups=1, startup_timeout_secs=30).start()
+    assert first_hang(run, ["running"], 100) is None
+    run.tell(ev.HooksInstalled(**run.attempt(0), hooks=[], versions={}))
+    assert first_hang(run, ["running"], 100) == (0, 31, False)

@@ -1,4 +1,4 @@
-"""Stragglers and spikes, which are named and never punished."""
+"""Stragglers, which are named and never punished."""
 
 import pytest
 
@@ -67,18 +67,3 @@ def test_status_names_a_straggler_for_as_long_as_it_is_one():
     assert [event.excess_secs for event in run.of(ev.Straggling)] == [2, 8]
     run.go(1, busy_secs=[1, 1.1])
     assert describe(run.state, runner_alive=True).warnings == []
-
-
-@pytest.mark.parametrize(
-    ("sizes", "spikes"),
-    [
-        ([{1: 0.5}, {1: 0.5, 12: 500}, {1: 0.5}], [(1, 12, 1000)]),
-        ([{1: 0.5}, {1: 0.5, 12: 20}, {1: 0.5}], []),
-        ([{1: 0.5, 12: 400}, {1: 0.5, 12: 500}, {1: 0.5, 12: 600}], []),
-        ([{1: 0}, {1: 0, 12: 500}, {1: 0}], []),
-    ],
-    ids=["one group", "not by enough", "the whole model", "no peer to go by"],
-)
-def test_a_spike_is_reported_once(sizes, spikes):
-    run = Watched(3).go(10, sizes=sizes)
-    assert [(e.group, e.step, e.ratio) for e in run.of(ev.GradientSpiked)] == spikes

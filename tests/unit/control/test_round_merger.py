@@ -1,10 +1,9 @@
 """From every group's reports to one record a round."""
 
 from ftjobs.agent.outbox import MAX_BUFFERED_ROUNDS, Outbox
-from ftjobs.control.fingerprint_comparer import Comparer
 from ftjobs.control.round_merger import RoundMerger
 from ftjobs.model import events as ev
-from ftjobs.model.agent_messages import Fingerprint, Round, to_ranges
+from ftjobs.model.agent_messages import Round, to_ranges
 from tests.unit.control.driver import Driver
 
 
@@ -44,23 +43,6 @@ def test_a_step_with_two_quorums_is_kept_as_evidence_but_a_backlog_is_not():
     (fork,) = merge(run, merger, round_of(1, 1, 1, [(1, 1)]))
     assert (fork.step, fork.quorum_id, run.state.step) == (1, 1, 2)
     assert merge(run, RoundMerger(), round_of(0, 1, 2), round_of(0, 2, 2)) == []
-
-
-def test_only_first_differences_are_recorded_and_the_odd_group_is_named():
-    run, comparer = Driver(groups=3).train(), Comparer()
-
-    def compare(step, weights):
-        for group, weight in enumerate(weights):
-            entries = {"weight": weight, "local": group, "bias": 7}
-            fingerprint = Fingerprint(
-                group=group, attempt=0, step=step, rank=0, entries=entries, trained=list(entries)
-            )
-            run.tell(*comparer.add(run.state, fingerprint))
-        return run.of(ev.StateCompared)[-1]
-
-    first, second = compare(1, [5, 5, 5]), compare(2, [5, 6, 5])
-    assert (list(first.diverged), first.shared) == (["local"], 2)
-    assert (second.diverged, second.shared, second.groups) == ({"weight": 1}, 1, 3)
 
 
 def test_an_agents_buffer_is_bounded_and_steps_cannot_push_out_a_failure():

@@ -27,7 +27,7 @@ def test_every_platform_has_a_folder_and_no_other_code_asks_for_it_by_name():
 
 
 def test_a_worker_message_arrives_as_it_was_sent():
-    sent = messages.Fingerprinted(step=3, rank=1, entries={"é": -(1 << 63)}, trained=None)
+    sent = messages.FoundNotFinite(step=3, entries=["é"])
     assert messages.decode(messages.encode(1, sent)) == (1, sent)
 
 
@@ -50,12 +50,15 @@ runner_started save_began save_failed save_found save_settled scaled service_rea
 spare_taken state_compared state_fetched state_held state_not_finite state_saved step step_failed
 step_offered stop_refused stop_requested straggling straggling_ended submit_failed turn_began
 turn_ended worker_failed workers_exited
+group_count_used model_failed no_torchft_seen own_count_seen state_differed
 """
 
 
 def test_no_stored_record_has_lost_its_name():
     kinds = get_args(get_args(events.Stored)[0])
-    assert sorted(kind.model_fields["type"].default for kind in kinds) == STORED_TYPES.split()
+    assert sorted(kind.model_fields["type"].default for kind in kinds) == sorted(
+        STORED_TYPES.split()
+    )
 
 
 def test_the_records_that_every_release_compares_as_bytes_stay_the_same():

@@ -140,8 +140,8 @@ def test_the_public_json_keys_of_a_stored_history(tmp_path):
         "run_id name scheduler replica_count nodes outcome outcome_message outcome_log_tail "
         "verdict goodput goodput_confidence goodput_evidence step_efficiency steps steps_lost "
         "step_secs startup_secs duration_secs stall_secs incidents heals left_behind left_early "
-        "stragglers spikes hosts suspect_hosts spares curves against faults undelivered_faults "
-        "versions hooks warnings"
+        "stragglers spikes pauses hosts suspect_hosts spares curves against faults "
+        "undelivered_faults versions hooks warnings"
     )
     incident = report["incidents"][2]
     assert keys(incident) == (
@@ -151,7 +151,8 @@ def test_the_public_json_keys_of_a_stored_history(tmp_path):
     assert keys(incident["phases"]) == "detect teardown schedule start join heal"
     assert keys(incident["setbacks"][0]) == "at_secs cause detail fault log_tail host rank error"
     assert (
-        keys(report["verdict"]) == "result reason step group entry suspects entries weights_agree"
+        keys(report["verdict"])
+        == "result reason step group entry suspects entries weights_agree left_out"
     )
     assert keys(report["faults"]["pause"]) == "injected delivered recovered stall_secs total_secs"
     assert keys(report["undelivered_faults"][0]) == "at_secs group fault reason"

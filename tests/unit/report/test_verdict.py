@@ -75,7 +75,7 @@ def test_passes(name):
 
 
 UNKNOWNS = {
-    "run with --verify": steady(verify=False),
+    "`verify` is off": steady(verify=False),
     "never compared": booted().train(30),
     "after the last recovery": steady().kill_and_recover(1).compare().kill_and_recover(0),
     "not compared after": late_comparison(),
@@ -156,3 +156,11 @@ def test_failures(history, words, where):
     verdict = history.report().verdict
     assert (verdict.result, (verdict.step, verdict.group, verdict.entry)) == ("fail", where)
     assert words in verdict.reason
+
+
+@pytest.mark.parametrize(("verify", "result"), [("auto", "pass"), (True, "fail")])
+def test_an_entry_that_is_not_trained_fails_only_a_strict_run(verify, result):
+    history = steady(verify=verify).kill_and_recover(1)
+    fields = {"rank": 0, "groups": 2, "entries": 9, "trained": 4, "diverged": {"ema.weight": 1}}
+    verdict = history.add(ev.StateCompared, step=history.step, **fields).report().verdict
+    assert verdict.result == result and "ema.weight" in verdict.reason

@@ -20,6 +20,7 @@ def test_a_second_wrap_keeps_the_first():
 
 def test_a_missing_name_turns_off_only_the_feature_that_needs_it(monkeypatch):
     manager = SimpleNamespace(_pg=None, _checkpoint_transport=None)
+    manager.allreduce = lambda tensor, reduce_op: None
     assert requirements.first_missing(manager) == "manager._client"
     assert requirements.first_missing(manager, "gradient-guard") is None
     monkeypatch.delattr(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker")

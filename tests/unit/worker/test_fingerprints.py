@@ -1,41 +1,130 @@
+"""What a rank tells of its state, and what the runner makes of two such fingerprints."""
+
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from ftjobs.worker.state.fingerprints import fingerprint, not_finite
+from ftjobs.control.comparing.tolerance import beyond_rounding, entries_in, with_other_bits
+from ftjobs.model import worker_messages as messages
+from ftjobs.model.packing import unpack
+from ftjobs.worker.state import measures
+from ftjobs.worker.state.fingerprints import Fingerprints, not_finite
+from ftjobs.worker.state.measures import measure
+from ftjobs.worker.state.registered import RegisteredState
+from tests.unit.worker import fakes
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int8])
+def bits(tensor):
+    return measure({"": tensor})[""].bits
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64, torch.int8])
 @pytest.mark.parametrize("size", [1, 7, 64])
-def test_one_bit_in_any_value_changes_the_fingerprint(dtype, size):
+def test_one_bit_in_any_value_changes_the_fingerprint(dtype, size, monkeypatch):
+    monkeypatch.setattr(measures, "_BATCH_VALUES", 20)
     tensor = torch.arange(size).to(dtype)
-    assert fingerprint(tensor) == fingerprint(tensor.clone())
+    assert bits(tensor) == measure({"a": tensor * 0, "b": tensor.clone()})["b"].bits
     for byte in range(tensor.nbytes):
         flipped = tensor.clone()
         flipped.view(torch.uint8)[byte] ^= 1
-        assert fingerprint(flipped)[0] != fingerprint(tensor)[0]
+        assert bits(flipped) != bits(tensor)
 
 
-def test_equal_values_match_however_they_lie_in_memory():
+@pytest.mark.parametrize("batch", [4, 100])
+def test_equal_values_match_however_they_lie_in_memory(batch, monkeypatch):
+    monkeypatch.setattr(measures, "_BATCH_VALUES", batch)
     flat = torch.arange(9.0)
-    assert fingerprint(flat[1:]) == fingerprint(flat[1:].clone())
-    assert fingerprint(flat.view(3, 3).t()) == fingerprint(flat.view(3, 3).t().contiguous())
+    assert bits(flat[1:]) == bits(flat[1:].clone())
+    assert bits(flat.view(3, 3).t()) == bits(flat.view(3, 3).t().contiguous())
+    assert measure({"": flat})[""][1:] == pytest.approx((36, math.sqrt(204)))
 
 
-def test_entries_are_named_by_their_path():
-    state = {"optimizer": {"groups": [{"lr": 0.1}], "step": torch.tensor(3.0)}, "w": torch.ones(2)}
-    entries, tensors = fingerprint(state | {"empty": torch.ones(0), "opaque": object()})
-    assert set(entries) == {"optimizer.groups.0.lr", "optimizer.step", "w", "empty"}
-    assert tensors == ["w"]
+def test_odd_values_are_measured_or_left_out():
+    odd = {"empty": torch.ones(0), "flag": torch.tensor(True), "rate": 0.1, "opaque": object()}
+    odd |= {"sparse": torch.eye(2).to_sparse(), "meta": torch.ones(2, device="meta")}
+    assert set(measure(odd)) == {"empty", "flag", "rate"}
 
 
 def test_masks_and_metrics_may_be_infinite_but_weights_may_not():
-    inf, nan = float("inf"), float("nan")
-    values = {
-        "mask": [0, -inf],
-        "best": inf,
-        "weight": [1, -inf],
-        "buffer": [nan, 0],
-        "ok": [1.0, 2],
-    }
-    state = {name: torch.tensor(each) for name, each in values.items()}
-    assert not_finite(state, trained=["best", "weight", "ok"]) == ["weight", "buffer"]
+    inf, nan = math.inf, math.nan
+    values = {"mask": [0, -inf], "best": inf, "weight": [1, -inf], "buffer": [nan, 0]}
+    state = {name: torch.tensor(each) for name, each in (values | {"huge": [1e30, 1e30]}).items()}
+    assert not_finite(state, measure(state), {"mask", "buffer"}) == ["weight", "buffer"]
+
+
+class Rank:
+    def __init__(self, dtype=torch.float32, every=10, ignore=(), strict=False, read=None):
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))).to(dtype)
+        self.adam = torch.optim.Adam(self.model.parameters())
+        self.link, self.manager, state = fakes.Link(), fakes.manager(step=0), RegisteredState()
+        state.register(lambda *_: None, "s", None, lambda: (read or Rank.state)(self))
+        settings = SimpleNamespace(
+            verify_every=every, verify_ignore=ignore, verifies_untrained=strict
+        )
+        self.fingerprints = Fingerprints(self.manager, self.link, state, settings)
+
+    def state(self):
+        return {"net": self.model.state_dict(), "opt": self.adam.state_dict(), "own": 1}
+
+    def train(self, steps, *others, each_step=lambda rank: None):
+        for _ in range(steps):
+            self.manager.public.step += 1
+            self.fingerprints.note_round(committed=True)
+            data = torch.Generator().manual_seed(self.manager.public.step)
+            for optimizer in (self.adam, *others):
+                for weight in optimizer.param_groups[0]["params"]:
+                    weight.grad = torch.randn(weight.shape, generator=data).to(weight.dtype)
+                optimizer.step()
+            each_step(self)
+            self.fingerprints.take_if_due()
+            self.fingerprints.take_if_due()
+        return self
+
+    @property
+    def trained(self):
+        return entries_in(self.link.of(messages.Fingerprinted)[-1].trained)
+
+
+@pytest.mark.parametrize(("strict", "early"), [(False, [1, 2]), (True, [1, 2, 3, 4])])
+def test_fingerprints_follow_a_change_of_quorum_and_then_their_interval(strict, early):
+    rank = Rank(strict=strict, ignore=["2.*"]).train(21)
+    rank.fingerprints.take_the_last()
+    rank.fingerprints.take_the_last()
+    assert [each.step for each in rank.link] == [*early, 10, 20, 21]
+    assert "s.own" in unpack(rank.link[0].untrained)
+    assert {"s.net.0.weight", "s.opt.state.0.exp_avg"} < rank.trained.keys()
+    assert "s.net.2.weight" not in rank.trained
+
+
+def test_an_optimizer_that_is_not_registered_counts_and_a_local_probes_does_not():
+    probe = torch.optim.Adam([torch.nn.Parameter(torch.ones(3))])
+    rank = Rank(read=lambda rank: rank.model.state_dict()).train(2, probe)
+    assert {"s.0.weight", "optimizer-0.state.0.exp_avg"} < rank.trained.keys()
+    assert not [name for name in rank.trained if name.startswith("optimizer-1")]
+    copied = Rank(read=lambda rank: [each.clone() for each in rank.model.parameters()]).train(2)
+    assert "optimizer-0.params.0" in copied.trained
+
+
+def test_an_optimizer_that_steps_between_votes_is_the_groups_own():
+    rank = Rank(every=1)
+    assert rank.train(1).trained and not rank.train(1, rank.adam).trained
+
+
+def round_otherwise(rank):
+    for weight in rank.model.parameters():
+        weight.data.copy_(weight.data.nextafter(weight.data * math.inf))
+
+
+def flip(rank):
+    rank.model[1].weight.data[3, 5] += 0.01 * (rank.manager.public.step == 30)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("fault", "beyond"), [(round_otherwise, []), (flip, ["s.net.1.weight"])])
+def test_rounding_is_told_from_one_wrong_weight(dtype, fault, beyond):
+    right, other = Rank(dtype).train(50).trained, Rank(dtype).train(50, each_step=fault).trained
+    assert with_other_bits(right, other)
+    assert beyond_rounding(right, other, steps=50) == beyond

@@ -1,6 +1,7 @@
 """Each part of a step by itself, with no process group and no lighthouse."""
 
-import math
+import contextlib
+import dataclasses
 import os
 from types import SimpleNamespace
 
@@ -9,16 +10,15 @@ import torch
 from torch.distributed import HashStore, ReduceOp
 
 from ftjobs.model import worker_messages as messages
+from ftjobs.worker.adapter.stages import SitsOut
 from ftjobs.worker.broken_quorums import BrokenQuorums
 from ftjobs.worker.state import heals
 from ftjobs.worker.state.checkpoints import CheckpointWatch
-from ftjobs.worker.state.fingerprints import Fingerprints
 from ftjobs.worker.state.heal_meter import HealMeter
 from ftjobs.worker.state.registered import RegisteredState
 from ftjobs.worker.step.activity import Activity
 from ftjobs.worker.step.faults import InProcessFaults
 from ftjobs.worker.step.finish_step import FinishStep
-from ftjobs.worker.step.gradient_guard import GradientGuard, LossScaling
 from ftjobs.worker.step.interrupts import Abort, Interrupts
 from ftjobs.worker.step.nccl import NcclSettings
 from ftjobs.worker.step.rounds import RoundReporter
@@ -40,34 +40,6 @@ def test_torchft_reads_and_loads_the_state_through_its_owner():
     load, read = given["w"]
     load([2])
     assert read() == [1, 2] and state.read() == {"w": [1, 2]}
-
-
-@pytest.mark.parametrize(("scales_its_loss", "in_favour"), [(False, False), (True, True)])
-def test_the_guard_carries_an_infinity_to_every_group_and_votes_against(
-    link, scales_its_loss, in_favour
-):
-    scaling, gradients, vote = LossScaling(link), torch.tensor([1, math.inf]), fakes.vote()
-    scaling.is_used = scales_its_loss
-    guard = GradientGuard(fakes.manager(), link, scaling)
-    guard.mark_if_not_finite(fakes.reduction(gradients))
-    guard.judge(vote)
-    assert vote.in_favour == in_favour == gradients[0].isfinite()
-    assert link == [messages.GaveBadGradients(8, 5, lasting=False)] * (not in_favour)
-
-
-def test_the_guard_votes_against_another_groups_nan_and_leaves_metrics_alone(link):
-    guard, gradients, vote = (
-        GradientGuard(fakes.manager(), link, LossScaling(link)),
-        torch.ones(2),
-        fakes.vote(),
-    )
-    guard.mark_if_not_finite(fakes.reduction(torch.full([2], math.inf), ReduceOp.MAX))
-    guard.judge(vote)
-    assert vote.in_favour
-    guard.mark_if_not_finite(fakes.reduction(gradients))
-    gradients[0] = math.nan  # as the allreduce brings it
-    guard.judge(vote)
-    assert not vote.in_favour and not link
 
 
 def test_a_rounds_first_error_is_told_once_rounds_keep_failing(link):
@@ -151,6 +123,47 @@ def test_a_sum_is_left_to_torchft_and_a_group_that_was_left_out_votes_against():
     assert "gone on without this one" in str(manager.public.error)
 
 
+def whole_heals(manager, broken=None):
+    settings = SimpleNamespace(hang_timeout_secs=600, replica_count=3)
+    broken = broken or BrokenQuorums()
+    return heals.WholeHeals(manager, RegisteredState(), broken, NO_TRANSFERS, lambda: settings)
+
+
+def test_a_script_waits_for_its_quorum_unless_all_groups_have_just_committed():
+    whole = whole_heals(fakes.manager(), broken := BrokenQuorums())
+
+    def after(members, committed):
+        whole.plan(dataclasses.replace(fakes.quorum(), members=members))
+        whole.note_round(committed)
+        return whole.may_heal()
+
+    assert whole.may_heal() and after(2, True) and after(3, False) and not after(3, True)
+    assert whole.may_heal()  # that round had no vote
+    broken.add(5)
+    assert after(3, True)
+
+
+@pytest.mark.parametrize("who_stands", ["source", "healer", "both"])
+def test_a_healer_sits_out_a_round_for_which_either_end_has_not_waited(monkeypatch, who_stands):
+    store = HashStore()
+    monkeypatch.setattr(heals, "connect", lambda _: store)
+    monkeypatch.setattr(heals._Heal, "_start_pulsing", lambda _: None)
+    roles = {"source": {"recover_dst_replica_ranks": [1]}, "healer": {"heal": True}}
+    ends, quorums = {}, {name: fakes.quorum(has_healer=True, **roles[name]) for name in roles}
+    for name in roles:
+        manager = fakes.manager()
+        manager.script.stands = who_stands in (name, "both")
+        ends[name] = whole_heals(manager)
+        ends[name].plan(quorums[name])
+    ends["source"].announce_staged()
+    with contextlib.suppress(SitsOut):
+        ends["healer"].wait_for_source(0)
+        ends["healer"].note_fetched({})
+    ends["healer"].veto_if_not_healed(vote := fakes.vote())
+    assert vote.in_favour == (who_stands == "both")
+    assert quorums["source"].serves == (who_stands != "healer")
+
+
 def test_all_ranks_heal_from_rank_zeros_source_and_a_group_set_back_stays_behind(monkeypatch):
     shared, sources = HashStore(), []
     monkeypatch.setattr(heals, "connect", lambda _: HashStore())
@@ -160,11 +173,10 @@ def test_all_ranks_heal_from_rank_zeros_source_and_a_group_set_back_stays_behind
         manager = fakes.manager(step=7, rank=rank, ranks=2)
         manager.store = shared
         quorum = fakes.quorum(step=7, has_healer=True, heal=True, recover_src_replica_rank=rank)
-        whole = heals.WholeHeals(manager, BrokenQuorums(), NO_TRANSFERS, lambda: 600)
-        whole.plan(quorum)
-        whole.allow_time_to_load(vote := fakes.vote())
+        shared.set(f"ftjobs/heal/0/stands/{1 - rank}", "True")
+        whole_heals(manager).plan(quorum)
         sources.append(quorum.roles["recover_src_replica_rank"])
-        assert manager.public.step == 6 and vote.timeout.total_seconds() == 600
+        assert manager.public.step == 6
     assert sources == [0, 0]
 
 
@@ -173,20 +185,6 @@ def test_a_heal_over_another_transport_is_measured_by_its_tensors(link):
     meter.start(source=0)
     meter.report({"user": [torch.ones(3)], "torchft": {"step": 7}})
     assert [(each.step, each.size_bytes) for each in link] == [(7, 12)]
-
-
-def test_fingerprints_follow_a_change_of_quorum_and_then_their_interval(link, monkeypatch):
-    monkeypatch.setattr("atexit.register", lambda _: None)
-    manager, state = fakes.manager(), RegisteredState()
-    state.register(lambda *_: None, "model", None, lambda: {"w": torch.ones(2), "own": 1})
-    settings = SimpleNamespace(verify_every=10, verify_ignore=["own"])
-    fingerprints = Fingerprints(manager, link, state, settings)
-    for manager.public.step in range(1, 21):
-        fingerprints.note_round(committed=True)
-        fingerprints.take_if_due()
-        fingerprints.take_if_due()
-    assert [each.step for each in link] == [1, 2, 3, 4, 10, 20]
-    assert list(link[0].entries) == ["model.w"]
 
 
 def test_only_a_file_from_this_run_counts_as_its_checkpoint(link, tmp_path):

@@ -1,0 +1,71 @@
+"""A script that cannot give the right model is told so, and keeps the state that was right."""
+
+import pytest
+import torch
+
+from ftjobs.model import events as ev
+from tests.habit_run import start, tell
+from tests.harness import Orders
+from tests.plain_run import OFTEN, digest_of, digests, export, go_on, logged
+
+STEPS = 40
+PLAIN = """
+import sys, time, torch
+weight = torch.nn.Parameter(torch.ones(2))
+optimizer = torch.optim.SGD([weight], lr=0.1)
+for step in range(int(sys.argv[1])):
+    weight.sum().backward()
+    optimizer.step()
+    time.sleep(0.1)
+torch.save(weight, "plain.pt")
+"""
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_loop_that_counts_its_own_steps_ends_with_the_group_that_missed_none(local, victim):
+    local.orders = Orders(local)
+    local.orders.give(f"{victim}-0-start", "each_step.append(lambda step: step == 10 and die())")
+    run = start(local, "counted", steps=STEPS)
+    code, (right,) = run.exit_code(), logged(run, "done")
+    assert right == max(digests(run).items()) and not run.events(ev.LeftEarly)
+    state = export(local, run)
+    assert (state["torchft"]["step"], digest_of(state["default"]["model"].values())) == right
+    if victim == 0:
+        assert code == 1 and not (local.directory / "final.pt").exists()
+        assert "counts its own steps" in run.status().message
+        assert "end its loop by `manager.current_step()`" in run.status().message
+    else:
+        assert code == 0 and torch.load(local.directory / "final.pt")["step"] == right[0] == STEPS
+
+
+def test_it_does_not_train_past_its_end_after_a_total_loss_or_a_continue(local):
+    first = start(local, "counted", flags=[OFTEN, "--replica-count=1"], steps=2000)
+    first.wait(lambda: len(first.events(ev.StateSaved)) >= 2, "two saves")
+    tell(first, [0], "each_step.append(lambda step: die())")
+    assert first.exit_code() == 1 and "would train past its end" in first.output()
+    second = go_on(local, first)
+    assert second.exit_code() == 1 and "would train past its end" in second.output()
+
+    # With its loop put right, it goes on from there.
+    last = max(first.status().step, second.status().step) + 10
+    third = go_on(local, second, "--", f"--steps={last}")
+    assert third.exit_code() == 0 and max(digests(third)) == last and min(digests(third)) > 2
+
+
+def test_a_script_without_torchft_runs_in_one_group_and_is_refused_in_two(local):
+    (local.directory / "plain.py").write_text(PLAIN)
+    flags = ["plain.py", *local.lean_flags(), "--set=recovery.startup_timeout_secs=60"]
+    two = local.start(*flags, "--", "100000")
+    assert two.exit_code() == 1 and "give --replica-count 1" in two.output()
+    assert two.restarts() == [0, 0] and not (local.directory / "plain.pt").exists()
+    assert "THE RUN FAILED" in local.cli("report", two.id, code=1).stdout
+
+    flags += ["--set=recovery.startup_timeout_secs=0.5", "--replica-count=1"]
+    one = local.start(*flags, "--", "30")
+    assert one.exit_code() == 0 and one.restarts() == [0]
+    assert (local.directory / "plain.pt").exists()
+
+
+def test_a_demo_that_proves_nothing_fails(local):
+    demo = local.cli("demo", *local.lean_flags(), "--replica-count=2", "--", "--steps=3", code=1)
+    assert "ended before any fault was delivered" in demo.stderr
