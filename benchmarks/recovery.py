@@ -165,15 +165,6 @@ class Benchmark:
                 line += f", simulated from the kills above {predicted:.3f}"
             print(f"  {step_secs:g} s steps, {kills} kills: {line}", flush=True)
 
-    def verify_cost(self) -> None:
-        """Of the bundled example. Means, because only every 50th step pays."""
-        for verify in (False, True, False, True):
-            with api.start(scheduler="local", verify=verify, args=["--steps=110"]) as run:
-                run.wait()
-            events = read_history(run.directory / "history.jsonl")[1]
-            times = [event.at for event in events if isinstance(event, ev.StepCommitted)][9:]
-            print(f"  verify {verify}: mean step {(times[-1] - times[0]) / (len(times) - 1):.4f} s")
-
     def real_model_no_faults(self) -> None:
         """Both launchers are up and take a step in turn, because a machine's speed drifts."""
         ours, theirs = self._scratch(), self._scratch()
@@ -347,7 +338,6 @@ def main() -> None:
         "spare_on_slurm",
         "spare_on_kubernetes",
         "goodput",
-        "verify_cost",
         "real_model_no_faults",
         "real_model",
         "real_model_stock",

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torchft import Manager
 from torchft.checkpointing import HTTPTransport
 
+from ftjobs.worker.state.fingerprints import Fingerprints
 from ftjobs.worker.step.gradient_guard import GradientGuard
 from ftjobs.worker.step.reductions import Reductions
 from ftjobs.worker.step.stopwatch import Stopwatch
@@ -44,12 +45,13 @@ def _charged(call: Any, part: str = "checks") -> Any:
 def _time_the_hooks() -> None:
     """The checks are the stages of the gradient guard and the stopwatch."""
     checks = {
-        GradientGuard: ["mark_if_not_finite", "judge"],
+        GradientGuard: ["mark_if_not_finite", "compare_sizes", "judge"],
         Stopwatch: ["time_the_wait", "end_round"],
     }
     for owner, names in checks.items():
         for name in names:
             setattr(owner, name, _charged(getattr(owner, name)))
+    Fingerprints.take_if_due = _charged(Fingerprints.take_if_due, "fingerprints")  # type: ignore[method-assign]
     Reductions.start = _charged(Reductions.start, part="copies")  # type: ignore[method-assign]
 
 

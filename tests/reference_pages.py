@@ -27,7 +27,7 @@ is only one at all. Runs live under `$FTJOBS_HOME`, by default `~/.ftjobs`.
 | 1 | the run, a check or a threshold failed |
 | 2 | usage or configuration |
 | 3 | the scheduler, the runner or your lighthouse is unreachable |
-| 4 | the replicas diverged |
+| 4 | the verdict is a fail: the model is wrong, or cannot be trusted |
 | 130 | interrupted |
 
 For completion, add `eval "$(_FTJOBS_COMPLETE=bash_source ftjobs)"` to your shell's start-up file;

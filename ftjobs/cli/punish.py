@@ -45,7 +45,7 @@ def punish() -> None:
     job            cancel, preempt
     node           kill-node, freeze-node
     process        sigkill, sigterm, segfault, exception, oom, pause, deadlock, slow
-    gradients      nan, spike
+    the model      nan, spike, corrupt
     communication  collective-error, abort-comms, kill-comms-process, partition
     control        lighthouse, runner
     """

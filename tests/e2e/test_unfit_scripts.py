@@ -69,3 +69,13 @@ def test_a_script_without_torchft_runs_in_one_group_and_is_refused_in_two(local)
 def test_a_demo_that_proves_nothing_fails(local):
     demo = local.cli("demo", *local.lean_flags(), "--replica-count=2", "--", "--steps=3", code=1)
     assert "ended before any fault was delivered" in demo.stderr
+
+
+def test_a_loader_that_drops_the_optimizer_does_not_go_on_from_a_saved_state(local):
+    flags = ["--replica-count=1", "--set=recovery.max_restarts_without_progress=0"]
+    first = start(local, flags=flags, steps=3)
+    assert first.exit_code() == 0
+    first.orders.give("0-0-start", "adam.load_state_dict = lambda state: None")
+    second = go_on(local, first, "--", first.orders.flag, "--steps=6")
+    assert second.exit_code() == 1 and not digests(second)
+    assert "registers default.adam.state.0.exp_avg, but its loader does not" in second.output()

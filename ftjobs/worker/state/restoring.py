@@ -6,6 +6,7 @@ once more before the first step if the script has put other weights in its place
 """
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,7 @@ from ftjobs.worker.state.save_finder import find_save
 
 # A loop that looks at its step only after a round can end all the same.
 _FINALE_ROUNDS = 3
+_OPTIMIZERS_STATE = re.compile(r"\.state\.\d+\.(exp_avg|momentum_buffer)$")
 
 
 class Restore:
@@ -38,6 +40,7 @@ class Restore:
         self._is_settled = self._is_loading = False
         self._loaded_weights: dict[str, int] | None = None
         self._rounds_skipped = 0
+        self._moments: set[str] = set()
         self._save, self._saved, self._misfit = find_save(manager, link, settings.restore_from)
         hooks = torch.nn.modules.module
         self._hook = self._saved and hooks.register_module_forward_pre_hook(self._before_forward)
@@ -62,6 +65,8 @@ class Restore:
             if step == 0:
                 raise SystemExit(f"ftjobs: {problem}")
             self._link.warn(f"{problem}; the script's own checkpoint of step {step} is used")
+        if self._settings.verify_every and self._settings.final_step is None:
+            self._require_the_optimizer()
         if self._hook:
             self._hook.remove()
         self._is_settled, self._saved = True, None
@@ -78,6 +83,12 @@ class Restore:
         """Its forward passes and local steps have changed the state."""
         if self._rounds_skipped and self._save and self._loaded_weights is not None:
             self._load(encoding.read_shard(self._save, self._manager.rank))
+
+    def _require_the_optimizer(self) -> None:
+        """All groups would lose it alike, so no comparison could tell."""
+        if self._moments and (lost := self._moments - dict(leaves(self._state.read())).keys()):
+            problem = f"the script registers {min(lost)}, but its loader does not load it"
+            raise SystemExit(f"ftjobs: {problem}; load the optimizer's state too")
 
     def _before_forward(self, module: Any, inputs: Any) -> None:
         """The last safe moment, for a script that begins its step after the forward pass."""
@@ -115,6 +126,7 @@ class Restore:
 
     def _load(self, saved: Encoded) -> None:
         by_key = saved.decode(self._assembler() if saved.is_sharded else _no_mesh)
+        self._moments = {name for name, _ in leaves(by_key) if _OPTIMIZERS_STATE.search(name)}
         self._state.load(by_key)
         self._manager.public.load_state_dict(saved.counters)
         if self._settings.final_step is not None:
