@@ -48,7 +48,7 @@ def first_model(habits):
 
 
 def batch(group, rank, step):
-    data = torch.Generator().manual_seed(1000 * step + 10 * group + rank)
+    data = torch.manual_seed(1000 * step + 10 * group + rank)
     x = torch.randn(32, 8, generator=data)
     return x, torch.rand(2, generator=data).tolist(), x[:, :2].sin()
 

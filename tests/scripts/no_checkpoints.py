@@ -107,7 +107,7 @@ def train_step():
     step = manager.current_step()
     for batch in range(batches_per_step):
         obey()
-        data = torch.Generator().manual_seed(100 * step + 10 * batch + rank * (args.mode == "fsdp"))
+        data = torch.manual_seed(100 * step + 10 * batch + rank * (args.mode == "fsdp"))
         inputs = torch.randn(16, 8, generator=data)
         if args.loader:
             next(loader)
