@@ -36,7 +36,7 @@ def spike(run, groups, times, factor):
 def test_spikes_are_dropped_and_a_corrupt_group_is_healed(local):
     told = local.directory / "told"
     flags = ["--replica-count=3", f"--set=notify.command=cat >> {told}", "--set=verify_every=10"]
-    run = start(local, flags=flags)
+    run = start(local, "pg-transport", flags=flags)
     run.wait_training(steps=12)
 
     lone = spike(run, [1], times=1, factor=1e12)

@@ -8,6 +8,7 @@ import hashlib
 import os
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -23,6 +24,7 @@ HABITS = {
     "fsdp": "FSDP2 inside a group, with an asynchronous quorum",
     "tensor-parallel": "DTensor's tensor parallelism inside a group",
     "own-shards": "each rank has an output of its own, from equal first weights",
+    "pg-transport": "heals go through the process group, as in torchft's own examples",
     "sharded-data": "it reads the number of groups",
 }
 
@@ -123,6 +125,7 @@ def train_by_count():
 
 if __name__ == "__main__":
     import torchft
+    from torchft.checkpointing.pg_transport import PGTransport
 
     parser = argparse.ArgumentParser()
     parser.add_argument("habits", nargs="*")
@@ -158,7 +161,10 @@ if __name__ == "__main__":
         owners["average"] = torch.optim.swa_utils.AveragedModel(model)
 
     between = torchft.ProcessGroupGloo()
-    manager = torchft.Manager(between, load_state_dict, state_dict, 1, init_sync=False)
+    options = {"min_replica_size": 1, "init_sync": False}
+    if "pg-transport" in habits:
+        options["checkpoint_transport"] = PGTransport(between, timedelta(minutes=9), "cpu")
+    manager = torchft.Manager(between, load_state_dict, state_dict, **options)
     is_sharded = habits & {"fsdp", "tensor-parallel"}
     net = model if is_sharded else torchft.DistributedDataParallel(manager, model)
     optimizer = torchft.Optimizer(manager, adam)

@@ -16,7 +16,7 @@ from torch.distributed import ReduceOp
 
 from ftjobs.worker.adapter import patching
 from ftjobs.worker.adapter.manager import Manager
-from ftjobs.worker.adapter.stages import Quorum, Reduction, SitsOut, Span, Stages, Vote
+from ftjobs.worker.adapter.stages import HealPutOff, Quorum, Reduction, Span, Stages, Vote
 
 _ROLES = (
     "heal",
@@ -119,7 +119,7 @@ class Seams:
         with self._stages.joining():
             self._stages.ask()
             try:
-                with contextlib.suppress(SitsOut):
+                with contextlib.suppress(HealPutOff):
                     join(**options)
             finally:
                 if self._quorum:
@@ -145,6 +145,7 @@ class Seams:
         return granted
 
     def _read_for_a_heal(self, read: Callable[[], Any]) -> Any:
+        self._stages.serve()
         state = self._manager.script.run(read)
         if torch.cuda.is_initialized():  # it is sent in a stream of its own
             torch.cuda.synchronize()

@@ -62,8 +62,8 @@ class Quorum:
         return bool(self.roles["recover_dst_replica_ranks"])
 
 
-class SitsOut(BaseException):
-    """`fetch` raises it to put a heal off. torchft would take an Exception for a failed round."""
+class HealPutOff(BaseException):
+    """`serve` or `fetch` may raise it. torchft would take an Exception for a failed round."""
 
 
 @dataclass
@@ -97,7 +97,9 @@ class Stages:
     ask: Stage
     granted: Stage  # (Quorum)
     reconfiguring: Span
-    # A source has handed its state to the transport.
+    # A source is about to read its state.
+    serve: Stage
+    # It has handed its state to the transport.
     staged: Stage
     fetch: Stage  # (the source's position)
     fetched: Stage  # (the state)

@@ -32,7 +32,7 @@ import torch
 from ftjobs.model.worker_messages import HookSettings
 from ftjobs.worker.adapter.http_transport import HttpTransfers
 from ftjobs.worker.adapter.manager import Manager
-from ftjobs.worker.adapter.stages import Quorum, SitsOut, Vote
+from ftjobs.worker.adapter.stages import HealPutOff, Quorum, Vote
 from ftjobs.worker.adapter.torch_internals import unseen_by_autograd
 from ftjobs.worker.broken_quorums import BrokenQuorums
 from ftjobs.worker.state.heal_board import Board, connect
@@ -100,6 +100,11 @@ class WholeHeals:
         if self._manager.rank == 0:
             self._manager.store.set(key, json.dumps(quorum.roles))
         quorum.roles = json.loads(self._manager.store.get(key))
+
+    def put_off_after_a_surprise(self, *_: object) -> None:
+        """For both ends, because a transport may send only while the healer receives."""
+        if self._heal and self._heal.is_put_off:
+            raise HealPutOff
 
     def announce_staged(self) -> None:
         if self._heal:
@@ -176,19 +181,20 @@ class _Heal:
         prefix = f"{quorum.id}/{quorum.step}/{manager.rank}"
         self.members = Board(lambda: connect(quorum.store_address), prefix, broken, quorum.id)
         self._group = Board(lambda: manager.store, group_prefix, broken, None)
-        if quorum.serves and not stands:
-            quorum.roles["recover_dst_replica_ranks"] = []
-            self.members.add(f"{self.staging}/busy")
-        elif quorum.serves:
+        if (quorum.serves or quorum.heals) and not stands:
+            self.members.add("surprised")
+        if quorum.serves:
             self.members.hold(self.staging)
         if quorum.heals:
             self.members.hold("fetching")
             self.members.hold("loading")
         self._start_pulsing()
 
+    @property
+    def is_put_off(self) -> bool:
+        return not self._stands or self.members.read("surprised") > 0
+
     def wait_for_source(self, source: int) -> None:
-        if not self._stands or self.members.read(f"staging/{source}/busy"):
-            raise SitsOut
         self._wait_for_members(f"staging/{source}")
         if self.members.read(f"staging/{source}/failed"):
             raise RuntimeError("the source could not hand over its state")

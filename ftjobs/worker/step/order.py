@@ -35,8 +35,9 @@ def one_step(parts: Parts) -> Stages:
         ),
         reconfiguring=Span(interrupts.track_connections),
         # A member that is behind heals.
+        serve=Stage(heals.put_off_after_a_surprise),
         staged=Stage(heals.announce_staged),
-        fetch=Stage(heals.wait_for_source, parts.heal_meter.start),
+        fetch=Stage(heals.put_off_after_a_surprise, heals.wait_for_source, parts.heal_meter.start),
         fetched=Stage(parts.heal_meter.report, heals.note_fetched),
         joined=Stage(heals.load_if_all_ranks_fetched, finish.open_round),
         begun=Stage(loop.check),

@@ -10,7 +10,7 @@ import torch
 from torch.distributed import HashStore, ReduceOp
 
 from ftjobs.model import worker_messages as messages
-from ftjobs.worker.adapter.stages import SitsOut
+from ftjobs.worker.adapter.stages import HealPutOff
 from ftjobs.worker.broken_quorums import BrokenQuorums
 from ftjobs.worker.state import heals
 from ftjobs.worker.state.checkpoints import CheckpointWatch
@@ -155,13 +155,14 @@ def test_a_healer_sits_out_a_round_for_which_either_end_has_not_waited(monkeypat
         manager.script.stands = who_stands in (name, "both")
         ends[name] = whole_heals(manager)
         ends[name].plan(quorums[name])
-    ends["source"].announce_staged()
-    with contextlib.suppress(SitsOut):
-        ends["healer"].wait_for_source(0)
-        ends["healer"].note_fetched({})
+    went_on = []
+    for name, end in ends.items():
+        with contextlib.suppress(HealPutOff):
+            end.put_off_after_a_surprise()
+            end.note_fetched({})
+            went_on.append(name)
     ends["healer"].veto_if_not_healed(vote := fakes.vote())
-    assert vote.in_favour == (who_stands == "both")
-    assert quorums["source"].serves == (who_stands != "healer")
+    assert went_on == list(roles) * vote.in_favour and vote.in_favour == (who_stands == "both")
 
 
 def test_all_ranks_heal_from_rank_zeros_source_and_a_group_set_back_stays_behind(monkeypatch):
