@@ -26,15 +26,16 @@ def start(local):
 
 
 def test_a_bug_in_healing_is_blamed_on_those_that_healed(start):
-    """They come back in one quorum and go wrong alike, so it is two against two."""
-    run, watched = start("--bug=optimizer", replica_count=4, min_replicas=4)
+    """They come back in one quorum and go wrong alike, so it is two against one."""
+    run, watched = start("--bug=optimizer", replica_count=3)
     with run:
         run.punish("sigkill", groups=[0, 1], burst=2)
-        for group in (0, 1):
-            watched.wait_rejoined(group=group, attempt=1)
+        watched.wait(lambda: len(watched.events(ev.GroupAbandoned)) == 2, "both to be given up")
+        watched.wait_steps()
+    assert {each.why for each in watched.events(ev.StateDiffered)} == {"healed"}
+    assert watched.events(ev.StepCommitted)[-1].contributors == 1
     verdict = watched.report(code=4)["verdict"]
-    healed_at = watched.events(ev.StateHeld, attempt=1)[0].step
-    assert (verdict["result"], verdict["step"], verdict["suspects"]) == ("fail", healed_at, [0, 1])
+    assert verdict["result"] == "fail" and 2 not in verdict["suspects"]
     assert verdict["entry"].startswith("default.optimizer.") and verdict["weights_agree"] is False
 
 
@@ -43,7 +44,7 @@ def test_an_ignored_entry_is_excused_but_its_effect_is_not(start, ignored):
     run, watched = start("--bug=stale-lr", verify_ignore=ignored)
     with run:
         run.punish("sigkill", groups=[1])
-        watched.wait_rejoined(group=1, attempt=1)
+        watched.wait_event(ev.GroupAbandoned, group=1)
     verdict = watched.report(code=4)["verdict"]
     assert verdict["group"] == 1
     assert ("default.optimizer.param_groups.0.lr" in verdict["entries"]) == (not ignored)
@@ -51,11 +52,9 @@ def test_an_ignored_entry_is_excused_but_its_effect_is_not(start, ignored):
 
 
 def test_gradients_that_are_never_averaged_fail_the_run(local):
-    run = local.train(
-        "--verify", "--min-replicas=2", "--", "--bug=no-average", "--steps=10", lean=False
-    )
+    run = local.train("--", "--bug=no-average", "--steps=10")
     assert run.exit_code() == 4
-    assert "verdict: fail" in run.output()
+    assert "do they start alike, and average their gradients?" in run.output()
 
 
 def test_the_report_matches_the_trainer_and_its_faults_can_be_replayed(local, start):

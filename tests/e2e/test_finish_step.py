@@ -43,7 +43,7 @@ def test_ddp_loses_no_step_to_a_kill_before_inside_or_after_any_bucket(local):
 
 
 def test_a_step_is_dropped_in_any_doubt(local):
-    known = KnownRun(local, "ddp")
+    known = KnownRun(local, "ddp", flags=["--no-verify"])  # at its end, one group alone sums
 
     def assert_dropped():
         failed = known.failed_rounds()

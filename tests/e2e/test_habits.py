@@ -118,11 +118,11 @@ def test_scaling_gives_every_group_the_new_count(local):
     def counts(group):
         return [line.split()[1] for line in run.lines(group) if line.startswith("shards")]
 
-    local.cli("scale", run.id, "3")
+    local.cli("scale", run.id, "--replica-count=3")
     run.wait(lambda: len(run.events(ev.TurnEnded, error=None)) == 2, "both old groups to restart")
     assert [counts(group) for group in range(3)] == [["2", "3"], ["2", "3"], ["3"]]
     # The only group that is left restarts from its saved state.
-    local.cli("scale", run.id, "1")
+    local.cli("scale", run.id, "--replica-count=1")
     run.wait_event(ev.StateHeld, group=0, attempt=2)
     run.stop()
     assert counts(0) == ["2", "3", "1"] and digests(run)

@@ -64,9 +64,7 @@ def test_a_finished_run_exits_0_and_relaunches_nothing(site):
     assert run.restarts() == [0, 1]
     assert len(run.events(ev.LaunchRequested)) == 3
     assert [run.commits(group)[-1].step for group in (0, 1)] == [20, 20]
-    assert [event.members for event in run.events(ev.StepCommitted) if event.members] == [
-        [(0, 1)]
-    ] * 2
+    assert {str(each.members) for each in run.events(ev.StepCommitted)} == {"None", "[(0, 1)]"}
     run.assert_equal_weights()
     wait_for(lambda: not site.jobs_of(run), lambda: f"left behind: {site.jobs_of(run)}")
 

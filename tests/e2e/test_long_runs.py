@@ -230,14 +230,15 @@ def test_a_stall_and_a_failed_verdict_are_told_past_a_receiver_that_hangs(local)
     run.wait_training(steps=12)
     local.cli("set", "recovery.hang_timeout_secs=2")
     run.punish("kill_one", "--group=1", "--fault=sigkill")
-    run.wait(lambda: len(notifications(told)) == 2, "two notifications")
-    stall, verdict = notifications(told)
+    run.wait(lambda: len(notifications(told)) >= 2, "two notifications")
+    stall, differs, *_ = notifications(told)
     assert stall["event"] == "stall" and "1 more group(s)" in stall["message"]
-    assert verdict["event"] == "verdict" and "fail" in verdict["message"]
+    assert differs["event"] == "differs" and "right after a heal" in differs["message"]
     release.touch()
-    run.stop()
     assert run.exit_code() == 4 == local.cli("wait", code=None).returncode
-    assert [each["event"] for each in notifications(told)] == ["stall", "verdict", "ended"]
+    last_words = {each["event"]: each["message"] for each in notifications(told)}
+    assert last_words.keys() == {"stall", "differs", "verdict", "given-up", "ended"}
+    assert "differs again after each of 2 heals" in last_words["verdict"]
 
 
 def test_a_run_is_never_continued_from_step_0(local):
@@ -284,6 +285,7 @@ def test_a_site_with_modules_a_container_and_its_own_log_names(slurm):
     script.write_text("import os; print(os.environ['WRAPPED'], os.environ['LOADED'])")
     job = {
         "script": "show.py",
+        "replica_count": 1,
         "python": "./in-container",
         "setup": ["module load 'cuda $12'"],
         "slurm": {"sbatch": {"output": "out/%x-%j.log"}},
@@ -305,7 +307,7 @@ def test_a_site_with_modules_a_container_and_its_own_log_names(slurm):
     ftjobs("run", "--detach")
     slurm.cli("wait")
     assert "] yes cuda $12\n" in slurm.cli("logs").stdout
-    assert len(list(slurm.directory.glob("out/show-*-g[01]-0-*.log"))) == 2
+    assert len(list(slurm.directory.glob("out/show-*-g0-0-*.log"))) == 1
 
 
 def test_the_console_has_one_line_for_each_incident_and_the_scripts_own_error(local):
@@ -326,6 +328,8 @@ def test_the_console_has_one_line_for_each_incident_and_the_scripts_own_error(lo
         *(f"fault injected: {f} in group 0" for f in ("exception", "cancel", "collective-error")),
         "stopping",
         "stopped by request",
+        shown[-1],
     ]
+    assert shown[-1].startswith("pass: ")
     assert run.output().count("Traceback") == 1 and "ValueError: the planted crash" in run.output()
     assert sum("Traceback" in line for line in run.lines(0)) >= 2

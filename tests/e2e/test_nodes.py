@@ -136,7 +136,8 @@ def test_a_spare_takes_on_its_groups_variables_and_gpus(local):
 
 
 def test_a_check_that_fails_everywhere_costs_no_job(local):
-    run = local.start("--nodes=2", health_check("dcgmi-typo diag"), "--no-python", "true")
+    program = ["--replica-count=1", "--no-python", "true"]
+    run = local.start("--nodes=4", health_check("dcgmi-typo diag"), *program)
     assert run.exit_code() == 0
     assert not run.events(ev.LaunchRetired, cause="unfit")
     assert run.output().count(": warning: health_check fails on every node") == 1

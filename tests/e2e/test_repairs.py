@@ -58,7 +58,7 @@ def test_spikes_are_dropped_and_a_corrupt_group_is_healed(local):
     assert (found.suspects, found.entries) == ([0], ["default.model.blocks.0.weight"])
     run.wait(lambda: told.exists() and told.read_text(), "a notification")
     assert json.loads(told.read_text())["event"] == "differs"
-    assert "group 0: default.model.blocks.0.weight differs" in run.output()
+    run.wait(lambda: "group 0: default.model.blocks.0.weight differs" in run.output(), "a line")
     run.wait_training()
 
     # Group 0 goes wrong once more in the very last step, and has saved its model by then.

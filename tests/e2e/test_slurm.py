@@ -349,7 +349,8 @@ def test_inherited_variables_neither_break_a_run_nor_give_its_control_jobs_gpus(
     assert job_fields(slurm, run.status().groups[0].job_id)["MemPerTres"] == "gres:gpu:99"
     run.stop()
 
-    run = slurm.start("--set=slurm.sbatch.export=NONE", "--no-python", "sh", "--", "-c", "true")
+    program = ["--replica-count=1", "--no-python", "sh", "--", "-c", "true"]
+    run = slurm.start("--set=slurm.sbatch.export=NONE", *program)
     assert run.exit_code() == 0 and not run.events(ev.LaunchRetired, cause="false-start")
 
 

@@ -30,7 +30,7 @@ def test_bad_gradients_are_kept_out_and_their_cause_is_found(local):
 
     run.punish("kill_one", "--group=0", "--rank=1", "--fault=spike")
     spike = run.wait_event(ev.GradientSpiked)
-    assert not run.events(ev.StepFailed, step=spike.step)
+    assert spike.dropped and run.wait_event(ev.StepFailed, step=spike.step)
 
     # As when the model has diverged. The groups begin in one step, so that none looks guilty.
     at = run.status().step + 15
@@ -44,16 +44,15 @@ def test_bad_gradients_are_kept_out_and_their_cause_is_found(local):
     assert run.restarts() == [0, 0, 1]
     run.assert_equal_weights(rank=0)
 
-    report, host = run.report(), run.events(ev.AgentConnected)[0].host
+    report, host = run.report(code=1), run.events(ev.AgentConnected)[0].host
     assert report["verdict"]["result"] == "pass"
     keys = ("cause", "fault", "group", "rank", "host", "restarted", "recovered")
     assert [tuple(map(incident.get, keys)) for incident in report["incidents"][:2]] == [
         ("bad-gradients", "nan", 1, 1, host, False, True),
         ("bad-gradients", None, 2, 0, host, True, True),
     ]
-    # After the first, the weights are wild and so are all gradients.
     assert (report["spikes"][0]["group"], report["spikes"][0]["rank"]) == (0, 1)
-    assert local.cli("report", run.id).stdout.startswith("THE RUN FAILED: every group")
+    assert local.cli("report", run.id, code=1).stdout.startswith("THE RUN FAILED: every group")
 
 
 def test_equal_weights_fail_the_verdict_if_they_are_not_finite(local):
@@ -78,7 +77,7 @@ def test_a_loss_scaler_skips_its_own_steps(local):
     # Its gradients overflow until the scale has been halved from 2**20 to 2**15.
     scales = [line for line in run.lines(0) if line.startswith("scale")]
     assert scales == [f"scale {2.0 ** max(19 - step, 15)}" for step in range(10)]
-    assert not run.events(ev.StepFailed) and not run.events(ev.BadGradients)
+    assert not run.events(ev.StepFailed) and not run.report()["incidents"]
 
 
 def test_a_straggler_a_stall_and_an_early_exit_are_named(local):

@@ -123,7 +123,11 @@ def test_a_script_that_always_crashes_fails_the_run_with_its_own_error(local):
     assert "rank 1 exited with code 1, and 3 restart(s) in a row made no progress" in last_words[-1]
     assert len(run.events(ev.AttemptStarted, group=0)) == 4
 
-    shown = [run.output(), run.dir.history.read_text(), local.cli("report", "--json").stdout]
+    shown = [
+        run.output(),
+        run.dir.history.read_text(),
+        local.cli("report", "--json", code=1).stdout,
+    ]
     shown += [log.read_text() for log in (run.dir.logs / "jobs").iterdir()]
     assert not [text for text in shown if "hunter2" in text or run.dir.token() in text]
     assert {(run.dir.path / n).stat().st_mode & 0o777 for n in ("token", "config.json")} == {0o600}

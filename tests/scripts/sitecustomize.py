@@ -24,3 +24,4 @@ if not os.path.exists("/dev/nvidiactl"):  # nobody has tried the rest with a GPU
     compiler.disable = lambda function, *_, **__: function
     compiler.graph_break = lambda: None
     compiler.utils = SimpleNamespace(get_optimize_ddp_mode=lambda: "ddp_optimizer")
+    compiler.trace_rules = SimpleNamespace(clear_lru_cache=lambda: None)

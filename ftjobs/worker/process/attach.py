@@ -38,7 +38,7 @@ def when_imported(
         else:
             at_the_end.append(Hooks(link, settings, env_at_start, note_manager).script_has_ended)
 
-    if is_first_rank := os.environ["RANK"] == "0":
+    if is_first_rank := os.environ.get("RANK") == "0":
         script_signs.tell_if_it_reads_the_group_count(link)
         _after_import("torch", lambda: script_signs.tell_if_it_lacks_torchft(link, has_manager))
     _after_import("torchft", attach)

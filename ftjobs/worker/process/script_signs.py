@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from ftjobs.worker.agent_link import AgentLink
 
 _GROUP_COUNT = "NUM_REPLICA_GROUPS"
 _BEFORE_IT = "ROLE_NAME"
+_IMPORTS_IT = r"(import|from)\b.*\btorchft\b"
 _OPTIMIZER_STEPS = 5
 
 
@@ -25,7 +27,7 @@ def tell_if_it_lacks_torchft(link: AgentLink, has_manager: list[bool]) -> None:
     def count(optimizer: Any, *_: Any) -> None:
         if not has_manager and not sys.modules["torch"].compiler.is_compiling():
             steps[id(optimizer)] += 1
-            if steps[id(optimizer)] == _OPTIMIZER_STEPS and not _own_code_mentions("torchft"):
+            if steps[id(optimizer)] == _OPTIMIZER_STEPS and not _own_code_has(_IMPORTS_IT):
                 link.send(messages.LacksTorchft())
 
     register_optimizer_step_post_hook(count)
@@ -51,12 +53,12 @@ def tell_if_it_reads_the_group_count(link: AgentLink) -> None:
 
 def tell_if_its_code_names_the_group_count(link: AgentLink) -> None:
     """It may read it from such a copy."""
-    if _own_code_mentions(_GROUP_COUNT):
+    if _own_code_has(_GROUP_COUNT):
         link.send(messages.ReadsGroupCount())
 
 
-def _own_code_mentions(word: str) -> bool:
-    return any(word.encode() in source for source in _own_sources())
+def _own_code_has(pattern: str) -> bool:
+    return any(re.search(pattern.encode(), source) for source in _own_sources())
 
 
 def _own_sources() -> Iterator[bytes]:

@@ -10,7 +10,7 @@ import linecache
 import os
 import traceback
 import zlib
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 # A loop this long is meant to be stopped from outside.
 _ENDLESS = 10**7
 _PASS_THROUGH = {"enumerate", "tqdm", "track"}
-_EXITS = {"exit", "quit"}
+_EXITS = {"exit", "_exit", "quit", "SystemExit", "StopIteration"}
 _NOT_THE_SCRIPT = ("ftjobs.worker", "torch", "torchft", "runpy", "contextlib")
 
 
@@ -33,27 +33,40 @@ def is_the_scripts(frame: FrameType) -> bool:
     return not module.startswith(tuple(f"{name}." for name in _NOT_THE_SCRIPT))
 
 
-def find_counted_loop() -> CountedLoop | None:
-    """Looks at the outermost loop around the caller."""
+def scripts_frames() -> list[tuple[FrameType, int]]:
+    """Those of the caller's stack, with their lines, the outermost first."""
+    stack = reversed(list(traceback.walk_stack(inspect.currentframe())))
+    return [(frame, line) for frame, line in stack if is_the_scripts(frame)]
+
+
+def find_counted_loop(manager_made_at: list[tuple[CodeType, int]]) -> CountedLoop | None:
+    """Looks at the loops around the caller that began after the Manager was made."""
     with contextlib.suppress(Exception):
-        for frame, line in reversed(list(traceback.walk_stack(inspect.currentframe()))):
-            if is_the_scripts(frame) and (loop := _outermost_loop(frame, line)):
-                if _can_be_left(loop, line) or not 1 < (turns := _turns(loop, frame)) < _ENDLESS:
+        loops: list[tuple[ast.For | ast.While, FrameType]] = []
+        for frame, line in scripts_frames():
+            made_at = [each for code, each in manager_made_at if code is frame.f_code]
+            for node in _statements_around(frame, line):
+                is_a_loop = isinstance(node, ast.For | ast.While)
+                if not loops and (not is_a_loop or any(_contains(node, n) for n in made_at)):
+                    continue
+                if _can_be_left(node, line) or (loops and _may_skip_earlier_turns(node)):
                     return None
-                head = ast.unparse(loop.iter if isinstance(loop, ast.For) else loop.test)
-                where = f"{os.path.basename(frame.f_code.co_filename)}:{loop.lineno}"
-                return CountedLoop(where, zlib.crc32(f"{head} {turns}".encode()))
+                loops += [(node, frame)] * is_a_loop
+        turns = [_turns(*each) for each in loops]
+        if 1 < turns[0] < _ENDLESS and all(turns):
+            loop, frame = loops[0]
+            head = ast.unparse(loop.iter if isinstance(loop, ast.For) else loop.test)
+            where = f"{os.path.basename(frame.f_code.co_filename)}:{loop.lineno}"
+            return CountedLoop(where, zlib.crc32(f"{head} {turns}".encode()))
     return None
 
 
-def _outermost_loop(frame: FrameType, line: int) -> ast.For | ast.While | None:
-    code, found = frame.f_code, None
-    nodes: list[Any] = ast.parse("".join(linecache.getlines(code.co_filename))).body
+def _statements_around(frame: FrameType, line: int) -> list[Any]:
+    """From the frame's function inwards."""
+    found: list[Any] = []
+    nodes: list[Any] = ast.parse("".join(linecache.getlines(frame.f_code.co_filename))).body
     while node := next((each for each in nodes if _contains(each, line)), None):
-        if isinstance(node, ast.FunctionDef):
-            found = None  # a loop around its definition is not around this call
-        elif isinstance(node, ast.For | ast.While):
-            found = found or node
+        found = [node] if isinstance(node, ast.FunctionDef) else [*found, node]
         nodes = list(ast.iter_child_nodes(node))
     return found
 
@@ -62,23 +75,30 @@ def _contains(node: Any, line: int) -> bool:
     return isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
 
 
-def _can_be_left(loop: ast.For | ast.While, line: int) -> bool:
-    """Or can skip the turns that were made before a restart."""
-    for node in ast.walk(loop):
-        if isinstance(node, ast.Break | ast.Return | ast.Raise | ast.Yield):
+def _may_skip_earlier_turns(around: Any) -> bool:
+    """A plain flag cannot, and nor can `i % n == 0`."""
+    if not isinstance(around, ast.If):
+        return isinstance(around, ast.While)
+    orders = ast.Lt | ast.LtE | ast.Gt | ast.GtE
+    return any(isinstance(node, orders | ast.Call) for node in ast.walk(around.test))
+
+
+def _can_be_left(around: Any, line: int) -> bool:
+    """Or can skip the step. A function may well return once it has made its step."""
+    is_a_loop = isinstance(around, ast.For | ast.While)
+    for node in ast.walk(around):
+        is_an_exit = isinstance(node, ast.Name | ast.Attribute) and _last_name(node) in _EXITS
+        if is_an_exit or isinstance(node, ast.Break | ast.Yield):
             return True
-        if isinstance(node, ast.Call) and _name(node).lstrip("_") in _EXITS:
+        if isinstance(node, ast.Return | ast.Continue) and node.lineno < line:
             return True
-        if isinstance(node, ast.Continue) and node.lineno < line:
-            return True
-        # A condition around the step may stand for the `continue`.
-        if isinstance(node, ast.If | ast.While) and node is not loop and _contains(node, line):
+        if isinstance(node, ast.Return) and is_a_loop:
             return True
     return False
 
 
 def _turns(loop: ast.For | ast.While, frame: FrameType) -> int:
-    """How many it makes from its beginning, or 0 if that is not certain."""
+    """How many it makes from its beginning. It is 1 if it may resume, and 0 if it may never run."""
     if isinstance(loop, ast.While):
         return _turns_of_while(loop, frame)
     source = loop.iter
@@ -89,7 +109,9 @@ def _turns(loop: ast.For | ast.While, frame: FrameType) -> int:
         return len(range(*(_value(each, frame) for each in source.args))) * has_fixed_start
     items = _value(source, frame)
     is_stateless = type(items) is DataLoader and _always_begins_again(items)
-    return len(items) if is_stateless or type(items) in (list, tuple, range) else 0
+    if is_stateless or type(items) in (list, tuple, range):
+        return len(items)
+    return int(isinstance(items, DataLoader))
 
 
 def _turns_of_while(loop: ast.While, frame: FrameType) -> int:
@@ -118,4 +140,8 @@ def _value(expression: ast.expr, frame: FrameType) -> Any:
 
 
 def _name(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]
+    return _last_name(call.func)
+
+
+def _last_name(expression: ast.expr) -> str:
+    return ast.unparse(expression).rpartition(".")[2]

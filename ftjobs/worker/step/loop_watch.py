@@ -6,7 +6,7 @@ import traceback
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.agent_link import AgentLink
-from ftjobs.worker.step.counted_loops import find_counted_loop, is_the_scripts
+from ftjobs.worker.step.counted_loops import find_counted_loop, is_the_scripts, scripts_frames
 
 _ROUNDS_TO_ASK = 3
 
@@ -14,6 +14,7 @@ _ROUNDS_TO_ASK = 3
 class LoopWatch:
     def __init__(self, manager: Manager, link: AgentLink) -> None:
         self._manager, self._link = manager, link
+        self._made_at = [(frame.f_code, line) for frame, line in scripts_frames()]
         self._rounds = 0
         self._has_asked = manager.rank > 0
         # The round in which the run was first ahead of this process.
@@ -33,7 +34,7 @@ class LoopWatch:
         falls_behind = self._behind_since is None and step > self._rounds
         if falls_behind:
             self._behind_since = self._rounds
-        if (falls_behind or not self._rounds) and (loop := find_counted_loop()):
+        if (falls_behind or not self._rounds) and (loop := find_counted_loop(self._made_at)):
             self._link.send(messages.CountsSteps(step, *loop))
         if self._behind_since == self._rounds - _ROUNDS_TO_ASK and not self._has_asked:
             self._link.send(messages.CountsSteps(step))
