@@ -65,6 +65,7 @@ def test_spikes_are_dropped_and_a_corrupt_group_is_healed(local):
     last = run.status().step // 10 * 10 + 25
     tell(run, [0], f"each_step.append(lambda step: step == {last - 1} and exec({FLIP!r}))")
     run.orders.give("0-0-end", "time.sleep(1)")  # so that another group saves the final state
+    run.orders.give("0-0-start", f"args.steps = {last}")
     tell(run, [0, 1, 2], f"args.steps = {last}")
     assert run.exit_code() == 0, run.output()
     right = logged(run, "done", group=1)[0]

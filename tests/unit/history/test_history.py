@@ -47,6 +47,7 @@ def is_within(expected, actual):
         ("2", 3, "OSError: the planted cable"),
         ("2-spares", 2, "commit 1 "),
         ("3", 2, "done 150"),
+        ("4", 3, "done 120"),
     ],
 )
 def test_a_stored_run_opens_whole(tmp_path, sample, groups, logged):
@@ -61,11 +62,12 @@ def test_a_stored_run_opens_whole(tmp_path, sample, groups, logged):
     assert any(line.startswith(logged) for line in run.logs(group=0))
 
 
-def test_a_stored_state_gives_the_weights_that_its_script_ended_with(tmp_path):
-    run = api.Run(str(STORED["3"].parent))
-    assert run.export(tmp_path / "state.pt") == 150
+@pytest.mark.parametrize(("sample", "step"), [("3", 150), ("4", 120)])
+def test_a_stored_state_gives_the_weights_that_its_script_ended_with(tmp_path, sample, step):
+    run = api.Run(str(STORED[sample].parent))
+    assert run.export(tmp_path / "state.pt") == step
     weights = torch.load(tmp_path / "state.pt")["default"]["model"].values()
-    assert f"done 150 {digest_of(weights)}" in run.logs(group=0)
+    assert f"done {step} {digest_of(weights)}" in run.logs(group=0)
 
 
 def test_a_history_cut_at_any_byte_keeps_its_whole_records_and_can_be_continued(tmp_path):
