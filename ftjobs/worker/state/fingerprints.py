@@ -4,10 +4,13 @@ They are taken at the first torchft call after a commit. By then the optimizer h
 step, and LocalSGD has not yet taken a local one.
 """
 
+import contextlib
+import gc
 import math
 import re
 import time
 import zlib
+from collections.abc import Iterator
 from fnmatch import translate
 from typing import Any
 
@@ -102,7 +105,8 @@ class Fingerprints:
             if reads_the_state:
                 self._optimizers.learn_names(registered)
             began_at = time.monotonic()
-            message = self._fingerprint(registered, is_final)
+            with _no_garbage_collection():
+                message = self._fingerprint(registered, is_final)
         except Exception as error:
             self._is_over = True
             if not is_final:  # by then the script may have taken its model apart
@@ -168,6 +172,18 @@ class Fingerprints:
         if self._is_finite and (names := not_finite(values, measures, may_be_infinite)):
             self._is_finite, step = False, self._manager.public.current_step()
             self._link.send(messages.FoundNotFinite(step, names[:_MAX_NAMED_ENTRIES]))
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """With many tensors, it would add a third to the time, and find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def not_finite(

@@ -71,7 +71,8 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def local_shard(tensor: Any) -> Any:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    is_plain = type(tensor) is torch.Tensor  # looking for an attribute that is not there is slow
+    return tensor.to_local() if not is_plain and hasattr(tensor, "to_local") else tensor
 
 
 def tensor_bytes(state: Any) -> int:

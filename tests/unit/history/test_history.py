@@ -47,7 +47,7 @@ def is_within(expected, actual):
         ("2", 3, "OSError: the planted cable"),
         ("2-spares", 2, "commit 1 "),
         ("3", 2, "done 150"),
-        ("4", 3, "done 120"),
+        ("4", 3, "done 119"),
     ],
 )
 def test_a_stored_run_opens_whole(tmp_path, sample, groups, logged):
@@ -62,7 +62,7 @@ def test_a_stored_run_opens_whole(tmp_path, sample, groups, logged):
     assert any(line.startswith(logged) for line in run.logs(group=0))
 
 
-@pytest.mark.parametrize(("sample", "step"), [("3", 150), ("4", 120)])
+@pytest.mark.parametrize(("sample", "step"), [("3", 150), ("4", 119)])
 def test_a_stored_state_gives_the_weights_that_its_script_ended_with(tmp_path, sample, step):
     run = api.Run(str(STORED[sample].parent))
     assert run.export(tmp_path / "state.pt") == step
@@ -83,8 +83,8 @@ def test_a_history_cut_at_any_byte_keeps_its_whole_records_and_can_be_continued(
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     path = tmp_path / "history.jsonl"
-    path.write_bytes(HISTORY.replace(b'"format":1', b'"format":4'))
-    with pytest.raises(UsageError, match="format 4, and this ftjobs reads up to format 3"):
+    path.write_bytes(HISTORY.replace(b'"format":1', b'"format":9'))
+    with pytest.raises(UsageError, match="format 9, and this ftjobs reads up to format 4"):
         read_history(path)
 
 
