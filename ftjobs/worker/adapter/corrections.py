@@ -14,7 +14,6 @@ import torchft
 from torchft.checkpointing import HTTPTransport
 
 from ftjobs.worker.adapter import patching
-from ftjobs.worker.adapter.manager import reduce_to_largest
 
 _QUORUM_PATIENCE = timedelta(days=1)
 
@@ -46,29 +45,6 @@ def let_ddp_survive_errors() -> None:
     ddp: Any = torchft.ddp.DistributedDataParallel
     patching.wrap(ddp, "_comm_hook", reduce)
     ddp._comm_hook = staticmethod(ddp._comm_hook)
-
-
-@functools.cache
-def share_unused_parameters() -> None:
-    """DDP asks its process group which parameters any member has used, and torchft's is a dummy.
-
-    So a group that had skipped a layer would not update it, while the others do.
-    """
-
-    def construct(init: Callable[..., None], ddp: Any, manager: Any, *args: Any, **kw: Any) -> None:
-        def reduce_flags(dummy: Callable[..., Any], tensors: Any, *options: Any) -> Any:
-            used = tensors[0].clone()
-            # torchft zeroes what a healer gives, but DDP updates whatever the healer has used.
-            used.zero_ = lambda: used
-            reduce_to_largest(manager, used)
-            if not manager.errored():
-                tensors[0].copy_(used)
-            return dummy(tensors, *options)
-
-        init(ddp, manager, *args, **kw)
-        patching.wrap(ddp.process_group, "allreduce", reduce_flags)
-
-    patching.wrap(torchft.ddp.DistributedDataParallel, "__init__", construct)
 
 
 def survive_a_full_disk() -> None:

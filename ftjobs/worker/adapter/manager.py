@@ -72,6 +72,8 @@ class Manager:
         self.store: Any = manager._store
         self.group = Group(innermost_group(manager))
         self.script = ScriptThread()
+        # With the seams, and without whatever the script puts around it later.
+        self.allreduce = manager.allreduce
         self.heals_over_http = isinstance(manager._checkpoint_transport, HTTPTransport)
 
     @property
@@ -118,7 +120,8 @@ class Manager:
             self.script.wait_for(quorum, when_idle)
 
     def reduce_to_largest(self, tensor: Any) -> None:
-        reduce_to_largest(self.public, tensor)
+        """An allreduce of our own, through the stages of a step."""
+        self.allreduce(tensor, reduce_op=ReduceOp.MAX).wait()
 
     def stand_alone(self) -> None:
         """As if it had been granted a quorum of one."""
@@ -130,11 +133,6 @@ class Manager:
         """By the keys that the script has registered. torchft will not load it."""
         fetched, self.public._pending_state_dict = self.public._pending_state_dict, None
         return dict(fetched["user"])
-
-
-def reduce_to_largest(manager: Any, tensor: Any) -> None:
-    """An allreduce of our own, through the stages of a step."""
-    manager._ftjobs_allreduce(tensor, reduce_op=ReduceOp.MAX).wait()
 
 
 def innermost_group(manager: Any) -> Any:

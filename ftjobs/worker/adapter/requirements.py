@@ -48,7 +48,9 @@ _BY_FEATURE = {
     "patient-quorum": ["manager._quorum_timeout"],
     "ddp-survives-errors": ["torchft.ddp.DistributedDataParallel._comm_hook"],
     "fingerprints": ["torch.Tensor._version", "torch.distributed.distributed_c10d._world.pg_map"],
-    "unused-parameters": ["torchft.ddp.DistributedDataParallel"],
+    "unused-parameters": _names(
+        "torchft.ddp.DistributedDataParallel", "_comm_hook _build_parameters_for_reducer"
+    ),
     "baby-groups": _names(
         "baby",
         "reconfigure _p _pipe _future_pipe _next_op_id _del _future_handler _futures _futures_lock",
@@ -70,9 +72,7 @@ def first_missing(manager: Any, feature: str | None = None) -> str | None:
         owners["wrapped"] = group
     if isinstance(group, kinds.ProcessGroupBaby):
         owners["baby"] = group
-    if feature in ("finish-step", "unused-parameters", "gradient-guard") and not _takes_reduce_op(
-        manager
-    ):
+    if feature in ("finish-step", "gradient-guard") and not _takes_reduce_op(manager):
         return "the reduce_op of Manager.allreduce"
     needed = (name for name in _BY_FEATURE.get(feature, []) if name.partition(".")[0] in owners)
     return next((name for name in needed if not has(owners, name)), None)

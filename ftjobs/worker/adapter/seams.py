@@ -56,7 +56,7 @@ class Seams:
         patching.before(manager, "batches_committed", stages.step_asked)
         patching.before(manager, "shutdown", stages.finished)
         patching.wrap(manager, "allreduce", self._allreduce)
-        manager._ftjobs_allreduce = manager.allreduce  # a script may put its own in that place
+        self._manager.allreduce = manager.allreduce
         patching.wrap(manager, "should_commit", self._should_commit)
         patching.wrap(manager, "report_error", self._report_error)
         patching.before(manager, "disallow_state_dict_read", stages.before_local_step)

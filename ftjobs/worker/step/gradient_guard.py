@@ -26,6 +26,8 @@ from ftjobs.worker.state.registered import local_shard
 # How many times beyond both its own history and its peers a gradient must be.
 _WORTH_TELLING, _WORTH_DROPPING = 100, 1000
 _SIZES_KEPT = 8
+# Up to this size, a look at the results is quicker than another allreduce.
+_SMALL_BYTES = 16 << 20
 _USUAL_OVERFLOWS_IN_A_ROW = 8
 _OVERFLOW_PAUSE_SECS = 0.5
 
@@ -49,6 +51,10 @@ class GradientGuard:
         self._checks: list[list[Any]] = []
         # Over all groups: the largest size that has jumped, and the largest that has not.
         self._extremes: Any = None
+        self._bytes = 0
+        # While they are small: the sizes of this round's results, which all groups see alike.
+        self._result_sizes: list[float] = []
+        self._last_result = (-1, 0.0)
         self._recent: collections.deque[float] = collections.deque(maxlen=_SIZES_KEPT)
         self._dropped_step: int | None = None
         self._overflows_in_a_row = 0
@@ -57,7 +63,7 @@ class GradientGuard:
         """After an overflow, a GradScaler never calls the optimizer, and so there was no vote."""
         if self._checks and self._scaling.scaler:
             self._judge_own(self._take_checks()[0], self._manager.public.current_step() + 1)
-        self._checks.clear()
+        self._checks, self._result_sizes, self._bytes = [], [], 0
 
     def note_local_step(self) -> None:
         self._takes_local_steps = True
@@ -70,17 +76,21 @@ class GradientGuard:
         if not self._scaling.scaler:
             first.mul_(size * 0 + 1)  # by exactly 1, or by NaN
         self._checks.append(check := [size, first])
+        self._bytes += values.nbytes
+        is_small = values.is_cpu and self._bytes <= _SMALL_BYTES
 
         @contextlib.contextmanager
         def keep_only_the_element() -> Iterator[None]:
             yield
             check[1] = check[1].clone()  # a view would keep the whole tensor in memory
+            if is_small:
+                self._result_sizes.append(float(values.abs().max()))
 
         reduction.while_awaited.append(keep_only_the_element)
 
     def compare_sizes(self) -> None:
         torchfts, self._extremes = self._manager.public, None
-        if not self._checks or torchfts.num_participants() < 2:
+        if not self._checks or torchfts.num_participants() < 2 or self._results_are_usual():
             return
         device = self._checks[0][0].device
         size = torch.stack([check[0].to(device) for check in self._checks]).max().float()
@@ -106,13 +116,21 @@ class GradientGuard:
             self._manager.public.report_error(error)
             vote.in_favour = False
 
+    def _results_are_usual(self) -> bool:
+        """Then no group can have had a spike. Only those in one quorum have seen the same."""
+        (quorum_id, last), sizes = self._last_result, self._result_sizes
+        size = max(sizes) if len(sizes) == len(self._checks) else math.nan
+        self._last_result = self._manager.quorum_id, size
+        diluted = _WORTH_TELLING / self._manager.public.num_participants() / 2
+        return quorum_id == self._manager.quorum_id and size < diluted * last
+
     def _take_checks(self) -> tuple[float, bool]:
         """This rank's largest size, and whether no result has the mark."""
         device = self._checks[0][0].device
         numbers = torch.stack(
             [each.to(device) for check in self._checks for each in check]
         ).tolist()
-        self._checks.clear()
+        self._checks, self._result_sizes, self._bytes = [], [], 0
         size = max(numbers[::2]) if all(map(math.isfinite, numbers[::2])) else math.inf
         return size, all(map(math.isfinite, numbers[1::2]))
 

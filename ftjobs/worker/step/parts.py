@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 from ftjobs.model import guarantees
 from ftjobs.model.worker_messages import HookSettings
-from ftjobs.worker.adapter import baby, corrections, requirements
+from ftjobs.worker.adapter import baby, corrections, requirements, unused_parameters
 from ftjobs.worker.adapter.http_transport import HttpTransfers
 from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.agent_link import AgentLink
@@ -60,7 +60,7 @@ class Parts:
         self._make("baby-groups", assist and baby.is_used(torchfts), baby.correct, torchfts)
         self._make("patient-quorum", assist, corrections.wait_patiently_for_quorums, torchfts)
         self._make("ddp-survives-errors", assist, corrections.let_ddp_survive_errors)
-        self._make("unused-parameters", assist, corrections.share_unused_parameters)
+        self._make("unused-parameters", assist, unused_parameters.share)
         self._make("interface", settings.host, corrections.advertise, torchfts, settings.host)
 
         self.manager = manager = Manager(torchfts)

@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from ftjobs.model import worker_messages as messages
-from ftjobs.worker.adapter.stages import Vote
+from ftjobs.worker.adapter.stages import Span, Vote
 from ftjobs.worker.step.gradient_guard import GradientGuard, LossScaling
 from tests.unit.worker import fakes
 
@@ -27,13 +27,16 @@ class Groups:
     def commits(self, *sizes):
         gradients, votes = [torch.tensor([0.5, size]) for size in sizes], []
         self.extremes.clear()
-        for guard, own in zip(self.guards, gradients, strict=True):
-            guard.mark_if_not_finite(fakes.reduction(own))
+        reductions = list(map(fakes.reduction, gradients))
+        for guard, reduction in zip(self.guards, reductions, strict=True):
+            guard.mark_if_not_finite(reduction)
+        mean = torch.stack(gradients).mean(0)
+        for guard, reduction in zip(self.guards, reductions, strict=True):
+            with Span(*reduction.while_awaited)():
+                reduction.tensor.copy_(mean)
             guard.compare_sizes()
-        for tensors, combine in ((gradients, torch.sum), (self.extremes, torch.amax)):
-            result = combine(torch.stack(tensors), 0)
-            for each in tensors:
-                each.copy_(result)
+        for each in self.extremes:
+            each.copy_(torch.stack(self.extremes).amax(0))
         for guard, manager in zip(self.guards, self.managers, strict=True):
             guard.judge(vote := Vote(manager.public.step + 1, True, None))
             manager.public.step += vote.in_favour
@@ -83,3 +86,12 @@ def test_a_metric_may_be_infinite():
     guard.mark_if_not_finite(fakes.reduction(torch.full([2], math.inf), ReduceOp.MAX))
     guard.judge(vote)
     assert vote.in_favour
+
+
+def test_small_gradients_need_another_allreduce_only_in_a_new_quorum_or_after_a_jump():
+    groups = Groups()
+    assert groups.commits(1, 5, 1) and not groups.extremes
+    assert groups.commits(1, 400, 1) and len(groups.extremes) == 3
+    for manager in groups.managers:
+        manager.quorum_id += 1
+    assert groups.commits(1, 1, 1) and len(groups.extremes) == 3
