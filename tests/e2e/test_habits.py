@@ -76,6 +76,8 @@ def test_skipped_layers_and_stray_calls_cost_neither_equal_weights_nor_a_timeout
     run.wait_rejoined(group=1, attempt=1, steps=10)
     finish(run)
     assert run.exit_code() == 0 and digests(run)
+    never_used = torch.load(local.directory / "final.pt")["weights"]["blocks.2.weight"]
+    assert never_used.equal(habits.first_model(set()).blocks[2].weight)
     (pause,) = (each for each in run.report()["pauses"] if each["step"] == failed.step)
     assert pause["secs"] > 1 and run.restarts() == [0, 1]
     assert f"Pause: step {failed.step} came" in local.cli("report").stdout

@@ -48,9 +48,7 @@ _BY_FEATURE = {
     "patient-quorum": ["manager._quorum_timeout"],
     "ddp-survives-errors": ["torchft.ddp.DistributedDataParallel._comm_hook"],
     "fingerprints": ["torch.Tensor._version", "torch.distributed.distributed_c10d._world.pg_map"],
-    "unused-parameters": _names(
-        "torchft.ddp.DistributedDataParallel", "_comm_hook _build_parameters_for_reducer"
-    ),
+    "unused-parameters": ["torchft.ddp.DistributedDataParallel._comm_hook"],
     "baby-groups": _names(
         "baby",
         "reconfigure _p _pipe _future_pipe _next_op_id _del _future_handler _futures _futures_lock",

@@ -50,7 +50,8 @@ def share() -> None:
             return dummy(flags, *options)
 
         init(ddp, *args, **kwargs)
-        weights = ddp._build_parameters_for_reducer()[0]
+        named = ddp.module.named_parameters()  # in the order of DDP's flags
+        weights = [w for n, w in named if w.requires_grad and n not in ddp.parameters_to_ignore]
         patching.wrap(ddp.process_group, "allreduce", answer)
 
     kind: Any = torchft.ddp.DistributedDataParallel
