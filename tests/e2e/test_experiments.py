@@ -47,8 +47,8 @@ def test_an_ignored_entry_is_excused_but_its_effect_is_not(start, ignored):
         watched.wait_event(ev.GroupAbandoned, group=1)
     verdict = watched.report(code=4)["verdict"]
     assert verdict["group"] == 1
-    assert ("default.optimizer.param_groups.0.lr" in verdict["entries"]) == (not ignored)
-    assert verdict["entry"].startswith("default.model." if ignored else "default.optimizer.")
+    assert verdict["entry"].endswith(".param_groups.0.lr") == (not ignored)
+    assert verdict["entries"][-1].startswith("default.model.")
 
 
 def test_gradients_that_are_never_averaged_fail_the_run(local):

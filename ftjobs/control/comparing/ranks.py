@@ -18,13 +18,15 @@ _DRIFTED = "they were equal before, so they have not applied the same gradients"
 
 class Ranks:
     def __init__(self) -> None:
-        self._were_equal = False
+        # Those that all ranks had. One is no proof, as the first step may have had a rate of 0.
+        self._common_digests: set[int] = set()
 
     def check(self, state: RunState, prints: list[Fingerprint]) -> Iterator[ev.Event]:
         first = prints[0]
         other = next((each for each in prints if each.weights_digest != first.weights_digest), None)
         if other is None:
-            self._were_equal |= len(prints) > 1 and first.weights_digest is not None
+            if first.weights_digest is not None and len(self._common_digests) < 2:
+                self._common_digests.add(first.weights_digest)
         elif (why := self._why_they_should_agree(prints, other)) and not state.verification.failure:
             ours, theirs = _whole_weights(first), _whole_weights(other)
             sizes = [{name: e.size for name, e in each.items()} for each in (ours, theirs)]
@@ -38,7 +40,7 @@ class Ranks:
 
     def _why_they_should_agree(self, prints: list[Fingerprint], other: Fingerprint) -> str | None:
         """Ranks that hold different shards rightly differ, so it takes one of these signs."""
-        if self._were_equal:
+        if len(self._common_digests) > 1:
             return _DRIFTED
         if all(each.is_isolated for each in prints):
             return _ISOLATED

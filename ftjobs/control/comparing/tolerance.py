@@ -24,6 +24,8 @@ class Entry(NamedTuple):
     is_weight: bool
     # It is no shard of a DTensor.
     is_whole: bool
+    # A number for its optimizer.
+    owner: int
 
 
 Entries = dict[str, Entry]
@@ -32,6 +34,21 @@ Entries = dict[str, Entry]
 @functools.lru_cache(maxsize=8)
 def entries_in(packed: str | None) -> Entries:
     return {name: Entry(*each) for name, each in unpack(packed).items()} if packed else {}
+
+
+def comparable(ours: str | None, theirs: str | None, at_the_end: bool) -> tuple[Entries, Entries]:
+    """What both know of. But if one lacks the state of an optimizer that it has, that differs."""
+    own, other = entries_in(ours), entries_in(theirs)
+    owners = {each.owner for each in own.values()} & {each.owner for each in other.values()}
+
+    def keep(entries: Entries, beside: Entries) -> Entries:
+        return {
+            name: each
+            for name, each in entries.items()
+            if name in beside or (each.owner in owners and not (each.is_weight or at_the_end))
+        }
+
+    return keep(own, other), keep(other, own)
 
 
 def with_other_bits(ours: Entries, theirs: Entries) -> list[str]:

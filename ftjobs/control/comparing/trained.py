@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ftjobs.control.comparing.tolerance import beyond_rounding, entries_in, with_other_bits
+from ftjobs.control.comparing.tolerance import (
+    beyond_rounding,
+    comparable,
+    entries_in,
+    with_other_bits,
+)
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Fingerprint
@@ -84,7 +89,7 @@ def blame(state: RunState, by_group: ByGroup, sides: Sides, has_all: bool) -> It
 
 
 def _has_other_bits(ours: Fingerprint, theirs: Fingerprint) -> bool:
-    return bool(with_other_bits(entries_in(ours.trained), entries_in(theirs.trained)))
+    return bool(with_other_bits(*comparable(ours.trained, theirs.trained, ours.is_final)))
 
 
 def _difference(
@@ -94,10 +99,7 @@ def _difference(
     for a, b in zip(ours, theirs, strict=False):
         if a.trained == b.trained:
             continue
-        own, other = entries_in(a.trained), entries_in(b.trained)
-        if a.is_final or not (own and other):
-            both = own.keys() & other.keys()
-            own, other = ({name: each[name] for name in both} for each in (own, other))
+        own, other = comparable(a.trained, b.trained, a.is_final)
         names = beyond_rounding(own, other, state.verification.steps_of_rounding(a.step))
         # After training, one group may cast its model, or put an average of it in its place.
         weights = {name for name, each in own.items() if each.is_weight}

@@ -28,7 +28,8 @@ class RankTraffic:
         """Whether there was any, beside metrics and barriers. In doubt there was."""
         for name, original in self._originals.items():
             setattr(ProcessGroup, name, original)
-        return self._has_sent or not _count_collectives() - self._count_at_start <= self._metrics
+        count = _count_collectives() - self._count_at_start
+        return self._has_sent or not 0 <= count <= self._metrics
 
     def _send(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_sent = True

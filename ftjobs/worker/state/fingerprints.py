@@ -24,7 +24,7 @@ from ftjobs.worker.adapter.stages import Quorum
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.state.measures import Measure, measure
 from ftjobs.worker.state.registered import RegisteredState, leaves, local_shard
-from ftjobs.worker.state.trained import Optimizers, Trained
+from ftjobs.worker.state.trained import Optimizers, Value
 
 _STEPS_AFTER_A_CHANGE = 2
 # For entries that are not trained. A DiLoCo fragment is then seen both just synced and drifting.
@@ -43,7 +43,7 @@ class Fingerprints:
         settings: messages.HookSettings,
     ) -> None:
         self._manager, self._link, self._state, self._settings = manager, link, state, settings
-        self._optimizers = Optimizers(state)
+        self._optimizers = Optimizers()
         globs = [each for glob in settings.verify_ignore for each in (glob, f"*.{glob}")]
         self._ignored = re.compile("|".join(map(translate, globs))) if globs else None
         self._quorum_id: int | None = None
@@ -117,9 +117,8 @@ class Fingerprints:
         self._link.send(message)
 
     def _fingerprint(self, registered: dict[str, Any], is_final: bool) -> messages.Fingerprinted:
-        found = self._optimizers.trained(at_the_end=is_final)
-        found = Trained(self._not_ignored(found.weights), self._not_ignored(found.others))
-        trained = found.weights | found.others
+        found = self._not_ignored(self._optimizers.trained(at_the_end=is_final))
+        trained = {name: each.value for name, each in found.items()}
         measures, manager = measure(trained), self._manager
         message = messages.Fingerprinted(
             *(manager.public.current_step(), manager.rank, manager.ranks, self._members),
@@ -129,26 +128,25 @@ class Fingerprints:
         )
         if manager.ranks > 1 and not is_final:
             message.is_isolated = self._is_isolated
-            message.weights_digest = _digest(found.weights, measures)
-            message.optimizer_digest = _digest(found.others, measures)
+            message.weights_digest = _digest(found, measures, of_weights=True)
+            message.optimizer_digest = _digest(found, measures, of_weights=False)
         self._check_finite(trained, measures, may_be_infinite=set())
         untrained = {n: v for n, v in self._not_ignored(registered).items() if n not in trained}
         if registered and (self._settings.verifies_untrained or not (trained and is_final)):
             self._add_untrained(message, untrained)
         return message
 
-    def _describe(self, found: Trained, measures: dict[str, Measure]) -> dict[str, Any]:
+    def _describe(self, found: dict[str, Value], measures: dict[str, Measure]) -> dict[str, Any]:
         """The fields of `control.comparing.tolerance.Entry`, by name."""
         described, peaks = {}, self._peak_norms
-        for values, is_weight in ((found.weights, 1), (found.others, 0)):
-            for name, value in values.items():
-                if each := measures.get(name):
-                    peak = peaks[name] = max(peaks.get(name, 0.0), each.norm)
-                    tensor = local_shard(value) if isinstance(value, torch.Tensor) else None
-                    size, width = (1, 8) if tensor is None else (tensor.numel(), tensor.itemsize)
-                    is_whole = int(_is_whole(value))
-                    described[name] = (*each, _round_up(peak), size, width, is_weight, is_whole)
-        return dict(sorted(described.items()))
+        for name in sorted(measures):
+            (value, is_weight, owner), each = found[name], measures[name]
+            peak = peaks[name] = max(peaks.get(name, 0.0), each.norm)
+            tensor = local_shard(value) if isinstance(value, torch.Tensor) else None
+            size, width = (1, 8) if tensor is None else (tensor.numel(), tensor.itemsize)
+            kind = int(is_weight), int(_is_whole(value)), owner
+            described[name] = (*each, _round_up(peak), size, width, *kind)
+        return described
 
     def _add_untrained(self, message: messages.Fingerprinted, values: dict[str, Any]) -> None:
         measures = measure(values)
@@ -199,10 +197,10 @@ def not_finite(
     return [name for name in hinted if _has_several_values(values[name]) and is_bad(name)]
 
 
-def _digest(values: dict[str, Any], measures: dict[str, Measure]) -> int | None:
+def _digest(found: dict[str, Value], measures: dict[str, Measure], of_weights: bool) -> int | None:
     """Of the tensors that every rank of a group may hold whole."""
-    whole = (n for n in sorted(values) if _is_whole(values[n]) and _has_several_values(values[n]))
-    bits = [measures[name].bits for name in whole if name in measures]
+    values = {n: found[n].value for n in sorted(measures) if found[n].is_weight == of_weights}
+    bits = [measures[n].bits for n, v in values.items() if _is_whole(v) and _has_several_values(v)]
     return zlib.crc32(repr(bits).encode()) if bits else None
 
 

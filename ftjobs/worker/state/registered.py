@@ -15,8 +15,6 @@ class RegisteredState:
         self._readers: dict[str, Callable[[], Any]] = {}
         # The step that the latest heal brought.
         self.healed_at = 0
-        # One of the script's own readers or loaders is running.
-        self.is_in_use = False
 
     def register(
         self,
@@ -48,17 +46,10 @@ class RegisteredState:
         return {key: self._read(key) for key in self._readers}
 
     def _read(self, key: str) -> Any:
-        return self._call(self._readers[key])
+        return self._readers[key]()
 
     def _load(self, key: str, value: Any) -> None:
-        self._call(self._loaders[key], value)
-
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        self.is_in_use = True
-        try:
-            return function(*args)
-        finally:
-            self.is_in_use = False
+        self._loaders[key](value)
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,19 +1,20 @@
 """Knows which tensors must be equal in all groups, by what the script's optimizers step.
 
-An optimizer that steps once after each vote applies averaged gradients. One that steps more often
-is the inner optimizer of LocalSGD or DiLoCo, and its state is the group's own.
+An optimizer that steps once after each vote applies averaged gradients. One that steps more often,
+or before the first vote, is the inner one of LocalSGD or DiLoCo, and its state is the group's own.
 """
 
 import weakref
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ftjobs.worker.adapter.torch_internals import version_of
-from ftjobs.worker.state.registered import RegisteredState, local_shard
+from ftjobs.worker.state.registered import local_shard
 
 # The keys under which torchft registers the shared weights and the outer optimizer.
 _DILOCO = "StreamingDiLoCoFragment_"
@@ -25,26 +26,32 @@ class _Record:
     is_inner: bool = False
     # Of its parameters, right after its latest step.
     versions: list[int] = field(default_factory=list)
+    # What the registered state calls the value in each place, and the first weight that it has.
+    names: dict[str, str | None] = field(default_factory=dict)
+    first_name: str | None = None
+    # It is the same in all groups, and known once the registered state has been read.
+    owner: int | None = None
 
 
-@dataclass
-class Trained:
-    """By name."""
-
-    weights: dict[str, Any] = field(default_factory=dict)
-    # The optimizers' state, and their learning rates.
-    others: dict[str, Any] = field(default_factory=dict)
+class Value(NamedTuple):
+    value: Any
+    # The rest is an optimizer's state, and its learning rates.
+    is_weight: bool
+    # A number for its optimizer. A group that has just healed may not have stepped all of them yet.
+    owner: int = 0
 
 
 class Optimizers:
-    def __init__(self, state: RegisteredState) -> None:
-        self._state = state
+    def __init__(self) -> None:
         self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._has_voted = self._takes_local_steps = self._is_in_a_local_step = False
-        # By its place in an optimizer, what the registered state calls a value.
-        self._names: dict[str, str] = {}
         self._diloco: dict[str, Any] = {}
         register_optimizer_step_post_hook(self._note_step)
+
+    @property
+    def needs_the_state(self) -> bool:
+        """Whether `trained` is current only right after `learn_names`."""
+        return bool(self._diloco)
 
     def note_local_step(self) -> None:
         self._takes_local_steps = self._is_in_a_local_step = True
@@ -58,78 +65,80 @@ class Optimizers:
         self._diloco = {n: v for n, v in registered.items() if n.startswith(_DILOCO)}
         tensors = ((n, v) for n, v in reversed(registered.items()) if isinstance(v, torch.Tensor))
         by_address = {_address(tensor): name for name, tensor in tensors}
-        rates = [name for name in registered if name.endswith(".lr")]
-        self._names = {}
-        for number, optimizer in enumerate(self._records):
-            for place, value, _ in _values_of(optimizer, number):
-                if isinstance(value, torch.Tensor):
-                    self._names[place] = by_address.get(_address(value), place)
-                elif len(found := [n for n in rates if n.endswith(place.partition(".")[2])]) == 1:
-                    self._names[place] = found[0]
+        for optimizer, record in self._records.items():
+            values = ((p, v) for p, v in _values_of(optimizer) if isinstance(v, torch.Tensor))
+            record.names = {place: by_address.get(_address(value)) for place, value in values}
+            weights = (name for place, name in record.names.items() if _is_weight(place))
+            record.first_name = next(filter(None, weights), None)
+            shapes = [tuple(weight.shape) for weight in _weights_of(optimizer)]
+            identity = type(optimizer).__name__, record.first_name or shapes
+            record.owner = zlib.crc32(repr(identity).encode()) % 10_000
 
-    def trained(self, at_the_end: bool = False) -> Trained:
-        """At the end, it leaves out what the script has changed since the last step."""
+    def trained(self, at_the_end: bool = False) -> dict[str, Value]:
+        """By name. At the end, it leaves out what the script has changed since the last step."""
         if self._diloco:
-            weights = {n: v for n, v in self._diloco.items() if ".original_parameters." in n}
-            others = {n: v for n, v in self._diloco.items() if ".outer_optimizer.state." in n}
-            return Trained(weights, others)
-        each = [self._trained_by(o, n, at_the_end) for n, o in enumerate(self._records)]
-        # One whose parameters are not registered serves this group alone, as for a probe.
-        registered = [one for one in each if any(map(_is_registered, one.weights))]
-        found = Trained()
-        for one in registered or each:
-            found.weights |= one.weights
-            found.others |= one.others
-        return found
-
-    @property
-    def needs_the_state(self) -> bool:
-        """Whether `trained` is current only right after `learn_names`."""
-        return bool(self._diloco)
-
-    def _trained_by(self, optimizer: Any, number: int, at_the_end: bool) -> Trained:
-        found, record = Trained(), self._records[optimizer]
-        # LocalSGD has just averaged the weights, unless the script has gone on since.
+            shared = {n: v for n, v in self._diloco.items() if ".param_groups." not in n}
+            return {n: Value(v, ".original_parameters." in n) for n, v in shared.items()}
+        known = {o: record for o, record in self._records.items() if record.owner is not None}
+        # One whose weights are not registered serves this group alone, as for a probe.
+        known = {o: record for o, record in known.items() if record.first_name} or known
+        owners = [record.owner for record in known.values()]
+        # torchft's LocalSGD has just averaged the weights, unless the script has gone on since.
         is_averaged = self._takes_local_steps and not self._is_in_a_local_step
-        if record.is_inner and not is_averaged:
-            return found
-        versions = iter(record.versions)
-        for place, value, is_weight in _values_of(optimizer, number):
-            name = self._names.get(place, place)
-            if not is_weight:
-                if not (record.is_inner or (at_the_end and place.endswith(".lr"))):
-                    found.others[name] = value
-            elif version_of(value) == next(versions, None) or not at_the_end:
-                found.weights[name] = value
-        return found
+        inner = (o for o, record in self._records.items() if record.is_inner and not is_averaged)
+        own_weights = {id(weight) for optimizer in inner for weight in _weights_of(optimizer)}
+        return {
+            name: found
+            for optimizer, record in known.items()
+            if owners.count(record.owner) == 1  # or else their names would be the same
+            for name, found in _trained_by(optimizer, record, at_the_end)
+            if id(found.value) not in own_weights
+        }
 
     def _note_step(self, optimizer: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        rates = [group.get("lr") for group in optimizer.param_groups]
         # torch's helpers for checkpoints take a step of size 0 to make an optimizer's state.
-        is_training = (self._has_voted or self._takes_local_steps) and not self._state.is_in_use
-        if torch.compiler.is_compiling() or not is_training:
+        if all(isinstance(rate, float | int) and rate == 0 for rate in rates):
             return
         record = self._records.setdefault(optimizer, _Record())
         record.steps_since_vote += 1
-        record.is_inner |= record.steps_since_vote > 1 or self._takes_local_steps
-        record.versions = [version_of(p) for g in optimizer.param_groups for p in g["params"]]
+        is_local = self._takes_local_steps or not self._has_voted
+        record.is_inner |= record.steps_since_vote > 1 or is_local
+        record.versions = list(map(version_of, _weights_of(optimizer)))
 
 
-def _values_of(optimizer: Any, number: int) -> Iterator[tuple[str, Any, bool]]:
-    """Each value's place in the optimizer, the value, and whether it is a weight."""
-    prefix, index = f"optimizer-{number}", 0
+def _trained_by(optimizer: Any, record: _Record, at_the_end: bool) -> Iterator[tuple[str, Value]]:
+    versions = iter(record.versions)
+    for place, value in _values_of(optimizer):
+        if is_weight := _is_weight(place):
+            is_left_out = version_of(value) != next(versions, None) and at_the_end
+        else:
+            is_left_out = record.is_inner or (at_the_end and place.endswith(".lr"))
+        if not is_left_out:
+            name = record.names.get(place) or f"{type(optimizer).__name__}-{record.owner}.{place}"
+            yield name, Value(value, is_weight, record.owner or 0)
+
+
+def _values_of(optimizer: Any) -> Iterator[tuple[str, Any]]:
+    """Each with its place in the optimizer."""
     for position, group in enumerate(optimizer.param_groups):
         if group.get("lr") is not None:
-            yield f"{prefix}.param_groups.{position}.lr", float(group["lr"]), False
-        for parameter in group["params"]:
-            yield f"{prefix}.params.{index}", parameter, True
-            for key, value in optimizer.state.get(parameter, {}).items():
-                if isinstance(value, torch.Tensor):
-                    yield f"{prefix}.state.{index}.{key}", value, False
-            index += 1
+            yield f"param_groups.{position}.lr", float(group["lr"])
+    for index, weight in enumerate(_weights_of(optimizer)):
+        yield f"params.{index}", weight
+        for key, value in optimizer.state.get(weight, {}).items():
+            if isinstance(value, torch.Tensor):
+                yield f"state.{index}.{key}", value
 
 
-def _is_registered(name: str) -> bool:
-    return not name.startswith("optimizer-")
+def _weights_of(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _is_weight(place: str) -> bool:
+    return place.startswith("params.")
 
 
 def _address(tensor: Any) -> object:

@@ -15,7 +15,7 @@ class LoopWatch:
     def __init__(self, manager: Manager, link: AgentLink) -> None:
         self._manager, self._link = manager, link
         self._made_at = [(frame.f_code, line) for frame, line in scripts_frames()]
-        self._rounds = 0
+        self._rounds, self._has_found_one = 0, False
         self._has_asked = manager.rank > 0
         # The round in which the run was first ahead of this process.
         self._behind_since: int | None = None
@@ -34,8 +34,11 @@ class LoopWatch:
         falls_behind = self._behind_since is None and step > self._rounds
         if falls_behind:
             self._behind_since = self._rounds
-        if (falls_behind or not self._rounds) and (loop := find_counted_loop(self._made_at)):
-            self._link.send(messages.CountsSteps(step, *loop))
+        # A script that calls `zero_grad` after its step has made the first call before its loop.
+        is_due = falls_behind or (self._rounds < 2 and not self._has_found_one)
+        if is_due and (loop := find_counted_loop(self._made_at)):
+            self._has_found_one = True
+            self._link.send(messages.CountsSteps(0 if self._behind_since is None else step, *loop))
         if self._behind_since == self._rounds - _ROUNDS_TO_ASK and not self._has_asked:
             self._link.send(messages.CountsSteps(step))
         self._rounds += 1

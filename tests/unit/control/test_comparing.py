@@ -12,7 +12,7 @@ from tests.unit.control.driver import Driver, kinds
 
 
 def entry(value, is_weight=True):
-    return [hash(value), value, abs(value), 8, 4, 4, is_weight, True]
+    return [hash(value), value, abs(value), 8, 4, 4, is_weight, True, 0]
 
 
 class Compared(Driver):
@@ -129,8 +129,8 @@ def test_a_final_state_that_the_wrong_group_saved_fails_the_verdict():
 def test_the_ranks_of_a_group_must_agree_unless_they_may_hold_shards(before, fields, words):
     run = Driver(groups=1).train()
     comparer = Comparer()
-    for step, second, more in ((1, before, {}), (2, 2, fields)):
-        for rank, weight in enumerate((1, second)):
+    for step, second, more in ((1, 1 * before, {}), (2, 2 * before, {}), (3, 9, fields)):
+        for rank, weight in enumerate((step, second)):
             whose = {**run.attempt(0), "step": step, "rank": rank, "ranks": 2, "members": 1}
             trained = pack({"w": entry(weight)})
             own = Fingerprint(**whose, trained=trained, weights_digest=weight, **more)

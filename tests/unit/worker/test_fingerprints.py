@@ -5,8 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks as step_hooks
 
-from ftjobs.control.comparing.tolerance import beyond_rounding, entries_in, with_other_bits
+from ftjobs.control.comparing.tolerance import (
+    beyond_rounding,
+    comparable,
+    entries_in,
+    with_other_bits,
+)
 from ftjobs.model import worker_messages as messages
 from ftjobs.model.packing import unpack
 from ftjobs.worker.state import measures
@@ -64,12 +70,17 @@ class Rank:
         settings = SimpleNamespace(
             verify_every=every, verify_ignore=ignore, verifies_untrained=strict
         )
+        # Its hook would see the optimizers of every rank in this process.
+        step_hooks.clear()
         self.fingerprints = Fingerprints(self.manager, self.link, state, settings)
+        self.hooks = dict(step_hooks)
 
     def state(self):
         return {"net": self.model.state_dict(), "opt": self.adam.state_dict(), "own": 1}
 
     def train(self, steps, *others, each_step=lambda rank: None):
+        step_hooks.clear()
+        step_hooks.update(self.hooks)
         for _ in range(steps):
             self.manager.public.step += 1
             self.fingerprints.note_round(committed=True)
@@ -99,18 +110,44 @@ def test_fingerprints_follow_a_change_of_quorum_and_then_their_interval(strict, 
     assert "s.net.2.weight" not in rank.trained
 
 
+def places(rank):
+    """Those of the entries that the registered state has no name for."""
+    return {name.partition(".")[2] for name in rank.trained if not name.startswith("s.")}
+
+
 def test_an_optimizer_that_is_not_registered_counts_and_a_local_probes_does_not():
-    probe = torch.optim.Adam([torch.nn.Parameter(torch.ones(3))])
+    probe = torch.optim.SGD([torch.nn.Parameter(torch.ones(3))])
     rank = Rank(read=lambda rank: rank.model.state_dict()).train(2, probe)
-    assert {"s.0.weight", "optimizer-0.state.0.exp_avg"} < rank.trained.keys()
-    assert not [name for name in rank.trained if name.startswith("optimizer-1")]
+    assert "s.0.weight" in rank.trained and "state.0.exp_avg" in places(rank)
+    assert not [name for name in rank.trained if name.startswith("SGD")]
     copied = Rank(read=lambda rank: [each.clone() for each in rank.model.parameters()]).train(2)
-    assert "optimizer-0.params.0" in copied.trained
+    assert "params.0" in places(copied)
 
 
-def test_an_optimizer_that_steps_between_votes_is_the_groups_own():
+def test_weights_that_take_steps_between_votes_are_the_groups_own():
+    """As in a DiLoCo or a LocalSGD that is written by hand."""
     rank = Rank(every=1)
-    assert rank.train(1).trained and not rank.train(1, rank.adam).trained
+    inner = torch.optim.SGD(rank.model.parameters())
+    assert any(each.is_weight for each in rank.train(1).trained.values())
+    trained = rank.train(1, inner, inner).trained
+    assert "s.opt.state.0.exp_avg" in trained and not any(e.is_weight for e in trained.values())
+    early = Rank()
+    early.adam.step()
+    assert not early.train(2).trained
+
+
+def test_an_optimizer_that_a_healed_group_has_yet_to_step_is_no_difference():
+    def with_a_critic():
+        rank = Rank()
+        rank.adam = torch.optim.Adam(rank.model[0].parameters())
+        return rank, torch.optim.Adam(rank.model[1].parameters(), lr=1e-30)
+
+    (old, critic), (healed, _), (forgetful, _) = (with_a_critic() for _ in range(3))
+    prints = [old.train(2, critic), healed.train(2)]
+    prints += [forgetful.train(2, each_step=lambda rank: rank.adam.state.clear())]
+    ours, theirs, forgotten = (each.link[-1].trained for each in prints)
+    assert ours != theirs and not with_other_bits(*comparable(ours, theirs, at_the_end=False))
+    assert "s.opt.state.0.step" in with_other_bits(*comparable(ours, forgotten, at_the_end=False))
 
 
 def round_otherwise(rank):
