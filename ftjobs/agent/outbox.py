@@ -6,6 +6,8 @@ from ftjobs.model import events as ev
 MAX_BUFFERED_ROUNDS = 10_000
 MAX_BUFFERED_FINGERPRINTS = 64
 MAX_BUFFERED_OTHERS = 1000
+# All that waits is sent in one message, whose size gRPC limits.
+_MAX_FINGERPRINT_BYTES = 8 << 20
 _MILESTONES = (
     *(ev.ServiceReady, ev.StepOffered, ev.QuorumJoined),
     *(wire.Round, ev.WorkerFailed, ev.WorkersExited),
@@ -27,7 +29,7 @@ class Outbox:
         reports = self._kinds.setdefault(limit, {})
         self.last_number += 1
         reports[self.last_number] = report
-        if len(reports) > limit:
+        while len(reports) > limit or (limit == MAX_BUFFERED_FINGERPRINTS and _is_too_big(reports)):
             del reports[next(iter(reports))]
 
     def after(self, number: int) -> list[tuple[int, wire.Report]]:
@@ -47,3 +49,9 @@ class Outbox:
 
     def __len__(self) -> int:
         return sum(map(len, self._kinds.values()))
+
+
+def _is_too_big(reports: dict[int, wire.Report]) -> bool:
+    prints = (each for each in reports.values() if isinstance(each, wire.Fingerprint))
+    texts = (text for each in prints for text in (each.trained, each.untrained, each.changed))
+    return sum(len(text or "") for text in texts) > _MAX_FINGERPRINT_BYTES

@@ -230,7 +230,7 @@ class Notify(Section):
     urls: Annotated[list[Line], Field(max_length=16, repr=False)] = []
     """Apprise's URLs for mail, Slack, webhooks and more, 16 at most. They are kept secret."""
     events: list[NotifyEvent] | None = None
-    """Of `ended`, `given-up`, `rollback`, `differs`, `verdict`, `stall` and `save-failed`."""
+    """Unset: `ended`, `given-up`, `rollback`, `differs`, `verdict`, `stall` and `save-failed`."""
 
     @property
     def has_receivers(self) -> bool:

@@ -95,7 +95,10 @@ class _Run:
             case ev.Scaled():
                 self._requested.append((event.at, event.replica_count))
             case ev.OwnCountSeen() if event.step:
-                self._false_counts.setdefault(event.detail, f"group {event.group}: {event.detail}")
+                # After a heal, the groups that have missed no step still know where training ends.
+                if event.where or not self._ledger.has_healed(event.group):
+                    warning = f"group {event.group}: {event.detail}"
+                    self._false_counts.setdefault(event.detail, warning)
             case ev.CheckOverruled():
                 self._broken_checks[event.check] = event.detail
             case ev.LaunchEvent():

@@ -177,6 +177,11 @@ class Ledger:
         times = [each.at for each in heals if isinstance(each, ev.HealStarted) and each.at < before]
         return max(times, default=None)
 
+    def has_healed(self, group: int) -> bool:
+        """Whether its latest attempt has."""
+        heals = self.lives[group][-1].heals if self.lives.get(group) else []
+        return any(isinstance(each, ev.HealStarted) for each in heals)
+
     def left_behind(self) -> list[ev.LeftBehind]:
         return [lag.left for life in self.all_lives() for lag in life.lags]
 

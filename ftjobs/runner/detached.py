@@ -23,6 +23,7 @@ from ftjobs.platforms.backend import Backend
 from ftjobs.runner.in_process import collect_garbage_rarely, host, run_runner
 from ftjobs.runner.lease import SupersededError
 from ftjobs.runner.main_loop import Runner
+from ftjobs.runner.notifier import why_the_verdict_fails
 from ftjobs.runner.plan import PlannedRun
 from ftjobs.runner.succession import Succession
 from ftjobs.runner.supervisor import CRASHED
@@ -73,8 +74,9 @@ async def take_over(backend: Backend) -> int:
         return 0
     words = f"{ending.log_tail}\n{ending.outcome}: {last_words(state, ending)}"
     say(printable(words.lstrip("\n")))
-    if failure := state.verification.failure:
-        say(printable(f"the verdict is a fail: {failure.message}"))
+    why = state.saves.in_doubt and await asyncio.to_thread(why_the_verdict_fails, backend.run)
+    if why:
+        say(printable(f"the verdict is a fail: {why}"))
         return EXIT_DIVERGED
     return EXIT_FAILED if ending.outcome == "failed" else 0
 

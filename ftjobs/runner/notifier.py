@@ -84,7 +84,9 @@ class Notifier:
 
     async def _judge(self) -> None:
         if self.notify.wants("verdict") and not self._verdict_told:
-            reason = await asyncio.wrap_future(self._threads.submit(_why_it_fails, self._run))
+            reason = await asyncio.wrap_future(
+                self._threads.submit(why_the_verdict_fails, self._run)
+            )
             if reason:
                 self._tell_verdict(reason)
 
@@ -94,7 +96,7 @@ class Notifier:
             self._alerts.add("verdict", f"the verdict is a fail: {reason}")
 
 
-def _why_it_fails(run: RunDir) -> str | None:
+def why_the_verdict_fails(run: RunDir) -> str | None:
     """Asks another process, because reading a long history would keep this one busy."""
     command = [sys.executable, "-m", "ftjobs", "report", str(run.path), "--json"]
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):

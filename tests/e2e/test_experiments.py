@@ -33,7 +33,10 @@ def test_a_bug_in_healing_is_blamed_on_those_that_healed(start):
         watched.wait(lambda: len(watched.events(ev.GroupAbandoned)) == 2, "both to be given up")
         watched.wait_steps()
     assert {each.why for each in watched.events(ev.StateDiffered)} == {"healed"}
-    assert watched.events(ev.StepCommitted)[-1].contributors == 1
+    right = {commit.step: commit.digest for commit in watched.commits(2)}
+    for group in (0, 1):
+        *_, last = watched.commits(group)
+        assert last.digest != right[last.step] and last.step < max(right)
     verdict = watched.report(code=4)["verdict"]
     assert verdict["result"] == "fail" and 2 not in verdict["suspects"]
     assert verdict["entry"].startswith("default.optimizer.") and verdict["weights_agree"] is False
@@ -52,9 +55,11 @@ def test_an_ignored_entry_is_excused_but_its_effect_is_not(start, ignored):
 
 
 def test_gradients_that_are_never_averaged_fail_the_run(local):
-    run = local.train("--", "--bug=no-average", "--steps=10")
-    assert run.exit_code() == 4
-    assert "do they start alike, and average their gradients?" in run.output()
+    run = local.train("--detach", "--", "--bug=no-average", "--steps=10")
+    assert "do they start alike, and average their" in local.cli("wait", code=4).stdout
+    assert run.commits(0)[1].digest != run.commits(1)[1].digest
+    log = run.dir.job_log(f"{run.id}-runner")
+    wait_for(lambda: "\nthe verdict is a fail" in log.read_text(), "the runner's last words")
 
 
 def test_the_report_matches_the_trainer_and_its_faults_can_be_replayed(local, start):

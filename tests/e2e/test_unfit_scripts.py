@@ -66,9 +66,12 @@ def test_a_script_without_torchft_runs_in_one_group_and_is_refused_in_two(local)
     assert (local.directory / "plain.pt").exists()
 
 
-def test_a_demo_that_proves_nothing_fails(local):
-    demo = local.cli("demo", *local.lean_flags(), "--replica-count=2", "--", "--steps=3", code=1)
-    assert "ended before any fault was delivered" in demo.stderr
+@pytest.mark.parametrize(
+    ("steps", "words"), [(3, "ended before any fault was delivered"), (60, "has no verdict")]
+)
+def test_a_demo_that_proves_nothing_fails(local, steps, words):
+    flags = [*local.lean_flags(), "--replica-count=2", "--no-verify"]
+    assert words in local.cli("demo", *flags, "--", f"--steps={steps}", code=1).stderr
 
 
 def test_a_loader_that_drops_the_optimizer_does_not_go_on_from_a_saved_state(local):

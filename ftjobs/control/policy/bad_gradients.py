@@ -19,6 +19,8 @@ _RECENT_STEPS = CAUSES["bad-gradients"].progress_steps
 _SETTLE_SECS = 1
 # A GradScaler halves its scale at each overflow. No difference between batches is this large.
 _FALL_OF_THE_SCALE = 256
+# By default, it doubles the scale after this many steps without one.
+_GROWTH_STEPS = 2000
 _HOPELESS_SCALE = 2**-16
 
 
@@ -68,7 +70,7 @@ def judge_overflows(state: RunState, now: float) -> Iterator[ev.Event]:
 
 
 def _scales(state: RunState, overflows: list[ev.BadGradients]) -> list[float]:
-    return [each.scale or 0 for each in overflows if each.step > state.step - _RECENT_STEPS]
+    return [each.scale or 0 for each in overflows if each.step > state.step - _GROWTH_STEPS]
 
 
 def _comparable(state: RunState) -> list[Attempt]:

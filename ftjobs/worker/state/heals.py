@@ -88,9 +88,8 @@ class WholeHeals:
     def _all_ranks_stand(self, prefix: str) -> bool:
         manager = self._manager
         manager.store.set(f"{prefix}/{manager.rank}", str(manager.script.stands))
-        return b"False" not in manager.store.multi_get(
-            [f"{prefix}/{n}" for n in range(manager.ranks)]
-        )
+        keys = [f"{prefix}/{rank}" for rank in range(manager.ranks)]
+        return b"False" not in manager.store.multi_get(keys)
 
     def _take_rank_zeros_roles(self, quorum: Quorum, key: str) -> None:
         """torchft gives each rank of a group another source, which can make the ranks differ.

@@ -20,6 +20,7 @@ _ENDLESS = 10**7
 _PASS_THROUGH = {"enumerate", "tqdm", "track"}
 _EXITS = {"exit", "_exit", "quit", "SystemExit", "StopIteration"}
 _NOT_THE_SCRIPT = ("ftjobs.worker", "torch", "torchft", "runpy", "contextlib")
+_PART_OF_TORCHTITAN = "ftjobs.worker.adapter.titan."
 
 
 class CountedLoop(NamedTuple):
@@ -30,7 +31,8 @@ class CountedLoop(NamedTuple):
 
 def is_the_scripts(frame: FrameType) -> bool:
     module = f"{frame.f_globals.get('__name__')}."
-    return not module.startswith(tuple(f"{name}." for name in _NOT_THE_SCRIPT))
+    is_a_library = module.startswith(tuple(f"{name}." for name in _NOT_THE_SCRIPT))
+    return not is_a_library or module.startswith(_PART_OF_TORCHTITAN)
 
 
 def scripts_frames() -> list[tuple[FrameType, int]]:

@@ -59,9 +59,14 @@ class GradientGuard:
         self._dropped_step: int | None = None
         self._overflows_in_a_row = 0
 
+    @property
+    def _scaler(self) -> Any:
+        """Under LocalSGD and DiLoCo, what is reduced has no scale."""
+        return None if self._takes_local_steps else self._scaling.scaler
+
     def end_skipped_round(self) -> None:
         """After an overflow, a GradScaler never calls the optimizer, and so there was no vote."""
-        if self._checks and self._scaling.scaler:
+        if self._checks and self._scaler:
             self._judge_own(self._take_checks()[0], self._manager.public.current_step() + 1)
         self._checks, self._result_sizes, self._bytes = [], [], 0
 
@@ -73,7 +78,7 @@ class GradientGuard:
             return
         low, high = torch.aminmax(values)
         size, first = torch.maximum(-low, high), values[(0,) * values.ndim]
-        if not self._scaling.scaler:
+        if not self._scaler:
             first.mul_(size * 0 + 1)  # by exactly 1, or by NaN
         self._checks.append(check := [size, first])
         self._bytes += values.nbytes
@@ -109,7 +114,7 @@ class GradientGuard:
             jumped = calm = 0
         drops = jumped > _WORTH_DROPPING * calm > 0
         self._judge_own(size, vote.step, calm, drops)
-        is_poisoned = not (results_are_finite or self._scaling.scaler)
+        is_poisoned = not (results_are_finite or self._scaler)
         if vote.in_favour and (is_poisoned or drops):
             what = "are not finite" if is_poisoned else "have a spike"
             error = FloatingPointError(f"ftjobs: some group's gradients {what}")
@@ -127,9 +132,8 @@ class GradientGuard:
     def _take_checks(self) -> tuple[float, bool]:
         """This rank's largest size, and whether no result has the mark."""
         device = self._checks[0][0].device
-        numbers = torch.stack(
-            [each.to(device) for check in self._checks for each in check]
-        ).tolist()
+        pairs = torch.stack([each.to(device) for check in self._checks for each in check])
+        numbers = pairs.tolist()
         self._checks, self._result_sizes, self._bytes = [], [], 0
         size = max(numbers[::2]) if all(map(math.isfinite, numbers[::2])) else math.inf
         return size, all(map(math.isfinite, numbers[1::2]))
@@ -154,7 +158,7 @@ class GradientGuard:
             self._recent.append(size)
 
     def _tell_of_bad_gradients(self, step: int) -> None:
-        scale = self._scaling.scaler and self._scaling.scaler.get_scale()
+        scale = self._scaler and self._scaler.get_scale()
         lasting = self._takes_local_steps
         self._link.send(messages.GaveBadGradients(step, self._manager.quorum_id, lasting, scale))
         self._overflows_in_a_row += scale is not None

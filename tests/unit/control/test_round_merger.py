@@ -3,7 +3,7 @@
 from ftjobs.agent.outbox import MAX_BUFFERED_ROUNDS, Outbox
 from ftjobs.control.round_merger import RoundMerger
 from ftjobs.model import events as ev
-from ftjobs.model.agent_messages import Round, to_ranges
+from ftjobs.model.agent_messages import Fingerprint, Round, to_ranges
 from tests.unit.control.driver import Driver
 
 
@@ -60,3 +60,10 @@ def test_an_agents_buffer_is_bounded_and_steps_cannot_push_out_a_failure():
 
 def test_groups_become_ranges():
     assert to_ranges([5, 0, 2, 1, 7, 8, 8]) == [(0, 2), (5, 5), (7, 8)]
+
+
+def test_large_fingerprints_do_not_outgrow_one_message():
+    outbox = Outbox()
+    for step in range(30):
+        outbox.add(Fingerprint(group=0, attempt=0, step=step, members=2, trained="x" * 10**6))
+    assert [report.step for _, report in outbox.after(0)] == list(range(22, 30))

@@ -164,3 +164,10 @@ def test_an_entry_that_is_not_trained_fails_only_a_strict_run(verify, result):
     fields = {"rank": 0, "groups": 2, "entries": 9, "trained": 4, "diverged": {"ema.weight": 1}}
     verdict = history.add(ev.StateCompared, step=history.step, **fields).report().verdict
     assert verdict.result == result and "ema.weight" in verdict.reason
+
+
+def test_a_script_that_never_asks_for_its_step_is_named_only_if_it_went_on_from_a_save():
+    healed, resumed = steady().kill_and_recover(1), steady()
+    for history in (healed, resumed):
+        history.attempt(ev.OwnCountSeen, 1, step=9)
+    assert not healed.report().warnings and "never asks" in resumed.report().warnings[0]

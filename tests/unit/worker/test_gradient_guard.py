@@ -95,3 +95,10 @@ def test_small_gradients_need_another_allreduce_only_in_a_new_quorum_or_after_a_
     for manager in groups.managers:
         manager.quorum_id += 1
     assert groups.commits(1, 1, 1) and len(groups.extremes) == 3
+
+
+def test_a_scaler_does_not_excuse_the_weights_that_local_sgd_averages():
+    groups = Groups(SimpleNamespace(get_scale=lambda: 64.0))
+    for guard in groups.guards:
+        guard.note_local_step()
+    assert not groups.commits(1, math.inf, 1)
