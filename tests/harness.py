@@ -209,6 +209,11 @@ class WatchedRun:
         self._catch_up()
         return describe(self._state, runner_alive=True)
 
+    def heals(self, attempt):
+        """Those begun, but for one that was put off because it came as a surprise."""
+        begun = self.events(ev.HealStarted, attempt=attempt)
+        return [each for each in begun if each.step == begun[-1].step]
+
     def restarts(self):
         return [group.restarts for group in self.status().groups]
 

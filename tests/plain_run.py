@@ -11,7 +11,7 @@ OFTEN = "--set=recovery.checkpoint_secs=1"
 
 
 def start(site, *args):
-    lean = [] if "--mode=fsdp" in args else site.lean_flags()
+    lean = [] if {"--mode=fsdp", "--loader"} & {*args} else site.lean_flags()
     return site.start(site.trainer().with_name("no_checkpoints.py"), *lean, *args)
 
 

@@ -74,8 +74,8 @@ async def take_over(backend: Backend) -> int:
         return 0
     words = f"{ending.log_tail}\n{ending.outcome}: {last_words(state, ending)}"
     say(printable(words.lstrip("\n")))
-    why = state.saves.in_doubt and await asyncio.to_thread(why_the_verdict_fails, backend.run)
-    if why:
+    in_doubt, run = state.saves.in_doubt, backend.run
+    if in_doubt and (why := await asyncio.to_thread(why_the_verdict_fails, run)):
         say(printable(f"the verdict is a fail: {why}"))
         return EXIT_DIVERGED
     return EXIT_FAILED if ending.outcome == "failed" else 0

@@ -39,7 +39,7 @@ def test_a_bug_in_healing_is_blamed_on_those_that_healed(start):
         assert last.digest != right[last.step] and last.step < max(right)
     verdict = watched.report(code=4)["verdict"]
     assert verdict["result"] == "fail" and 2 not in verdict["suspects"]
-    assert verdict["entry"].startswith("default.optimizer.") and verdict["weights_agree"] is False
+    assert "momentum_buffer of default." in verdict["entry"] and not verdict["weights_agree"]
 
 
 @pytest.mark.parametrize("ignored", [[], ["param_groups.*"]])

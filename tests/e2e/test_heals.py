@@ -33,7 +33,7 @@ def test_a_heal_outlasts_every_timeout(local, quorum):
     run.punish("kill_one", "--group=1", "--fault=sigkill")
     run.wait_rejoined(group=1, attempt=1)
 
-    (started,) = run.events(ev.HealStarted, attempt=1)
+    (started,) = run.heals(attempt=1)
     assert not [failure for failure in run.events(ev.StepFailed) if failure.at > started.at]
     assert run.restarts() == [0, 1]
     run.assert_equal_weights(rank=1)
@@ -54,7 +54,7 @@ def test_running_workers_wait_for_a_heal_as_long_as_ftjobs_set_says(local):
     orders.wait_taken("0-0")
     run.punish("kill_one", "--group=1", "--fault=sigkill")
     run.wait_rejoined(group=1, attempt=1)
-    assert len(run.events(ev.HealStarted, attempt=1)) == 1
+    assert len(run.heals(attempt=1)) == 1
 
 
 LOAD_SLOWLY = "args.heal_delay = 3"
@@ -101,7 +101,7 @@ def test_trouble_at_either_end_of_a_heal_costs_no_timeout(local):
         orders.give("1-0-start", healer)
         run.punish("kill_one", "--group=1", "--fault=sigkill")
         run.wait_rejoined(group=1, attempt=attempt)
-        assert len(run.events(ev.HealStarted, attempt=attempt)) == heals, attempt
+        assert len(run.heals(attempt=attempt)) == heals, attempt
         assert len(run.events(ev.StateFetched, attempt=attempt)) == 1, attempt
     run.assert_equal_weights()
 
@@ -130,7 +130,7 @@ def test_a_group_heals_again_if_only_some_of_its_ranks_did(local):
     orders.give("1-1-start", FAIL_ONE_TRANSFER)
     run.punish("kill_one", "--group=1", "--fault=sigkill")
     run.wait_rejoined(group=1, attempt=1)
-    assert len(run.events(ev.HealStarted, attempt=1)) == 2
+    assert len(run.heals(attempt=1)) == 2
     run.assert_equal_weights(rank=1)
     assert run.commits(1, attempt=1, rank=1)[0].step == run.commits(1, attempt=1, rank=0)[0].step
 

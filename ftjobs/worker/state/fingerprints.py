@@ -24,7 +24,7 @@ from ftjobs.worker.adapter.stages import Quorum
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.state.measures import Measure, measure
 from ftjobs.worker.state.registered import RegisteredState, leaves, local_shard
-from ftjobs.worker.state.trained import Optimizers, Value
+from ftjobs.worker.state.trained import Optimizers, Value, address_of
 
 _STEPS_AFTER_A_CHANGE = 2
 # For entries that are not trained. A DiLoCo fragment is then seen both just synced and drifting.
@@ -44,7 +44,8 @@ class Fingerprints:
     ) -> None:
         self._manager, self._link, self._state, self._settings = manager, link, state, settings
         self._optimizers = Optimizers()
-        globs = [each for glob in settings.verify_ignore for each in (glob, f"*.{glob}")]
+        starts = ("", "*.", "* of ")  # the last is for an optimizer's state of a weight
+        globs = [start + glob for glob in settings.verify_ignore for start in starts]
         self._ignored = re.compile("|".join(map(translate, globs))) if globs else None
         self._quorum_id: int | None = None
         self._members = self._commits = self._commits_in_quorum = 0
@@ -81,16 +82,19 @@ class Fingerprints:
         self._has_just_committed, settings = False, self._settings
         step, strict = self._manager.public.current_step(), settings.verifies_untrained
         early_steps = _STEPS_FOR_A_BASELINE if strict else _STEPS_AFTER_A_CHANGE
-        # The script's own reader may have collectives in it, so all ranks must call it alike.
         if self._commits_in_quorum <= early_steps or step % (settings.verify_every or 1) == 0:
-            self._take(reads_the_state=True)
+            self._take(reads_the_state=self._has_to_read())
         elif step % _EXTRA_EVERY == 0 and self._can_afford_an_extra():
             self._take(reads_the_state=False)
 
     def take_the_last(self) -> None:
         if self._commits:
-            self._take(reads_the_state=True, is_final=True)
+            self._take(reads_the_state=self._has_to_read(), is_final=True)
         self._is_over = True
+
+    def _has_to_read(self) -> bool:
+        """The script's reader may be slow, or have collectives, so all ranks call it alike."""
+        return self._settings.verifies_untrained or self._optimizers.needs_the_state
 
     def _can_afford_an_extra(self) -> bool:
         is_cheap = self._least_secs < _EXTRA_SHARE_OF_TIME * (time.monotonic() - self._taken_at)
@@ -131,9 +135,8 @@ class Fingerprints:
             message.weights_digest = _digest(found, measures, of_weights=True)
             message.optimizer_digest = _digest(found, measures, of_weights=False)
         self._check_finite(trained, measures, may_be_infinite=set())
-        untrained = {n: v for n, v in self._not_ignored(registered).items() if n not in trained}
         if registered and (self._settings.verifies_untrained or not (trained and is_final)):
-            self._add_untrained(message, untrained)
+            self._add_untrained(message, _without(trained, self._not_ignored(registered)))
         return message
 
     def _describe(self, found: dict[str, Value], measures: dict[str, Measure]) -> dict[str, Any]:
@@ -195,6 +198,16 @@ def not_finite(
 
     hinted = (name for name, each in measures.items() if not math.isfinite(each.norm))
     return [name for name in hinted if _has_several_values(values[name]) and is_bad(name)]
+
+
+def _without(trained: dict[str, Any], registered: dict[str, Any]) -> dict[str, Any]:
+    addresses = {address_of(each) for each in trained.values() if isinstance(each, torch.Tensor)}
+    return {
+        name: value
+        for name, value in registered.items()
+        if name not in trained
+        if not (isinstance(value, torch.Tensor) and address_of(value) in addresses)
+    }
 
 
 def _digest(found: dict[str, Value], measures: dict[str, Measure], of_weights: bool) -> int | None:

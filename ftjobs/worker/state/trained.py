@@ -26,9 +26,8 @@ class _Record:
     is_inner: bool = False
     # Of its parameters, right after its latest step.
     versions: list[int] = field(default_factory=list)
-    # What the registered state calls the value in each place, and the first weight that it has.
-    names: dict[str, str | None] = field(default_factory=dict)
-    first_name: str | None = None
+    # What the registered state calls each of its weights.
+    names: list[str | None] = field(default_factory=list)
     # It is the same in all groups, and known once the registered state has been read.
     owner: int | None = None
 
@@ -50,8 +49,9 @@ class Optimizers:
 
     @property
     def needs_the_state(self) -> bool:
-        """Whether `trained` is current only right after `learn_names`."""
-        return bool(self._diloco)
+        """Whether `trained` is whole only after `learn_names`, which can be slow."""
+        is_new = (len(each.names) != len(each.versions) for each in self._records.values())
+        return bool(self._diloco) or not self._records or any(is_new)
 
     def note_local_step(self) -> None:
         self._takes_local_steps = self._is_in_a_local_step = True
@@ -64,15 +64,12 @@ class Optimizers:
     def learn_names(self, registered: dict[str, Any]) -> None:
         self._diloco = {n: v for n, v in registered.items() if n.startswith(_DILOCO)}
         tensors = ((n, v) for n, v in reversed(registered.items()) if isinstance(v, torch.Tensor))
-        by_address = {_address(tensor): name for name, tensor in tensors}
+        by_address = {address_of(tensor): name for name, tensor in tensors}
         for optimizer, record in self._records.items():
-            values = ((p, v) for p, v in _values_of(optimizer) if isinstance(v, torch.Tensor))
-            record.names = {place: by_address.get(_address(value)) for place, value in values}
-            weights = (name for place, name in record.names.items() if _is_weight(place))
-            record.first_name = next(filter(None, weights), None)
-            shapes = [tuple(weight.shape) for weight in _weights_of(optimizer)]
-            identity = type(optimizer).__name__, record.first_name or shapes
-            record.owner = zlib.crc32(repr(identity).encode()) % 10_000
+            weights = _weights_of(optimizer)
+            record.names = [by_address.get(address_of(weight)) for weight in weights]
+            first = next(filter(None, record.names), None) or [[*each.shape] for each in weights]
+            record.owner = zlib.crc32(f"{type(optimizer).__name__} {first}".encode()) % 10_000
 
     def trained(self, at_the_end: bool = False) -> dict[str, Value]:
         """By name. At the end, it leaves out what the script has changed since the last step."""
@@ -81,7 +78,7 @@ class Optimizers:
             return {n: Value(v, ".original_parameters." in n) for n, v in shared.items()}
         known = {o: record for o, record in self._records.items() if record.owner is not None}
         # One whose weights are not registered serves this group alone, as for a probe.
-        known = {o: record for o, record in known.items() if record.first_name} or known
+        known = {o: record for o, record in known.items() if any(record.names)} or known
         owners = [record.owner for record in known.values()]
         # torchft's LocalSGD has just averaged the weights, unless the script has gone on since.
         is_averaged = self._takes_local_steps and not self._is_in_a_local_step
@@ -110,38 +107,25 @@ class Optimizers:
 
 
 def _trained_by(optimizer: Any, record: _Record, at_the_end: bool) -> Iterator[tuple[str, Value]]:
-    versions = iter(record.versions)
-    for place, value in _values_of(optimizer):
-        if is_weight := _is_weight(place):
-            is_left_out = version_of(value) != next(versions, None) and at_the_end
-        else:
-            is_left_out = record.is_inner or (at_the_end and place.endswith(".lr"))
-        if not is_left_out:
-            name = record.names.get(place) or f"{type(optimizer).__name__}-{record.owner}.{place}"
-            yield name, Value(value, is_weight, record.owner or 0)
-
-
-def _values_of(optimizer: Any) -> Iterator[tuple[str, Any]]:
-    """Each with its place in the optimizer."""
+    label, owner = f"{type(optimizer).__name__}-{record.owner}", record.owner or 0
     for position, group in enumerate(optimizer.param_groups):
-        if group.get("lr") is not None:
-            yield f"param_groups.{position}.lr", float(group["lr"])
-    for index, weight in enumerate(_weights_of(optimizer)):
-        yield f"params.{index}", weight
-        for key, value in optimizer.state.get(weight, {}).items():
+        if group.get("lr") is not None and not (record.is_inner or at_the_end):
+            yield f"{label}.param_groups.{position}.lr", Value(float(group["lr"]), False, owner)
+    known = zip(_weights_of(optimizer), record.names, record.versions, strict=False)
+    for index, (weight, registered_name, version) in enumerate(known):
+        name = registered_name or f"{label}.params.{index}"
+        if not at_the_end or version_of(weight) == version:
+            yield name, Value(weight, True, owner)
+        for key, value in () if record.is_inner else optimizer.state.get(weight, {}).items():
             if isinstance(value, torch.Tensor):
-                yield f"state.{index}.{key}", value
+                yield f"{label}'s {key} of {name}", Value(value, False, owner)
 
 
 def _weights_of(optimizer: Any) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _is_weight(place: str) -> bool:
-    return place.startswith("params.")
-
-
-def _address(tensor: Any) -> object:
+def address_of(tensor: Any) -> object:
     shard = local_shard(tensor)
     has_memory = shard.layout == torch.strided and shard.numel() > 0
     return (shard.data_ptr() or id(tensor), shard.numel()) if has_memory else id(tensor)

@@ -63,7 +63,8 @@ def test_groups_become_ranges():
 
 
 def test_large_fingerprints_do_not_outgrow_one_message():
+    whose = {"group": 0, "attempt": 0, "rank": 0}
     outbox = Outbox()
     for step in range(30):
-        outbox.add(Fingerprint(group=0, attempt=0, step=step, members=2, trained="x" * 10**6))
+        outbox.add(Fingerprint(**whose, step=step, members=2, trained="x" * 10**6))
     assert [report.step for _, report in outbox.after(0)] == list(range(22, 30))

@@ -1,6 +1,7 @@
 """What a rank tells of its state, and what the runner makes of two such fingerprints."""
 
 import math
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -99,6 +100,11 @@ class Rank:
         return entries_in(self.link.of(messages.Fingerprinted)[-1].trained)
 
 
+def names(entries):
+    """Without the label of their optimizer."""
+    return {re.sub(r"^Adam-\d+('s |\.)", "", name) for name in entries}
+
+
 @pytest.mark.parametrize(("strict", "early"), [(False, [1, 2]), (True, [1, 2, 3, 4])])
 def test_fingerprints_follow_a_change_of_quorum_and_then_their_interval(strict, early):
     rank = Rank(strict=strict, ignore=["2.*"]).train(21)
@@ -106,22 +112,20 @@ def test_fingerprints_follow_a_change_of_quorum_and_then_their_interval(strict, 
     rank.fingerprints.take_the_last()
     assert [each.step for each in rank.link] == [*early, 10, 20, 21]
     assert "s.own" in unpack(rank.link[0].untrained)
-    assert {"s.net.0.weight", "s.opt.state.0.exp_avg"} < rank.trained.keys()
-    assert "s.net.2.weight" not in rank.trained
-
-
-def places(rank):
-    """Those of the entries that the registered state has no name for."""
-    return {name.partition(".")[2] for name in rank.trained if not name.startswith("s.")}
+    read_at = [each.step for each in rank.link if each.untrained]
+    assert read_at == ([*early, 10, 20] if strict else [1])
+    assert {"s.net.0.weight", "exp_avg of s.net.0.weight"} < names(rank.trained)
+    assert not [name for name in rank.trained if "s.net.2." in name]
+    assert not [name for name in unpack(rank.link[0].untrained) if "state.0." in name]
 
 
 def test_an_optimizer_that_is_not_registered_counts_and_a_local_probes_does_not():
     probe = torch.optim.SGD([torch.nn.Parameter(torch.ones(3))])
     rank = Rank(read=lambda rank: rank.model.state_dict()).train(2, probe)
-    assert "s.0.weight" in rank.trained and "state.0.exp_avg" in places(rank)
+    assert {"s.0.weight", "exp_avg of s.0.weight"} < names(rank.trained)
     assert not [name for name in rank.trained if name.startswith("SGD")]
     copied = Rank(read=lambda rank: [each.clone() for each in rank.model.parameters()]).train(2)
-    assert "params.0" in places(copied)
+    assert "params.0" in names(copied.trained)
 
 
 def test_weights_that_take_steps_between_votes_are_the_groups_own():
@@ -130,7 +134,8 @@ def test_weights_that_take_steps_between_votes_are_the_groups_own():
     inner = torch.optim.SGD(rank.model.parameters())
     assert any(each.is_weight for each in rank.train(1).trained.values())
     trained = rank.train(1, inner, inner).trained
-    assert "s.opt.state.0.exp_avg" in trained and not any(e.is_weight for e in trained.values())
+    assert "step of s.net.0.weight" in names(trained)
+    assert not any(e.is_weight for e in trained.values())
     early = Rank()
     early.adam.step()
     assert not early.train(2).trained
@@ -147,7 +152,8 @@ def test_an_optimizer_that_a_healed_group_has_yet_to_step_is_no_difference():
     prints += [forgetful.train(2, each_step=lambda rank: rank.adam.state.clear())]
     ours, theirs, forgotten = (each.link[-1].trained for each in prints)
     assert ours != theirs and not with_other_bits(*comparable(ours, theirs, at_the_end=False))
-    assert "s.opt.state.0.step" in with_other_bits(*comparable(ours, forgotten, at_the_end=False))
+    lost = with_other_bits(*comparable(ours, forgotten, at_the_end=False))
+    assert "step of s.net.0.weight" in names(lost)
 
 
 def round_otherwise(rank):
