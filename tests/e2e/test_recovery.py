@@ -6,6 +6,7 @@ import urllib.request
 
 import psutil
 
+from ftjobs import api
 from ftjobs.model import events as ev
 from tests.harness import NO_SAVES, NO_TIMEOUT, Orders, wait_for
 
@@ -155,8 +156,7 @@ def test_only_real_hangs_are_blamed_and_only_the_guilty_restart(local):
     orders = Orders(local)
     run = local.train(
         *("--nproc-per-node=2", "--env=TORCHELASTIC_ENABLE_FILE_TIMER=1"),
-        *("--set=recovery.hang_timeout_secs=2", "--set=recovery.startup_timeout_secs=4"),
-        *("--", NO_TIMEOUT, orders.flag),
+        *("--set=recovery.hang_timeout_secs=2", "--", NO_TIMEOUT, orders.flag),
     )
     run.wait_training()
 
@@ -164,7 +164,11 @@ def test_only_real_hangs_are_blamed_and_only_the_guilty_restart(local):
     orders.give("1-1", "deadlocked_here()")
     assert run.wait_event(ev.HangDetected, attempt=0).detail.startswith("rank 1 made no progress")
     assert "in deadlocked_here" in run.wait_event(ev.WorkersExited, group=1, attempt=0).log_tail
+    # Only this start has a short limit. On a busy machine, a healthy one can take any time.
+    orders.wait_taken("1-1-start")
+    api.Run(run.dir).set("recovery.startup_timeout_secs=2")
     assert run.wait_event(ev.HangDetected, group=1, attempt=1).cause == "startup-timeout"
+    api.Run(run.dir).set("recovery.startup_timeout_secs=1800")
     run.wait_rejoined(group=1, attempt=2)
     assert "in deadlocked_here" in "\n".join(run.lines(1, attempt=1, rank=1))
 

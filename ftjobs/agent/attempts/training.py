@@ -132,10 +132,12 @@ class TrainingAttempt(Attempt):
         if self.relay and stop.failed:
             await self.relay.close()
         if stop.dump_stacks:
+            # In turn, because reading the stack of a thread that runs can crash the rank.
+            await self.dump_stacks()
             for rank in self.workers:
                 path = self.logs / f"flight-recorder-{rank}"
                 self.links.send(rank, messages.DumpFlightRecorder(str(path)))
-            await self.dump_stacks()
+            await asyncio.sleep(_DUMP_SECS)
         number, deadline = signal.Signals[stop.signal], time.monotonic() + stop.grace_secs
         self.links.broadcast(messages.AgentLeaves())
         if self._can_save and self.workers and await self._is_to_save(stop):
