@@ -135,7 +135,7 @@ def _narrate(event: ev.Event) -> str | None:
         case ev.StragglingEnded():
             return "it keeps up with its peers again"
         case ev.StateDiffered():
-            return f"{ev.groups_label(event.suspects)}: {event.detail}; repairing it"
+            return f"{ev.groups_label(event.suspects)}: {event.detail}; it is to heal"
         case ev.ModelFailed():
             return f"the verdict is a fail: {event.message}"
         case ev.OwnCountSeen() if event.step and event.where:

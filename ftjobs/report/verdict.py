@@ -4,13 +4,13 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from ftjobs.model.events import HealStarted, RunCreated, StateHeld
+from ftjobs.model.events import HealStarted, RunCreated, StateDiffered, StateHeld
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.ledger import Ledger, Life
 from ftjobs.report.model import Verdict
 from ftjobs.report.outages import Outage
-from ftjobs.report.wording import counted, target
+from ftjobs.report.wording import counted, listed, target
 
 _MAX_UNEXPLAINED_HEALS = 2
 # An attempt that keeps up for this many steps has healed, whatever happens to it later.
@@ -39,8 +39,8 @@ def judge(
         back_at = max((o.end for o in outages if o.result == "recovered"), default=None)
         recovery = None if back_at is None else (back_at, commits.step_at(back_at))
         state = comparisons.judge(trouble_at, recovery, strict=header.verify is True)
-        if state.result == "pass" and ledger.differences:
-            state.reason += f"; repaired: {counted(len(ledger.differences), 'difference')}"
+        if state.result == "pass":
+            state.reason += _differences(ledger.differences, commits.step_at(float("inf")))
         if state.result == "pass" and header.verify_ignore:
             state.reason += f"; verify_ignore left out {', '.join(header.verify_ignore)}"
     else:
@@ -48,6 +48,16 @@ def judge(
     if state.result == "fail":
         return state
     return commits.disorder or _heal_loop(ledger, outages) or _fatal_fault(outages) or state
+
+
+def _differences(found: list[StateDiffered], last_step: int) -> str:
+    """After the last step nobody heals, and only group 0 runs its end again."""
+    left = [each for each in found if each.step >= last_step and 0 not in each.suspects]
+    repaired = len(found) - len(left)
+    remark = f"; repaired: {counted(repaired, 'difference')}" if repaired else ""
+    if left:
+        remark += f"; do not use the last step's model of {listed('group', left[-1].suspects)}"
+    return remark
 
 
 def _not_finite(ledger: Ledger) -> Verdict | None:

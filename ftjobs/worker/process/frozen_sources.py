@@ -128,6 +128,18 @@ class FrozenSources:
 _current: FrozenSources | None = None
 
 
+def imported_texts() -> Iterator[bytes]:
+    """The script and the user's modules, as the run has them."""
+    for name, module in list(sys.modules.items()):
+        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        if (
+            _current
+            and path.endswith(".py")
+            and (name == "__main__" or _current.is_the_users(path, name))
+        ):
+            yield _current.would_load(path) or b""
+
+
 def _get_code(original: Callable[..., CodeType], loader: SourceFileLoader, name: str) -> CodeType:
     assert _current
     text = _current.text_instead_of(os.fspath(loader.path), loader.name or "")

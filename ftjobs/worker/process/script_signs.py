@@ -1,16 +1,14 @@
 """Two things that a script shows before it has a Manager, or without ever making one."""
 
 import collections
-import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ftjobs.model import worker_messages as messages
 from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.process import frozen_sources
 
 _GROUP_COUNT = "NUM_REPLICA_GROUPS"
 _BEFORE_IT = "ROLE_NAME"
@@ -58,15 +56,4 @@ def tell_if_its_code_names_the_group_count(link: AgentLink) -> None:
 
 
 def _own_code_has(pattern: str) -> bool:
-    return any(re.search(pattern.encode(), source) for source in _own_sources())
-
-
-def _own_sources() -> Iterator[bytes]:
-    standard_library = os.path.dirname(os.__file__)
-    for name, module in list(sys.modules.items()):
-        path = str(getattr(module, "__dict__", {}).get("__file__"))
-        is_installed = "-packages/" in path or path.startswith(standard_library)
-        is_ours = name.partition(".")[0] in ("ftjobs", "torch", "torchft")
-        if path.endswith(".py") and not is_ours and (name == "__main__" or not is_installed):
-            with contextlib.suppress(OSError):
-                yield Path(path).read_bytes()
+    return any(re.search(pattern.encode(), text) for text in frozen_sources.imported_texts())

@@ -171,3 +171,15 @@ def test_a_script_that_never_asks_for_its_step_is_named_only_if_it_went_on_from_
     for history in (healed, resumed):
         history.attempt(ev.OwnCountSeen, 1, step=9)
     assert not healed.report().warnings and "never asks" in resumed.report().warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("group", "steps_after", "words"),
+    [(1, 3, "repaired: 1"), (0, 0, "repaired: 1"), (1, 0, "last step's model of group 1")],
+)
+def test_a_difference_at_the_last_step_is_not_called_repaired(group, steps_after, words):
+    history = steady(groups=3)
+    found = {"since": 0, "rank": 0, "entries": ["w"], "weights_agree": False, "why": "outvoted"}
+    history.add(ev.StateDiffered, step=history.step, suspects=[group], **found)
+    reason = history.train(steps_after).report().verdict.reason
+    assert words in reason and ("repaired" in reason) == ("repaired" in words)
