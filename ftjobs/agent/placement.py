@@ -210,6 +210,8 @@ class Placement:
             **SURVIVAL_SETTINGS,
             "TORCH_FR_BUFFER_SIZE": "2000",
         }
+        if self.states:
+            env["FTJOBS_STATE_DIR"] = self.states[0]
         if config.process_group:
             env["FTJOBS_PROCESS_GROUP"] = config.process_group
         if config.semi_sync:

@@ -92,6 +92,10 @@ class SavedStates:
         unread = (path for path in self._paths() if _has_manifest(path) and not Save.read(path))
         return [path / MANIFEST for path in unread]
 
+    def steps(self) -> set[int]:
+        """Those that are saved, or being saved."""
+        return set(map(_step_of, self._paths()))
+
     def has(self, step: int) -> bool:
         """Whether that step, or a later one, is saved."""
         return any(save.step >= step for save in self.usable())

@@ -68,6 +68,9 @@ def test_it_trains_through_a_kill_a_total_loss_and_a_stop(local, version, method
     report = run.report()
     assert (report["steps_lost"], report["verdict"]["result"]) == (lost, "pass")
     assert_the_loss_is_a_mean(run)
+    # The first step after the rollback has the batches that it had before.
+    tries = [row["batches"] for row in seen(run, 1) if row["commit"] == resumed + 1]
+    assert len(tries) == 1 + bool(lost) and tries[0][:per_commit] == tries[-1][:per_commit]
 
     # Group 1 comes back from a checkpoint of the very step that group 0 is at, and does not heal.
     saved = run.status().step * per_commit
@@ -87,7 +90,7 @@ def test_it_trains_through_a_kill_a_total_loss_and_a_stop(local, version, method
     assert not [line for line in later.lines() if "leaked" in line]
     assert (checkpoints / f"step-{steps}" / ".metadata").exists()
     assert not list(checkpoints.glob("ft-replicat-*"))
-    assert len(list(checkpoints.glob("data-positions/group-0*/rank-0*/*"))) <= 4
+    assert len(list(checkpoints.glob("data-positions/group-0*/rank-0*/*"))) <= 10
 
 
 SAVED_RATES = """
@@ -115,10 +118,18 @@ def test_a_checkpoint_has_the_schedules_rate_and_starts_a_fine_tuning(local, ver
     starts = [seen(tuning, group)[0] for group in (0, 1)]
     assert [(each["step"], each["weights"]) for each in starts] == [(0, at_ten["weights"])] * 2
 
-    # The data is split anew for another number of groups.
-    flags = ["--replica-count=1", *titan.arguments(steps=14)]
-    alone = local.watch(local.spawn("ftjobs", "continue", first.id, *flags))
+    def go_on(run, groups, steps):
+        flags = [f"--replica-count={groups}", *titan.arguments(steps)]
+        return local.watch(local.spawn("ftjobs", "continue", run.id, *flags))
+
+    alone = go_on(first, groups=1, steps=14)
     assert alone.exit_code() == 0 and alone.status().step == 14
+    batches = [batch for run in (first, alone) for row in seen(run, 0) for batch in row["batches"]]
+    assert len(batches) == len(set(batches)) == 14 and "begins its share" not in alone.output()
+
+    more = go_on(alone, groups=3, steps=1000)
+    more.wait_event(ev.WorkerFailed, group=2)
+    more.wait(lambda: "up to 2 groups of" in more.output(), "the remedy on the console")
 
 
 @LONG

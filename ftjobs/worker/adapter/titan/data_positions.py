@@ -14,7 +14,29 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ftjobs.history.saved_states import SavedStates
+
 _NAME = re.compile(r"(\d+)-for-commit-(\d+)\.pt")
+_PLACE = re.compile(r"group-\d+-of-(\d+)/rank-\d+-of-(\d+)")
+_FOLDER = "data-positions"
+# Another rank can be behind, and another group can be about to save one of these steps.
+_LATEST_KEPT = 5
+
+
+def keep_the_split(checkpoints: str, fault_tolerance: Any) -> None:
+    """torchtitan cannot split its data anew without reading it from the start again."""
+    folder, ranks = Path(checkpoints, _FOLDER), int(os.environ["WORLD_SIZE"])
+    places = (_PLACE.fullmatch(str(path.relative_to(folder))) for path in folder.glob("*/*"))
+    if not (place := next(filter(None, places), None)):
+        return
+    groups, ranks_each = int(place[1]), int(place[2])
+    if fault_tolerance.replica_id >= groups or ranks != ranks_each:
+        raise SystemExit(
+            f"ftjobs: torchtitan has split its data for {groups} x {ranks_each} ranks. Go on with "
+            f"up to {groups} groups of {ranks_each}, or stop the run and delete {folder} to read "
+            "the data from its start again"
+        )
+    fault_tolerance.group_size = groups
 
 
 class _Position(NamedTuple):
@@ -29,30 +51,32 @@ class _Position(NamedTuple):
 
 class DataPositions:
     def __init__(
-        self, loader: Any, checkpoints: Path, commits_per_checkpoint: int, checkpoints_kept: int
+        self,
+        loader: Any,
+        fault_tolerance: Any,
+        checkpoints: Path,
+        commits_per_checkpoint: int,
+        checkpoints_kept: int,
     ) -> None:
         """A `checkpoints_kept` of 0 means all."""
         self._loader = loader
         self._period, self._checkpoints_kept = commits_per_checkpoint, checkpoints_kept
-        # The data is split by both numbers, so a position means nothing once either has changed.
-        group = f"group-{os.environ['REPLICA_GROUP_ID']}-of-{os.environ['NUM_REPLICA_GROUPS']}"
+        group = f"group-{fault_tolerance.replica_id}-of-{fault_tolerance.group_size}"
         rank = f"rank-{dist.get_rank()}-of-{dist.get_world_size()}"
-        self._folder = checkpoints / "data-positions" / group / rank
+        self._folder = checkpoints / _FOLDER / group / rank
+        self._states = SavedStates(Path(os.environ.get("FTJOBS_STATE_DIR", os.devnull)))
         self._saved: list[_Position] = []
+        self._resumed_at = 0
 
-    def restore(self, up_to: int | None, may_skip: bool = False) -> None:
-        """Goes to the last position that all of the group's ranks have, up to that commit.
-
-        None is kept for a state that ftjobs has saved. With `may_skip`, the next one stands in.
-        """
+    def restore(self, up_to: int | None) -> None:
+        """Goes to the last position that all of the group's ranks have, up to that commit."""
+        self._resumed_at = up_to or 0
         whole = (path for path in self._folder.glob("*.pt") if path.stat().st_size)
         matches = filter(None, (_NAME.fullmatch(path.name) for path in whole))
         self._saved = sorted(_Position(int(match[1]), int(match[2])) for match in matches)
         by_rank: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(by_rank, set(self._saved))
         shared = set.intersection(*by_rank)
-        if may_skip and up_to is not None:
-            up_to = min((p.commit for p in shared if p.commit >= up_to), default=up_to)
         usable = [p for p in shared if up_to is None or p.commit <= up_to]
         self._keep_only(set(usable))
         if usable:
@@ -73,8 +97,10 @@ class DataPositions:
         by_checkpoint = {math.ceil(p.commit / self._period): p for p in self._saved}
         first = -self._checkpoints_kept - 1 if self._checkpoints_kept else 0
         kept = list(by_checkpoint.values())[first:]
-        # The last two stay too, because another rank can be one behind.
-        self._keep_only({*kept, *self._saved[-2:]})
+        # A run that continues another has no save of its own at first.
+        for step in (*self._states.steps(), self._resumed_at):
+            kept += [p for p in self._saved if p.commit <= step][-1:]
+        self._keep_only({*kept, *self._saved[-_LATEST_KEPT:]})
 
     def _keep_only(self, kept: set[_Position]) -> None:
         for position in set(self._saved) - kept:

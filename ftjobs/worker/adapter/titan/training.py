@@ -81,7 +81,7 @@ class Training:
         commits = step // self._steps_per_commit
         self._manager.load_state_dict(self._manager.state_dict() | {"step": commits})
         # Asking for the step loads the state that ftjobs has saved, if that is no older.
-        own_commits, commits = commits, self._manager.current_step()
+        commits = self._manager.current_step()
         if self._counters.state_dict()["step"] != step:
             self._go_back_to(commits * self._steps_per_commit)
         self._move_schedule(0)
@@ -90,7 +90,7 @@ class Training:
         if hasattr(checkpointer, "interval"):  # 0.2.2 has none if it saves nothing at all
             checkpointer.interval = _round_up(checkpointer.interval, self._steps_per_commit)
         if checkpointer.enable_ft_dataloader_checkpoints:
-            self._keep_data_positions(commits, is_own_checkpoint=commits == own_commits)
+            self._keep_data_positions(settings, commits)
         return context
 
     def _go_back_to(self, step: int) -> None:
@@ -101,16 +101,17 @@ class Training:
         self._counters.load_state_dict(counted | {"step": step, "ntokens_seen": tokens})
         self._move_schedule(step - done)
 
-    def _keep_data_positions(self, commits: int, is_own_checkpoint: bool) -> None:
+    def _keep_data_positions(self, fault_tolerance: Any, commits: int) -> None:
         checkpointer, manager = self._checkpointer, self._manager
         positions = DataPositions(
             checkpointer.states["dataloader"],
+            fault_tolerance,
             Path(checkpointer.folder),
             commits_per_checkpoint=checkpointer.interval // self._steps_per_commit,
             checkpoints_kept=checkpointer.keep_latest_k,
         )
         will_heal = os.environ.get("FTJOBS_WILL_HEAL") == "1"
-        positions.restore(None if will_heal else commits, may_skip=not is_own_checkpoint)
+        positions.restore(None if will_heal else commits)
         checkpointer._ft_save = lambda step: None
         patching.before(
             manager, "should_commit", lambda: positions.save(manager.current_step() + 1)
@@ -156,6 +157,11 @@ class Training:
         saved = {}
         if step and (path := self._diloco_file(step)).exists():
             saved = torch.load(path, weights_only=False)
+        elif step and (other := next(path.parent.glob("diloco-in-*.pt"), None)):
+            raise SystemExit(
+                f"ftjobs: {other} is for another number of ranks or fragments. Go back to those, "
+                "or delete the files like it to start DiLoCo's outer optimizer afresh"
+            )
 
         def register(original: Callable[..., None], key: str, load: Any, read: Any) -> None:
             original(key, load, read)

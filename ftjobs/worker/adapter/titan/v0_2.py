@@ -9,11 +9,14 @@ from torchtitan.experiments.ft import train as ft_train
 from torchtitan.train import main
 
 from ftjobs.worker.adapter import patching
+from ftjobs.worker.adapter.titan.data_positions import keep_the_split
 from ftjobs.worker.adapter.titan.training import Training, end_on_a_sync
 
 
 def make_trainer(config: Any) -> Any:
     end_on_a_sync(config)
+    checkpoints = os.path.join(config.job.dump_folder, config.checkpoint.folder)
+    keep_the_split(checkpoints, config.fault_tolerance)
     trainer = ft_train.FTTrainer(config)
     if config.checkpoint.create_seed_checkpoint or not config.fault_tolerance.enable:
         return trainer

@@ -1,5 +1,6 @@
 """What is particular to torchtitan 0.4. A recipe's `join_run` applies it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from torchtitan.experiments.torchft import trainer as ft_trainer
 from torchtitan.experiments.torchft.manager import TorchFTManager
 
 from ftjobs.worker.adapter import patching
+from ftjobs.worker.adapter.titan.data_positions import keep_the_split
 from ftjobs.worker.adapter.titan.training import Training, end_on_a_sync
 
 
@@ -28,6 +30,8 @@ def adapt(config: Any) -> Any:
 
 def _build(build: Callable[..., None], trainer: Any, config: Any) -> None:
     end_on_a_sync(config)
+    checkpoints = os.path.join(config.dump_folder, config.checkpointer.folder)
+    keep_the_split(checkpoints, config.fault_tolerance)
     build(trainer, config)
 
 
