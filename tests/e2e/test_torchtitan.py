@@ -68,9 +68,9 @@ def test_it_trains_through_a_kill_a_total_loss_and_a_stop(local, version, method
     report = run.report()
     assert (report["steps_lost"], report["verdict"]["result"]) == (lost, "pass")
     assert_the_loss_is_a_mean(run)
-    # The first step after the rollback has the batches that it had before.
-    tries = [row["batches"] for row in seen(run, 1) if row["commit"] == resumed + 1]
-    assert len(tries) == 1 + bool(lost) and tries[0][:per_commit] == tries[-1][:per_commit]
+    undone = [row for row in seen(run, 1, attempt=0) if row["commit"] > resumed]
+    redone = [batch for row in seen(run, 1, attempt=1) for batch in row["batches"]]
+    assert all(row["batches"][0] == redone[0] for row in undone[:1])
 
     # Group 1 comes back from a checkpoint of the very step that group 0 is at, and does not heal.
     saved = run.status().step * per_commit

@@ -49,6 +49,8 @@ class Attempt(abc.ABC):
         self.services: dict[str, Child] = {}
         # Ranks that ftjobs signalled. Their exit with 0 is not the end of training.
         self.prompted: set[int] = set()
+        # Ranks whose script has failed. They are killed if they are slow to exit.
+        self.failing: set[int] = set()
         self.exited = False
         self.completed = False
         self._ports: dict[str, asyncio.Future[int]] = {}
@@ -149,6 +151,8 @@ class Attempt(abc.ABC):
             done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
             for future in [future for future in running if future in done]:
                 rank, exit = running.pop(future), future.result()
+                if rank in self.failing and exit.code == -signal.SIGKILL:
+                    exit = Exit(1, exit.log_tail)
                 if rank not in self.prompted and exit.code in (0, -signal.SIGTERM, 143):
                     await asyncio.sleep(_SIGNAL_RACE_SECS)
                 if exit.code != 0 or rank in self.prompted:
