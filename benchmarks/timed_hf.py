@@ -16,7 +16,9 @@ from torch.utils._pytree import tree_leaves
 from torchft import Manager
 from torchft.checkpointing import HTTPTransport
 
+from ftjobs.worker.adapter import patching
 from ftjobs.worker.state.fingerprints import Fingerprints
+from ftjobs.worker.state.transport import PrivateTransport
 from ftjobs.worker.step.gradient_guard import GradientGuard
 from ftjobs.worker.step.reductions import Reductions
 from ftjobs.worker.step.stopwatch import Stopwatch
@@ -70,7 +72,7 @@ def _should_commit(manager: Manager, vote: Any = Manager.should_commit) -> bool:
     return committed
 
 
-def _recv_checkpoint(*args: Any, receive: Any = HTTPTransport.recv_checkpoint, **keys: Any) -> Any:
+def _recv_checkpoint(receive: Any, *args: Any, **keys: Any) -> Any:
     started = time.monotonic()
     state = receive(*args, **keys)
     print(f"heal {size_bytes(state) / (time.monotonic() - started):.0f} bytes/s", flush=True)
@@ -84,7 +86,8 @@ if __name__ == "__main__":
     print(f"pid {os.getpid()}", flush=True)
     Manager.start_quorum = _start_quorum  # type: ignore[method-assign, assignment]
     Manager.should_commit = _should_commit  # type: ignore[method-assign, assignment]
-    HTTPTransport.recv_checkpoint = _recv_checkpoint  # type: ignore[method-assign]
+    for transport in (HTTPTransport, PrivateTransport):
+        patching.wrap(transport, "recv_checkpoint", _recv_checkpoint)
     _time_the_hooks()
     sys.path.insert(0, str(EXAMPLE.parent))
     runpy.run_path(str(EXAMPLE), run_name="__main__")

@@ -6,4 +6,4 @@ The public Python surface is `ftjobs.api` and `ftjobs.components`. Every other m
 __version__ = "0.3.0.dev0"
 # Raise it for any change to what a run's processes say to each other that an older one would
 # misread. See model/protocol.py.
-PROTOCOL = 3
+PROTOCOL = 4

@@ -25,8 +25,8 @@ from ftjobs.model import protocol
 from ftjobs.model.agent_messages import AgentKey, Hello
 from ftjobs.model.errors import FtjobsError
 from ftjobs.model.events import LIGHTHOUSE
+from ftjobs.model.urls import join_host_port
 from ftjobs.network import rpc
-from ftjobs.network.addresses import join_host_port
 from ftjobs.worker.process import processes
 
 
@@ -47,7 +47,8 @@ def parse_arguments() -> argparse.Namespace:
 async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None = None) -> int:
     protocol.require(header := run.header())
     config, (group, launch, node) = run.config(), key
-    place = Placement(run, config, group, launch, node, states=run.states_to_load(header))
+    states, token = run.states_to_load(header), run.token()
+    place = Placement(run, config, group, launch, node, states=states, token=token)
     hello = Hello(
         **place.whose,
         host=os.environ.get(config.platform.node_name_variable) or socket.gethostname(),
@@ -57,8 +58,8 @@ async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None =
     )
     link = RunnerLink(run, hello, config.recovery.node_timeout_secs)
     # A spare also answers as the node whose place it has taken.
-    answerer = probes.answerer(run.run_id, lambda: (key, hello.key))
-    hello.address = rpc.listen(answerer, config)
+    answerer = probes.answerer(lambda: (key, hello.key))
+    hello.address = rpc.listen(answerer, config, token)
     await answerer.start()
     await Agent(place, link, hello.host).run()
     link.leave_backlog()
@@ -66,9 +67,7 @@ async def serve_run(run: RunDir, key: AgentKey, inside: tuple[int, int] | None =
 
 
 async def serve_alone(args: argparse.Namespace) -> int:
-    config = handoff.unpack()
-    assert config is not None
-    run = RunDir(home() / args.name)
+    run, config = RunDir(home() / args.name), handoff.read(args.name)
     place = Placement(run, config, args.group, 0, args.node, True, args.store_port)
     store_address = None
     if args.node > 0:

@@ -88,7 +88,7 @@ class Agent:
         if isinstance(order, wire.Assignment):
             self._converge(order)
         elif isinstance(order, wire.Probe):
-            self._start(probes.carry_out(order, self._place.run.run_id, self._link.report))
+            self._start(probes.carry_out(order, self._place.token, self._link.report))
         elif isinstance(order, wire.Facts):
             if order.generation < self._facts.generation:
                 # This runner's history has lost its end. It learns better from the lighthouse.

@@ -12,13 +12,14 @@ from typing import Any
 from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import gpus, redaction
 from ftjobs.jobs.workload import Command, fill, on_nodes, worker_command, workspace_of
+from ftjobs.model import urls
 from ftjobs.model import worker_messages as messages
 from ftjobs.model.agent_messages import Assignment
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.model.events import LIGHTHOUSE, group_label
 from ftjobs.model.nccl import SURVIVAL_SETTINGS
-from ftjobs.network import addresses
+from ftjobs.network import addresses, identity
 from ftjobs.worker.process.code import Code
 
 # The optimizer's first step imports torch._dynamo, which takes as long as torch itself.
@@ -38,6 +39,8 @@ class Placement:
     store_port: int | None = None
     # The folders of saved state: the run's own, and then those of the runs that it continues.
     states: list[str] = field(default_factory=list)
+    # The run's secret. Standalone jobs share none.
+    token: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         self.config = on_nodes(self.config, self.run.snapshot(0))
@@ -49,6 +52,15 @@ class Placement:
     @cached_property
     def host(self) -> str:
         return addresses.advertised_host(self.config)
+
+    @property
+    def service_host(self) -> str:
+        """Where a store or a lighthouse listens. People find a standalone job by any name."""
+        return "::" if self.standalone else self.host
+
+    @property
+    def identity(self) -> str | None:
+        return identity.derive(self.token) if self.token else None
 
     @cached_property
     def visible_gpus(self) -> list[str]:
@@ -118,13 +130,15 @@ class Placement:
         return messages.HookSettings(
             assist=config.recovery.assist,
             finish_step=config.recovery.finish_step,
+            overlap_allreduces=config.recovery.overlap_allreduces,
             guard_gradients=config.recovery.assist and config.recovery.guard_gradients,
             verify_every=config.verify_every if config.verify and not self.standalone else None,
             verify_ignore=config.verify_ignore,
             verifies_untrained=config.verify is True,
             oldest_file=str(self.run.path / "config.json"),
             hang_timeout_secs=config.recovery.hang_timeout_secs,
-            host=addresses.in_url(self.host) if config.network.interface else None,
+            host=self.host,
+            identity=self.identity,
             state_dir=self.states[0] if saves else None,
             checkpoint_secs=config.recovery.checkpoint_secs,
             restore_from=self.states if restores else [],
@@ -151,7 +165,7 @@ class Placement:
     def rank_env(
         self, rank: int, attempt: int, replica_count: int, store_address: str, relay_url: str | None
     ) -> dict[str, str]:
-        store_host, store_port = addresses.split_host_port(store_address)
+        store_host, store_port = urls.split_host_port(store_address)
         logs = self.run.attempt_logs(self.group, attempt)
         max_restarts = self.config.recovery.max_restarts
         env = {
@@ -174,7 +188,7 @@ class Placement:
             "REPLICA_GROUP_ID": self.group,
             "NUM_REPLICA_GROUPS": replica_count,
             # Only rank 0's manager dials it, so nodes without a relay get a dead end.
-            "TORCHFT_LIGHTHOUSE": relay_url or f"http://{addresses.LOOPBACK}:0",
+            "TORCHFT_LIGHTHOUSE": relay_url or f"http://{urls.LOOPBACK}:0",
         }
         ports, chosen = self.config.network.ports, {**os.environ, **self.config.env}
         if rank == 0 and ports and "TORCHFT_MANAGER_PORT" not in chosen:
@@ -233,11 +247,12 @@ class Placement:
     def _collective_interface(self) -> str | None:
         """The interface to name to Gloo and NCCL, if any.
 
-        Left alone, Gloo offers the address of the host's name, which on Debian is loopback.
+        Left alone, Gloo listens at the address of the host's name. On Debian that is loopback,
+        which is wrong for a cluster, and anything else is wrong for one machine.
         """
         if self.config.network.interface:
             return self.config.network.interface
-        if addresses.is_loopback(self.host) or not addresses.is_loopback(socket.gethostname()):
+        if not (addresses.is_loopback(self.host) or addresses.is_loopback(socket.gethostname())):
             return None
         return next(name for name, own in addresses.interfaces().items() if self.host in own)
 

@@ -13,21 +13,21 @@ from ftjobs.network import rpc
 _SERVICE = "ftjobs.Agent"
 
 
-def answerer(run_id: str, keys: Callable[[], Iterable[AgentKey]]) -> Any:
+def answerer(keys: Callable[[], Iterable[AgentKey]]) -> Any:
     """It says if it is the agent that a caller names, because a dead one's port can be reused."""
 
     async def answer(body: bytes, context: Any) -> bytes:
-        return b"yes" if any(body == _name(run_id, key) for key in keys()) else b"no"
+        return b"yes" if any(body == _name(key) for key in keys()) else b"no"
 
     return rpc.make_server(_SERVICE, Probe=answer)
 
 
-async def carry_out(probe: Probe, run_id: str, report: Callable[[Report], None]) -> None:
+async def carry_out(probe: Probe, token: str, report: Callable[[Report], None]) -> None:
     async def reach(key: AgentKey, address: str) -> tuple[AgentKey, bool]:
-        async with grpc.aio.insecure_channel(address, options=rpc.CHANNEL_OPTIONS) as channel:
+        async with rpc.dial(address, token) as channel:
             ask = channel.unary_unary(f"/{_SERVICE}/Probe")
             try:
-                return key, await ask(_name(run_id, key), timeout=probe.timeout_secs) == b"yes"
+                return key, await ask(_name(key), timeout=probe.timeout_secs) == b"yes"
             except grpc.aio.AioRpcError:
                 return key, False
 
@@ -38,5 +38,5 @@ async def carry_out(probe: Probe, run_id: str, report: Callable[[Report], None])
     report(Probed(asked_at=probe.asked_at, reached=[r for r in reached if r[1] or not was_held_up]))
 
 
-def _name(run_id: str, key: AgentKey) -> bytes:
-    return " ".join(map(str, (run_id, *key))).encode()
+def _name(key: AgentKey) -> bytes:
+    return " ".join(map(str, key)).encode()

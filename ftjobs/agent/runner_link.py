@@ -113,9 +113,8 @@ class RunnerLink:
                 task.cancel()
 
     async def _attach(self, address: str) -> None:
-        options = [*rpc.CHANNEL_OPTIONS, *rpc.KEEPALIVE_OPTIONS]
-        async with grpc.aio.insecure_channel(address, options=options) as channel:
-            call = channel.stream_stream(rpc.ATTACH)(metadata=[(rpc.TOKEN_KEY, self._token)])
+        async with rpc.dial(address, self._token, rpc.KEEPALIVE_OPTIONS) as channel:
+            call = channel.stream_stream(rpc.ATTACH)()
             sender = asyncio.create_task(self._send_updates(call))
             try:
                 async for body in call:

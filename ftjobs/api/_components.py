@@ -62,5 +62,6 @@ def _standalone(config: RunConfig, group: int, arguments: list[str]) -> specs.Ap
 def _carrying(config: RunConfig, app: specs.AppDef) -> specs.AppDef:
     for name in PLATFORMS:  # TorchX does not tell a component where it will be sent
         platforms.named(name).mend_torchx()
-    app.roles[0].env = handoff.pack(config) | {"FTJOBS_HOME": apps.as_text(str(home()))}
+    handoff.leave(app.name, config)
+    app.roles[0].env = {"FTJOBS_HOME": apps.as_text(str(home()))}
     return app

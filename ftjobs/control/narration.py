@@ -10,6 +10,7 @@ from ftjobs.model.causes import CAUSES
 from ftjobs.model.faults import FAULTS
 from ftjobs.model.noise import explained, last_error
 from ftjobs.model.terminal import printable
+from ftjobs.model.urls import lighthouse_url
 
 _PROGRESS_SECS = 10
 _SYMPTOMS = (ev.WorkerFailed, ev.HangDetected, ev.LeftBehind, ev.LaunchRetired, ev.NodeDropped)
@@ -117,7 +118,7 @@ def _narrate(event: ev.Event) -> str | None:
         case ev.AttemptStarted() if event.attempt > 0:
             return f"restart {event.attempt}"
         case ev.ServiceReady() if event.group == ev.LIGHTHOUSE:
-            return f"listening at http://{event.address}"
+            return f"listening at {lighthouse_url(event.address)}"
         case ev.StateHeld():
             return f"training, at step {event.step}"
         case ev.RoundsFailing():

@@ -14,6 +14,7 @@ from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
 from ftjobs.model.causes import CAUSES, Reason
 from ftjobs.model.lifecycle import Phase
+from ftjobs.model.urls import lighthouse_url
 
 AVOID_HOST_SECS = 600
 
@@ -327,5 +328,5 @@ class RunState:
         attempt = self.groups[ev.LIGHTHOUSE].attempt
         if attempt is None:
             return None, 0
-        is_up = attempt.address and attempt.running
-        return (f"http://{attempt.address}" if is_up else None), attempt.number
+        address = attempt.running and attempt.address
+        return (lighthouse_url(address) if address else None), attempt.number

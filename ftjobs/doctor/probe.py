@@ -12,6 +12,7 @@ from ftjobs.doctor import probe_node
 from ftjobs.doctor.probe_node import NodeReport, read_reports
 from ftjobs.history.run_dir import RunDir, home, new_run_id
 from ftjobs.jobs import apps
+from ftjobs.model import urls
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError
 from ftjobs.model.findings import Finding
@@ -25,7 +26,7 @@ def check_nodes(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
     run = RunDir(home() / f".{new_run_id('doctor')}")
     host = addresses.advertised_host(config)
     with _listen(host, config.network.ports) as listener:
-        address = addresses.join_host_port(host, listener.getsockname()[1])
+        address = urls.join_host_port(host, listener.getsockname()[1])
         backend, app = _largest_accepted(run, config, address)
         yield Finding(f"the scheduler accepts a group's job ({backend.config.scheduler})")
         try:

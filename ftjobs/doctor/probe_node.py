@@ -16,6 +16,7 @@ from ftjobs.doctor.software import check_software
 from ftjobs.history.files import write_atomically
 from ftjobs.history.run_dir import RunDir
 from ftjobs.jobs import gpus
+from ftjobs.model import urls
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.model.findings import Finding
@@ -51,7 +52,7 @@ def probe(run: RunDir, node: int, runner_address: str) -> None:
             advertised=socket.gethostname(),
             port=listener.getsockname()[1],
             gpus=len(gpus.visible_gpus(config)),
-            reaches_runner=_reaches(*addresses.split_host_port(runner_address)),
+            reaches_runner=_reaches(*urls.split_host_port(runner_address)),
         )
         report.findings = list(_checks_of_one_node(run, config)) if node == 0 else []
         try:

@@ -1,21 +1,42 @@
-"""A configuration carried in one variable, for jobs that start before a run directory exists.
+"""The configuration of a job that starts before any run directory exists.
 
-Base64, because TorchX's schedulers split values at commas and expand `$`.
+It waits in a private file, because TorchX writes a job's arguments and variables into its batch
+script. The file stays for a job that is queued, or started again.
 """
 
-import base64
-import os
+import contextlib
+import time
+from pathlib import Path
 
+from ftjobs.history.files import write_atomically
+from ftjobs.history.run_dir import home
 from ftjobs.model.config import RunConfig
+from ftjobs.model.errors import UsageError
 
-VARIABLE = "FTJOBS_CONFIG"
-
-
-def pack(config: RunConfig) -> dict[str, str]:
-    return {VARIABLE: base64.urlsafe_b64encode(config.model_dump_json().encode()).decode()}
+_KEPT_SECS = 90 * 86400
 
 
-def unpack() -> RunConfig | None:
-    """Takes the variable out of the environment, so that no child inherits it."""
-    packed = os.environ.pop(VARIABLE, None)
-    return RunConfig.model_validate_json(base64.urlsafe_b64decode(packed)) if packed else None
+def leave(name: str, config: RunConfig) -> None:
+    folder = _path(name).parent
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in folder.iterdir():
+        with contextlib.suppress(OSError):  # it is someone else's
+            if old.stat().st_mtime < time.time() - _KEPT_SECS:
+                old.unlink()
+    write_atomically(_path(name), config.model_dump_json().encode())
+
+
+def read(name: str) -> RunConfig:
+    try:
+        return RunConfig.model_validate_json(_path(name).read_bytes())
+    except OSError as error:
+        advice = "FTJOBS_HOME must be shared with the machine that ran `torchx run`"
+        raise UsageError(f"{_path(name)}: {error.strerror}; {advice}") from None
+
+
+def discard(name: str) -> None:
+    _path(name).unlink(missing_ok=True)
+
+
+def _path(name: str) -> Path:
+    return home() / ".submitted" / f"{name}.json"

@@ -159,6 +159,8 @@ class Kubernetes(Section):
     """Merged into every pod, after the keys above. The container's name is `ftjobs`."""
     group_pod_patch: dict[str, Any] = {}
     """Merged into the groups' pods, after `pod_patch`."""
+    network_policy: bool = True
+    """A NetworkPolicy lets only the run's own pods connect to the groups'."""
 
 
 class Network(Section):
@@ -214,6 +216,8 @@ class Recovery(Section):
     """Off: torchft's recovery paths run untouched."""
     finish_step: bool | None = None
     """Survivors finish a step without a member that is gone. Unset: on for Gloo, off for NCCL."""
+    overlap_allreduces: bool | None = None
+    """torchft's DDP reduces during the backward pass. Unset: on for CPUs, off for GPUs."""
     leave_behind_secs: Seconds | None = None
     """How long the others wait for a laggard. Unset: from the run's own step and heal times."""
     guard_gradients: bool = True

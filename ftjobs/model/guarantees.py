@@ -8,12 +8,12 @@ _LOSSES = {
     "finish-step": "survivors drop the step in which a group is lost",
     "interrupts": "survivors wait for a lost group until their process group's timeout",
     "whole-heals": "a heal can time out, reach only some ranks, or fall in the middle of a step",
-    "unused-parameters": "groups that use different parameters in a step come to differ",
+    "ddp": "under DDP, groups that use different parameters in a step come to differ",
+    "private-heals": "whoever reaches a node may be able to read or replace the state in a heal",
+    "one-address": "torchft's servers listen on all addresses",
     "gradient-guard": "one group's NaN gradients can reach every group's weights",
     "patient-quorum": "groups die if they wait for a quorum for longer than the script allows",
-    "ddp-survives-errors": "on torchft 0.2.0, a failed allreduce kills a DDP script",
     "baby-groups": "a Baby group's rounds can keep failing after a fault",
-    "transfers": "heals are not measured, and go through any proxy",
     "checkpoints": "a restart from step 0 cannot name the checkpoint that was loaded",
     "saves": "the state is not saved, so only the script's own checkpoints outlive the run",
     "fingerprints": "a group whose weights differ is neither found nor repaired",
@@ -22,6 +22,7 @@ _LOSSES = {
 NEVER_RUN_ON_NCCL = "recovery.finish_step is off by default for NCCL"
 NOT_A_PLAIN_GROUP = "the process group is not torchft's ProcessGroupGloo or ProcessGroupNCCL"
 TORCHS_OWN_GROUP = "the process group is one of torch's own, and not torchft's"
+OWN_TRANSPORT = "the script passes a checkpoint_transport of its own"
 UNKNOWN_INTERNALS = "ftjobs does not fit this torch or torchft"
 ALL_LOST = f"recovery is stock torchft's, and nothing is verified, because {UNKNOWN_INTERNALS}"
 

@@ -19,8 +19,8 @@ class HookSettings:
     # A file from the run's start. Checkpoints are newer than it.
     oldest_file: str
     hang_timeout_secs: float
-    # The address of `network.interface`, as written in a URL.
-    host: str | None
+    # The one address at which this node listens.
+    host: str
     # Where the state is saved, if it is, and how often.
     state_dir: str | None = None
     checkpoint_secs: float | None = None
@@ -37,6 +37,9 @@ class HookSettings:
     # What the job was granted on each node, if that is known.
     memory_mb: int | None = None
     verifies_untrained: bool = False
+    overlap_allreduces: bool | None = None
+    # The run's key and certificate, unless there is no run.
+    identity: str | None = field(default=None, repr=False)
 
 
 _BY_NAME: dict[str, type["Message"]] = {}

@@ -11,10 +11,9 @@ import psutil
 
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
+from ftjobs.model.urls import LOOPBACK
 
 T = TypeVar("T")
-
-LOOPBACK = "127.0.0.1"
 
 
 def interfaces() -> dict[str, list[str]]:
@@ -38,16 +37,9 @@ def is_loopback(host: str) -> bool:
         return host.strip("[]") == "::1"
 
 
-def stays_on_this_machine(config: RunConfig) -> bool:
-    """Whether loopback is enough. It is not if groups elsewhere share the user's lighthouse."""
-    lighthouse = config.lighthouse.address
-    shared = lighthouse and not is_loopback(lighthouse.removeprefix("http://").rpartition(":")[0])
-    return config.platform.one_machine and not shared and not config.network.interface
-
-
 def advertised_host(config: RunConfig) -> str:
     """The address at which others reach this machine. Never loopback if the run spans machines."""
-    if stays_on_this_machine(config):
+    if config.platform.one_machine and not config.network.interface:
         return LOOPBACK
     by_interface = interfaces()
     if name := config.network.interface:
@@ -70,23 +62,6 @@ def advertised_host(config: RunConfig) -> str:
         f"{socket.gethostname()} has only a loopback address to offer, which other nodes "
         "cannot reach; set network.interface to the cluster's network"
     )
-
-
-def bind_host(config: RunConfig) -> str:
-    return advertised_host(config) if stays_on_this_machine(config) else "::"
-
-
-def in_url(host: str) -> str:
-    return f"[{host}]" if ":" in host else host
-
-
-def join_host_port(host: str, port: int) -> str:
-    return f"{in_url(host)}:{port}"
-
-
-def split_host_port(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
 
 
 def candidate_ports(ports: str | None) -> list[int]:

@@ -51,7 +51,7 @@ HeartbeatRequest = _CLASSES["HeartbeatRequest"]
 
 
 def grpc_target(url: str) -> str:
-    return url.removeprefix("http://")
+    return url.rpartition("://")[2]
 
 
 def lighthouse_answers(url: str, timeout_secs: float = 5) -> bool:

@@ -84,7 +84,8 @@ def call_runner_of(run: RunDir, request: Request) -> Reply:
     record = run.runner_record()
     if record is None or record.released:
         raise UnreachableError(f"{run.run_id} has no runner; `ftjobs resume` starts one")
-    return call_runner(record.address, run.token(), request, timeout_for(request))
+    timeout_secs, protocol = timeout_for(request), run.header().protocol
+    return call_runner(record.address, run.token(), request, timeout_secs, protocol)
 
 
 def timeout_for(request: Request) -> float:

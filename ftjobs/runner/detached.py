@@ -83,10 +83,10 @@ async def take_over(backend: Backend) -> int:
 
 def create_or_find(run_id: str) -> Path:
     """For the `train` component. A scheduler that runs its job again gets the same run."""
-    config = handoff.unpack()
     run = RunDir(home() / run_id)
-    if config and not run.history.exists():
-        planned = PlannedRun(config, run_id)
+    if not run.history.exists():
+        planned = PlannedRun(handoff.read(run_id), run_id)
         planned.create(detached=False)
+        handoff.discard(run_id)
         say(f"run {run_id} on {planned.config.scheduler}, in {run.path}")
     return run.path

@@ -1,6 +1,7 @@
 """The optional Prometheus endpoint."""
 
 from ftjobs.model import events as ev
+from ftjobs.model import urls
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.network import addresses
@@ -51,4 +52,4 @@ def serve_metrics(runner: Runner, config: RunConfig) -> str:
     runner.on_tick.append(refresh)
     host = addresses.advertised_host(config)
     server, _ = start_http_server(config.metrics_port or 0, host, registry)
-    return f"http://{addresses.join_host_port(host, server.server_port)}/metrics"
+    return f"http://{urls.join_host_port(host, server.server_port)}/metrics"

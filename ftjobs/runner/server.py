@@ -1,7 +1,6 @@
-"""The control port. Nothing is parsed before the token is checked."""
+"""The control port. Only a caller with the run's identity gets through its handshake."""
 
 import asyncio
-import hmac
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -25,9 +24,8 @@ class ControlPort:
     """Binds when it is made, so that the lease can name its address. It serves after `start`."""
 
     def __init__(self, config: RunConfig, token: str) -> None:
-        self._token = token.encode()
         self._server = rpc.make_server(rpc.SERVICE, Attach=self._attach, Call=self._call)
-        self.address = rpc.listen(self._server, config)
+        self.address = rpc.listen(self._server, config, token)
 
     async def start(self, hub: AgentHub, handle: _Handle, on_attach: Callable[[], None]) -> None:
         self._hub, self._handle, self._on_attach = hub, handle, on_attach
@@ -36,13 +34,7 @@ class ControlPort:
     async def stop(self) -> None:
         await self._server.stop(0.1)
 
-    async def _authorise(self, context: Any) -> None:
-        offered = dict(context.invocation_metadata()).get(rpc.TOKEN_KEY, "")
-        if not hmac.compare_digest(offered.encode(), self._token):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this needs the run's token")
-
     async def _call(self, body: bytes, context: Any) -> bytes:
-        await self._authorise(context)
         spoken = dict(context.invocation_metadata()).get(rpc.PROTOCOL_KEY)
         if spoken != str(PROTOCOL) and body != StopRun().model_dump_json().encode():
             return Reply(error=protocol.refusal("this shell")).model_dump_json().encode()
@@ -55,7 +47,6 @@ class ControlPort:
         return reply.model_dump_json().encode()
 
     async def _attach(self, _updates: Any, context: Any) -> None:
-        await self._authorise(context)
         first = await _read_update(context)
         if first is None or first.hello is None:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream begins with a hello")

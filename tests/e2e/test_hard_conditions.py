@@ -11,7 +11,7 @@ from ftjobs import PROTOCOL, api
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Hello, Update
 from ftjobs.model.client_messages import GetStatus, Inject, ScaleRun, StopRun
-from ftjobs.network import rpc
+from ftjobs.network import identity, rpc
 from ftjobs.runner.supervisor import CRASHED
 from tests.clusters.slurm_site import skip_or_fail
 from tests.harness import Orders, wait_for
@@ -25,8 +25,8 @@ if "ftjobs.agent" in sys.orig_argv:
 """
 
 
-def refusal(channel, method, body, token):
-    metadata = [(rpc.TOKEN_KEY, token), (rpc.PROTOCOL_KEY, str(PROTOCOL))] if token else []
+def refusal(channel, method, body):
+    metadata = [(rpc.PROTOCOL_KEY, str(PROTOCOL))]
     with pytest.raises(grpc.RpcError) as error:
         if method == rpc.CALL:
             channel.unary_unary(method)(body, metadata=metadata, timeout=60)
@@ -52,29 +52,29 @@ def test_bad_messages_a_wrong_clock_and_a_log_flood_do_no_harm(local):
         ScaleRun(replica_count=9),
         Inject(kind="sigkill", groups=[0]),
     ]
-    with grpc.insecure_channel(run.dir.runner_record().address, rpc.CHANNEL_OPTIONS) as channel:
-        for method, message in [
-            (rpc.ATTACH, hello),
-            *((rpc.CALL, request) for request in requests),
-        ]:
-            for wrong in (None, token[:-1] + "x"):
+    address, options = run.dir.runner_record().address, rpc.CHANNEL_OPTIONS
+    ours, others = (identity.derive(each).encode() for each in (token, "another run's"))
+    for stranger in (
+        grpc.insecure_channel(address, options),
+        grpc.secure_channel(address, grpc.ssl_channel_credentials(ours), options),
+        grpc.secure_channel(address, grpc.ssl_channel_credentials(ours, others, others), options),
+    ):
+        with stranger:
+            for method, message in [(rpc.ATTACH, hello), *((rpc.CALL, r) for r in requests)]:
                 body = message.model_dump_json().encode()
-                assert refusal(channel, method, body, wrong) == "UNAUTHENTICATED"
-        # Releases up to 0.2 name no protocol.
-        older = {"metadata": [(rpc.TOKEN_KEY, token)], "timeout": 60}
+                assert refusal(stranger, method, body) == "UNAVAILABLE"
+    with grpc.secure_channel(address, rpc.credentials(token), options) as channel:
+        older = {"metadata": [(rpc.PROTOCOL_KEY, "0")], "timeout": 60}
         reply = channel.unary_unary(rpc.CALL)(requests[2].model_dump_json().encode(), **older)
         assert b"this shell has an ftjobs of another protocol" in reply
         stream = channel.stream_stream(rpc.ATTACH)
         assert b'"leave":true' in next(stream(iter([hello.model_dump_json().encode()]), **older))
         run.wait(lambda: "elsewhere has an ftjobs of another" in run.output(), "the warning")
         for junk in (b"", b"\xff\xfe", b'{"type": "scale"}', b"[" * 100_000):
-            assert {refusal(channel, m, junk, token) for m in (rpc.CALL, rpc.ATTACH)} == {
+            assert {refusal(channel, m, junk) for m in (rpc.CALL, rpc.ATTACH)} == {
                 "INVALID_ARGUMENT"
             }
-        assert (
-            refusal(channel, rpc.CALL, bytes(rpc.MAX_MESSAGE_BYTES + 1), token)
-            == "RESOURCE_EXHAUSTED"
-        )
+        assert refusal(channel, rpc.CALL, bytes(rpc.MAX_MESSAGE_BYTES + 1)) == "RESOURCE_EXHAUSTED"
 
     orders.give("1-0", "for _ in range(50_000): print('x' * 999)")
     orders.wait_taken("1-0")
@@ -209,9 +209,9 @@ def test_a_hook_that_does_not_fit_turns_itself_off(local):
     )
     run = local.start(script, "--replica-count=1", *local.lean_flags(), preload, "--", "--steps=3")
     assert run.exit_code() == 0
-    assert "the ddp-survives-errors hook does not fit this torchft, and is off" in run.output()
+    assert "the ddp hook does not fit this torchft, and is off" in run.output()
     assert "could not preload nothing_here" in run.output()
     hooks = run.events(ev.HooksInstalled)[0].hooks
-    assert "interrupts" in hooks and not {"ddp-survives-errors", "gradient-guard"} & {*hooks}
+    assert "interrupts" in hooks and not {"ddp", "gradient-guard"} & {*hooks}
     lost = "one group's NaN gradients can reach every group's weights, because ftjobs does not fit"
     assert any(warning.startswith(lost) for warning in run.report()["warnings"])

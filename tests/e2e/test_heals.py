@@ -8,13 +8,14 @@ from ftjobs.model import events as ev
 from ftjobs.worker.state.heal_board import SILENCE_SECS
 from tests.harness import NO_TIMEOUT, Orders
 
-# 4 MiB at a time, so the ballast takes longer than the timeout and never stalls for that long.
+# The ballast then takes longer than the timeout, and never stalls for that long.
 READ_SLOWLY = """
-import http.client
-def read_slowly(response, buffer, read=http.client.HTTPResponse.readinto):
-    time.sleep(0.2)
-    return read(response, buffer)
-http.client.HTTPResponse.readinto = read_slowly
+from ftjobs.worker.state.traffic import Traffic
+def count_slowly(traffic, size_bytes, count=Traffic.count, one_at_a_time=threading.Lock()):
+    with one_at_a_time:
+        time.sleep(size_bytes / 20e6)
+    count(traffic, size_bytes)
+Traffic.count = count_slowly
 """
 
 
@@ -59,11 +60,11 @@ def test_running_workers_wait_for_a_heal_as_long_as_ftjobs_set_says(local):
 
 LOAD_SLOWLY = "args.heal_delay = 3"
 FETCH_LATE = """
-from torchft.checkpointing import HTTPTransport
-def fetch_late(*args, fetch=HTTPTransport.recv_checkpoint, **kwargs):
+from ftjobs.worker.state.transport import PrivateTransport
+def fetch_late(*args, fetch=PrivateTransport.recv_checkpoint, **kwargs):
     time.sleep(1)
     return fetch(*args, **kwargs)
-HTTPTransport.recv_checkpoint = fetch_late
+PrivateTransport.recv_checkpoint = fetch_late
 """
 FAIL_THE_ROUND = """
 def hand_over(left=[1]):
@@ -74,13 +75,11 @@ manager._user_state_dicts["default"] = hand_over
 """
 FAIL_TO_GATHER = FAIL_THE_ROUND.replace("manager.report_error", "raise ")
 HANG_UP_EARLY = """
-import io
-from torchft.checkpointing import http_transport
-def save_all_but_the_end(state, stream, save=http_transport._streaming_save):
-    http_transport._streaming_save = save
-    save(state, whole := io.BytesIO())
-    stream.write(whole.getvalue()[:-4])
-http_transport._streaming_save = save_all_but_the_end
+from ftjobs.network import bulk
+def send_all_but_the_end(connection, pieces, send=bulk.send):
+    bulk.send = send
+    send(connection, list(pieces)[:-1])
+bulk.send = send_all_but_the_end
 """
 
 
@@ -107,12 +106,12 @@ def test_trouble_at_either_end_of_a_heal_costs_no_timeout(local):
 
 
 FAIL_ONE_TRANSFER = """
-from torchft.checkpointing import HTTPTransport
-def fail_once(*args, left=[1], receive=HTTPTransport.recv_checkpoint, **kwargs):
+from ftjobs.worker.state.transport import PrivateTransport
+def fail_once(*args, left=[1], receive=PrivateTransport.recv_checkpoint, **kwargs):
     if left and left.pop():
         raise ConnectionError("the planted failure")
     return receive(*args, **kwargs)
-HTTPTransport.recv_checkpoint = fail_once
+PrivateTransport.recv_checkpoint = fail_once
 """
 ASK_LAST = """
 def ask_late(self, ask=torchft.Manager.start_quorum):
@@ -142,7 +141,7 @@ threading.Thread(target=urllib.request.urlopen, args=[url], daemon=True).start()
 """
 CONNECT_WHILE_JOINING = """
 import socket
-from torchft.checkpointing import HTTPTransport
+from ftjobs.worker.state.transport import PrivateTransport
 own = []
 def connect_during(call):
     def connect_and_call(*args, **kwargs):
@@ -151,7 +150,7 @@ def connect_during(call):
         return call(*args, **kwargs)
     return connect_and_call
 torchft.ProcessGroupGloo._create_pg = connect_during(torchft.ProcessGroupGloo._create_pg)
-HTTPTransport.recv_checkpoint = connect_during(HTTPTransport.recv_checkpoint)
+PrivateTransport.recv_checkpoint = connect_during(PrivateTransport.recv_checkpoint)
 """
 
 

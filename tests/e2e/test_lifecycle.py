@@ -119,7 +119,7 @@ def test_every_fault_happens_and_is_recovered_from(site):
     run.punish("kill_one", "--fault=lighthouse")
     run.wait_event(ev.ServiceReady, group=ev.LIGHTHOUSE, attempt=1)
     run.wait_training()
-    assert run.events(ev.StepCommitted)[-1].quorum_id >> 32 == 1
+    assert run.events(ev.StepCommitted)[-1].quorum_id >> 32 == 2
     missed = run.punish("kill_one", "--fault=kill-comms-process", code=1)
     assert "only the Baby process groups" in missed.stdout
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from ftjobs.model import events as ev
-from tests.harness import ROOT, wait_for
+from tests.harness import PATIENCE_SECS, ROOT, wait_for
 
 
 def test_with_no_restarts_one_group_finishes_alone_and_says_so(local):
@@ -108,23 +108,31 @@ def test_a_fault_waits_for_a_detached_runner_that_is_slow_to_answer(local):
     assert punisher.wait() == 0 and len(run.events(ev.FaultInjected)) == 1
 
 
-def test_a_lighthouse_component_serves_a_run_and_a_group_component(local):
-    lighthouse = local.spawn(
-        *("torchx", "run", "-s", "local_cwd", "ftjobs.lighthouse", "--port=0", "--min_replicas=2")
-    )
+def test_a_lighthouse_component_serves_group_components_and_keeps_them_out_of_a_run(local):
+    torchx = ("torchx", "run", "-s", "local_cwd")
+    lighthouse = local.spawn(*torchx, "ftjobs.lighthouse", "--port=0", "--min_replicas=2")
     url = wait_for(lambda: re.search(r"listens at (\S+)", lighthouse.log.read_text()), "its URL")[1]
     local.env["TORCHFT_LIGHTHOUSE"] = url
-    local.env |= local.lean_env()  # for both groups, since one heals from the other
-    run = local.train("--replica-count=1", "--", "--steps=10")
-    by_file = f"{ROOT}/components/__init__.py:replica_group"
-    group = local.execute(
-        *("torchx", "run", "-s", "local_cwd", by_file, "--script", local.trainer()),
-        *("--replica_id=1", "--replica_count=2", "--", "--steps=10"),
-    )
-    assert run.exit_code() == 0
-    assert f"commit 10 {run.commits(0)[-1].digest}" in group.stdout + group.stderr
+    local.env |= local.lean_env()
+
+    def start_group(number, *args):
+        by_file = f"{ROOT}/components/__init__.py:replica_group"
+        flags = ["--script", local.trainer(), f"--replica_id={number}", "--replica_count=2"]
+        return local.spawn(*torchx, by_file, *flags, "--", "--steps=10", *args)
+
+    groups = [start_group(0), start_group(1)]
+    assert [group.wait(PATIENCE_SECS) for group in groups] == [0, 0]
+    assert len({re.search(r"commit 10 (\w+)", group.log.read_text())[1] for group in groups}) == 1
+
+    # The lighthouse wants two, so the run gets each of its quorums together with the stranger.
+    stranger = start_group(1, "--timeout-secs=1")
+    run = local.train("--replica-count=1", "--", "--steps=2")
+    assert run.exit_code() == 0 and "a group that is not this run's" in run.output()
+    assert [step.contributors for step in run.events(ev.StepCommitted)] == [1, 1]
+    assert "commit" not in re.findall(r"(commit) \d", stranger.log.read_text())
     assert not run.events(ev.LaunchRequested, group=ev.LIGHTHOUSE)
-    lighthouse.send_signal(signal.SIGTERM)
+    for job in (stranger, lighthouse):
+        job.send_signal(signal.SIGTERM)
 
 
 def test_torchx_runs_the_train_component_and_still_its_own(local):

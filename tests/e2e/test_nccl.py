@@ -101,9 +101,11 @@ def test_nccl_recovers_and_gives_its_memory_back(local, sharing, process_group):
 
 
 @on_gpu
-def test_nccl_survivors_finish_their_step_when_asked_to(local):
+@pytest.mark.parametrize("overlaps", ["false", "true"])
+def test_nccl_survivors_finish_their_step_when_asked_to(local, overlaps):
     local.env["CUDA_VISIBLE_DEVICES"] = ",".join(GPUS[:1])
     flags = ["--set=recovery.finish_step=true", f"--process-group={NCCL}"]
+    flags.append(f"--set=recovery.overlap_allreduces={overlaps}")
     known = KnownRun(local, "ddp", f"--device={'cuda' if GPUS else 'cpu'}", flags=flags)
     for bucket in range(3):
         step = known.strike(f"traps[{bucket}] = before(die)")

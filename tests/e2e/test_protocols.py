@@ -1,10 +1,15 @@
 """A process of another protocol is refused in one sentence, but any can stop the run."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from ftjobs.model import events as ev
+from ftjobs.model.client_messages import StopRun
+from ftjobs.model.errors import UnreachableError
+from ftjobs.network import rpc
 from tests.harness import wait_for
 
 SLEEP = ["--no-python", "sleep", "--", "1000"]
@@ -47,3 +52,24 @@ def test_a_cold_worker_says_that_ftjobs_was_upgraded_under_it(local):
     run = local.start("script.py", *flags)
     assert run.exit_code() == 1 and "it ran" not in run.lines()
     assert "ftjobs was upgraded under this run" in run.output()
+
+
+def test_a_stop_reaches_a_runner_from_before_tls():
+    heard = []
+
+    def call(body, context):
+        heard.append((body, dict(context.invocation_metadata())["ftjobs-token"]))
+        return b"{}"
+
+    methods = {"Call": grpc.unary_unary_rpc_method_handler(call)}
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(pool, [grpc.method_handlers_generic_handler(rpc.SERVICE, methods)])
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        try:
+            with pytest.raises(UnreachableError):
+                rpc.call_runner(address, "token", StopRun())
+            rpc.call_runner(address, "token", StopRun(), protocol=3)
+        finally:
+            server.stop(None).wait()
+    assert heard == [(StopRun().model_dump_json().encode(), "token")]

@@ -206,5 +206,5 @@ def test_without_assist_torchft_recovers_by_itself_from_a_cold_start(local):
     run.wait_rejoined(group=1, attempt=1)
     hooks = set(run.events(ev.HooksInstalled)[0].hooks)
     watchers = {"rounds", "transfers", "checkpoints", "phases", "stopwatch", "loop-watch"}
-    assert hooks == watchers | {"faults", "saves", "fingerprints"}
+    assert hooks == watchers | {"faults", "saves", "fingerprints", "one-address", "private-heals"}
     run.assert_equal_weights()

@@ -91,7 +91,7 @@ def test_an_ordinary_user_gets_ranks_resources_options_and_text_as_typed(ordinar
         f"{ranks[3]['MASTER_ADDR']}:{ranks[3]['MASTER_PORT']}",
         run.dir.runner_record().address,
     ]
-    for address in (*addresses, status.lighthouse_address.removeprefix("http://")):
+    for address in (*addresses, status.lighthouse_address.removeprefix("https://")):
         assert address.startswith("10.77.0.") and 21000 <= int(address[-5:]) <= 21050
     assert 21000 <= int(ranks[0]["TORCHFT_MANAGER_PORT"]) <= 21050
 
@@ -110,12 +110,27 @@ def test_an_ordinary_user_gets_ranks_resources_options_and_text_as_typed(ordinar
     assert run.status().groups[0].job_id == status.groups[0].job_id
 
 
+FABRIC = "10.77.1"
+
+
 def test_heals_use_the_chosen_network_and_a_groups_second_node_may_vanish(slurm):
     slurm.cluster.control("add-fabric")
     flags = ["--nodes=2", WHOLE_NODES, CONTROL_APART, "--set=network.interface=slib0"]
     run = slurm.train(*flags, "--", NO_TIMEOUT)
     run.wait_training()
     survivor, victim = (group.hosts for group in run.status().groups)
+    machines = {*survivor, *victim, *run.status().lighthouse.hosts}
+    lines = [
+        line for host in machines for line in slurm.cluster.on(host, "ss", "-Hltnp").split("\n")
+    ]
+    ours = {
+        line.split()[3].rpartition(":")[0] for line in lines if re.search("ftjobs|python", line)
+    }
+    assert {re.sub(r"\[::ffff:|\.\d+]?$", "", host) for host in ours} == {"127.0.0", FABRIC}
+    # The stock lighthouse would show its page, with a button that kills each member.
+    page = run.status().lighthouse_address.replace("https", "http")
+    fetch = f"import urllib.request as u; u.build_opener(u.ProxyHandler({{}})).open({page!r})"
+    assert "Connection" in slurm.execute(sys.executable, "-c", fetch, code=1).stderr
     # Only the survivor's own nodes and the head stay within its reach by host name.
     for host in survivor:
         for other in {f"sln{number + 1}" for number in range(NODES)} - {*survivor}:

@@ -50,7 +50,7 @@ class Scale(torch.nn.Module):
 model = torch.nn.Sequential(*(Scale(6 * 2**group * (w + 1)) for w in range(WEIGHTS))).to(
     args.device
 )
-calls, traps, reduce_options = 0, {}, {}
+calls, works, traps, reduce_options = 0, [], {}, {}
 # The traps of steps to come.
 later = {}
 
@@ -89,8 +89,11 @@ def after(action):
 def allreduce(tensor, **options):
     """`traps` has what to do in place of the step's Nth call."""
     global calls
+    for work in works if calls in traps else ():  # so that a trap finds those before it done
+        work.wait()
     trap, calls = traps.pop(calls, lambda start: start()), calls + 1
-    return trap(lambda: plain_allreduce(tensor, **{**options, **reduce_options}))
+    works.append(trap(lambda: plain_allreduce(tensor, **{**options, **reduce_options})))
+    return works[-1]
 
 
 kind = torchft.ProcessGroupGloo if args.device == "cpu" else torchft.ProcessGroupNCCL
@@ -152,7 +155,7 @@ with method:
             order.unlink()
             print(f"obeying in step {manager.current_step() + 1}")
             exec(code)
-        calls = 0
+        calls, works = 0, []
         traps |= later.pop(manager.current_step() + 1, {})
         train_a_step()
         if manager._commit_failures:

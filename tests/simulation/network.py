@@ -62,6 +62,9 @@ class Server:
     def add_insecure_port(self, address):
         return self.port
 
+    def add_secure_port(self, address, credentials):
+        return self.port
+
     def handler(self, method):
         return self.handlers.service(SimpleNamespace(method=method))
 
@@ -151,7 +154,7 @@ class Channel:
         return call
 
     def stream_stream(self, method):
-        def call(metadata):
+        def call(metadata=()):
             self._streams.append(Stream(self, method, metadata))
             return self._streams[-1]
 

@@ -90,7 +90,7 @@ def go_on_from_a_sleeper(patch):
         (ignore_jumps_in_quorum_ids, 109, "one copy of the model"),
         (let_each_rank_keep_what_it_can, 0, "averaged over the same groups"),
         (keep_weights_of_its_own, 0, "have the same weights"),
-        (succeed_without_group_0, 13, "group 0 has saved the final model"),
+        (succeed_without_group_0, 40, "group 0 has saved the final model"),
         (go_on_from_a_sleeper, 77, "no step is trained again that is saved"),
     ],
 )

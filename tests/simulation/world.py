@@ -22,10 +22,11 @@ from ftjobs.agent.attempts import base, lighthouse, training, vitals
 from ftjobs.history import files, records, run_dir
 from ftjobs.jobs import gpus
 from ftjobs.model import events as ev
+from ftjobs.model import urls
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import FtjobsError, UnreachableError
 from ftjobs.model.job_names import job_name, launch_named, runner_job_name
-from ftjobs.network import addresses
+from ftjobs.network import addresses, rpc
 from ftjobs.runner import detached, in_process, lease
 from ftjobs.runner.main_loop import Runner
 from ftjobs.runner.supervisor import CRASHED
@@ -313,7 +314,7 @@ class World(contextlib.ExitStack):
                 held._renewed_at = -math.inf
 
         def ask_for_status(address, *_):
-            there, port = addresses.split_host_port(address)
+            there, port = urls.split_host_port(address)
             server = self.network.servers.get(port)
             reached = server and self.network.connects(current().host, there)
             if not (reached and server.process.paused_until <= loop.now):
@@ -327,6 +328,7 @@ class World(contextlib.ExitStack):
             (asyncio, "create_subprocess_exec", self._start_guest),
             (grpc.aio, "server", self.network.server),
             (grpc.aio, "insecure_channel", self.network.channel),
+            (rpc, "dial", lambda address, *_: self.network.channel(address)),
             (addresses, "advertised_host", lambda config: current().host),
             (addresses, "is_loopback", lambda host: False),
             (gpus, "visible_gpus", lambda config: []),

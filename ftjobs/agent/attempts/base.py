@@ -11,10 +11,9 @@ from ftjobs.agent.attempts.fork_client import Child, Exit, ForkClient
 from ftjobs.agent.attempts.worker_links import WorkerLinks
 from ftjobs.agent.health import Health
 from ftjobs.agent.placement import Placement
-from ftjobs.model import events
+from ftjobs.model import events, urls
 from ftjobs.model import worker_messages as messages
 from ftjobs.model.agent_messages import Assignment, Facts, Report, Stop, Vitals
-from ftjobs.network import addresses
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +133,7 @@ class Attempt(abc.ABC):
         return await self._ports[name]
 
     def announce(self, port: int) -> str:
-        address = addresses.join_host_port(self.place.host, port)
+        address = urls.join_host_port(self.place.host, port)
         self.report(events.ServiceReady(**self.whose, address=address))
         return address
 

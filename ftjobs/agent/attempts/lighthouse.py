@@ -5,16 +5,18 @@ import contextlib
 import psutil
 
 from ftjobs.agent.attempts.base import Attempt
+from ftjobs.model import urls
 from ftjobs.model.agent_messages import Stop
 from ftjobs.network import addresses
 
 
 class LighthouseAttempt(Attempt):
     async def start(self) -> None:
-        config = self.place.config
+        place, config = self.place, self.place.config
         port = await self.start_service(
             "lighthouse",
-            host=addresses.in_url(addresses.bind_host(config)),
+            host=place.service_host,
+            identity=None if place.host == urls.LOOPBACK else place.identity,
             ports=addresses.candidate_ports(config.network.ports),
             options={
                 "min_replicas": config.min_replicas,

@@ -48,7 +48,9 @@ class TrainingAttempt(Attempt):
         self._vitals: dict[int, vitals.RankVitals] = {}
         self._last_vitals: wire.Vitals | None = None
         self._timer_file: str | None = None
-        self.relay = Relay(self._make_rules(), node.look_for_news) if place.node == 0 else None
+        self.relay: Relay | None = None
+        if place.node == 0:
+            self.relay = Relay(self._make_rules(), place.token, node.look_for_news)
         self._saves = SaveOrders(self.links.broadcast, self.relay)
         self._can_save = False
         self._runners_stop: asyncio.Future[wire.Stop] = asyncio.Future()
@@ -97,7 +99,8 @@ class TrainingAttempt(Attempt):
             relay_url = await self.relay.start()
             fixed = self.place.store_port
             ports = [fixed] if fixed else addresses.candidate_ports(config.network.ports)
-            store_address = self.announce(await self.start_service("store", ports=ports))
+            port = await self.start_service("store", host=self.place.service_host, ports=ports)
+            store_address = self.announce(port)
         else:
             store_address = await self._store_address
         own_env = await self._start_timers()
@@ -266,8 +269,8 @@ class TrainingAttempt(Attempt):
     def _make_rules(self) -> Rules:
         place, recovery = self.place, self.place.config.recovery
         regroups = recovery.assist and recovery.finish_step is not False
-        tag = Tag(**self.whose, run_id=place.run.run_id, floor=0, replica_id="", regroups=regroups)
-        # The user's own lighthouse may also serve managers with no relay, which need the real ids.
+        tag = Tag(**self.whose, floor=0, replica_id="", regroups=regroups)
+        # A manager with no relay may come to the user's own lighthouse, and needs the real ids.
         aliased = recovery.assist and not place.config.lighthouse.address
         alias = job_name(place.run.run_id, place.group, place.launch) if aliased else None
         return Rules(tag, alias, self._rounds, place.config.min_replicas)

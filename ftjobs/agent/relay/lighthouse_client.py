@@ -16,7 +16,8 @@ _VOUCH_GAP_SECS = 0.2
 
 
 class LighthouseClient:
-    def __init__(self) -> None:
+    def __init__(self, token: str) -> None:
+        self._token = token
         self.generation = 0
         self.spoke_at = 0.0
         self._address: str | None = None
@@ -43,7 +44,10 @@ class LighthouseClient:
         self._channel = self._beating = None
         if address:
             target = lighthouse.grpc_target(address)
-            self._channel = grpc.aio.insecure_channel(target, options=rpc.CHANNEL_OPTIONS)
+            if address.startswith("https:"):
+                self._channel = rpc.dial(target, self._token)
+            else:
+                self._channel = grpc.aio.insecure_channel(target, rpc.CHANNEL_OPTIONS)
             self._vouched.clear()
             self._vouching = self._tasks.start(self._vouch(vouch_for))
         changed, self._changed = self._changed, asyncio.Event()

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
+import hmac
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ftjobs.model.agent_messages import Facts, from_ranges
 from ftjobs.model.events import GroupRanges
 from ftjobs.model.worker_messages import Regroup
 
+_IDS_PER_LIGHTHOUSE = 1 << 32
+
 
 class Tag(BaseModel):
     """What a relay puts in its member's `data`, because a replica id does not name the group."""
 
-    run_id: str
     group: int
     attempt: int
     floor: int
@@ -42,32 +43,41 @@ class Tag(BaseModel):
 @dataclass(frozen=True)
 class Quorum:
     quorum_id: int
-    # Each member's name at the lighthouse, and its replica id. Strangers to this run included.
+    # Each member's name at the lighthouse, and its replica id.
     names: dict[str, str]
     tags: list[Tag]
     # By replica id, in the order in which managers rank them.
     steps: dict[str, int]
     stores: dict[str, str]
+    # Members that are not this run's, and were taken out.
+    strangers: int = 0
 
     @classmethod
-    def restore(cls, message: Any, run_id: str, generation: int) -> Quorum:
-        """Reads a lighthouse's quorum, and edits it into the one that the manager expects."""
-        names, tags = {}, []
-        for member in message.participants:
-            name = member.replica_id
-            with contextlib.suppress(ValidationError):
-                tag = Tag.model_validate_json(member.data)
+    def restore(cls, message: Any, key: str, generation: int, is_open: bool = False) -> Quorum:
+        """Reads a lighthouse's quorum, and edits it into the one that the manager expects.
+
+        Unless it `is_open`, members that did not sign with this key are taken out.
+        """
+        names, tags, members, strangers = {}, [], message.participants, []
+        for index, member in enumerate(members):
+            name, tag = member.replica_id, _signed_tag(member, key)
+            if tag:
                 member.replica_id, member.data = tag.replica_id, ""
-                if tag.run_id == run_id:
-                    tags.append(tag)
-            names[name] = member.replica_id
-        _set_back_strays(message.participants, tags)
-        _set_back_suspects(message.participants, tags)
+                tags.append(tag)
+            if tag or is_open:
+                names[name] = member.replica_id
+            else:
+                strangers.append(index)
+        for index in reversed(strangers):
+            del members[index]
+        _set_back_strays(members, tags)
+        _set_back_suspects(members, tags)
         # A new lighthouse counts from 1 again, and a manager reconfigures only for a new id.
-        message.quorum_id |= generation << 32
-        steps = sorted((member.replica_id, member.step) for member in message.participants)
-        stores = {member.replica_id: member.store_address for member in message.participants}
-        return cls(message.quorum_id, names, tags, dict(steps), stores)
+        # Members meet under that id, so it must not be the one that a stranger was given either.
+        message.quorum_id |= 0 if is_open else (generation + 1) * _IDS_PER_LIGHTHOUSE
+        steps = sorted((member.replica_id, member.step) for member in members)
+        stores = {member.replica_id: member.store_address for member in members}
+        return cls(message.quorum_id, names, tags, dict(steps), stores, len(strangers))
 
     @property
     def best_step(self) -> int:
@@ -91,7 +101,7 @@ class Quorum:
         The lighthouse counts its quorums, so a jump in the id shows that there was one.
         """
         seen = max(tag.seen_through for tag in self.tags)
-        if self.quorum_id - seen in (0, 1):
+        if self.quorum_id - (seen or _IDS_PER_LIGHTHOUSE) in (0, 1):
             return False
         peers = {span for tag in self.tags if tag.seen_through == seen for span in tag.peers}
         return not from_ranges(peers) <= self.groups
@@ -121,6 +131,22 @@ class Quorum:
         ahead = [name for name, step in self.steps.items() if step == best]
         source = ahead[behind.index(replica_id) % len(ahead)]
         return next((tag.group for tag in self.tags if tag.replica_id == source), None)
+
+
+def sign(member: Any, tag: str, key: str) -> None:
+    member.data = f"{_signature(member, tag, key)} {tag}"
+
+
+def _signed_tag(member: Any, key: str) -> Tag | None:
+    given, _, tag = member.data.partition(" ")
+    is_right = hmac.compare_digest(given.encode(), _signature(member, tag, key).encode())
+    return Tag.model_validate_json(tag) if is_right else None
+
+
+def _signature(member: Any, tag: str, key: str) -> str:
+    """It covers the member's name and store, so another cannot pass with a copy of it."""
+    text = repr((member.replica_id, member.store_address, member.step, tag))
+    return hmac.digest(key.encode(), text.encode(), "sha256").hex()
 
 
 def _set_back_strays(members: Any, tags: list[Tag]) -> None:

@@ -34,7 +34,7 @@ class RoundWatcher:
         self._last: Quorum | None = None
         # A rank's report can arrive after the next quorum has.
         self._members: dict[int, list[int]] = {}
-        self._in_step = False
+        self._in_step = self._has_met_strangers = False
         self._failures = 0
         self.hooks_report_rounds = False
         self.healing = False
@@ -57,6 +57,15 @@ class RoundWatcher:
 
     def offered(self, step: int) -> None:
         self._report(events.StepOffered(**self._whose, step=step))
+
+    def met_strangers(self) -> None:
+        if not self._has_met_strangers:
+            message = (
+                "a group that is not this run's has come to the lighthouse. Nobody trains with it, "
+                "but quorums may wait for it: stop it, or give each run a lighthouse of its own"
+            )
+            self._report(events.Notice(message=message))
+        self._has_met_strangers = True
 
     def granted(self, quorum: Quorum, replica_id: str) -> None:
         if self._last is None:

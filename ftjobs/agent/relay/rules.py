@@ -114,6 +114,10 @@ class Rules:
     def decide(self, quorum: Quorum, now: float) -> Decision:
         if self.tag.replica_id not in quorum.steps:
             return Decision.ASK_AGAIN
+        if quorum.strangers:
+            self._watcher.met_strangers()
+        # The lighthouse has counted the strangers.
+        is_too_small = quorum.strangers and len(quorum.steps) < self._min_replicas
         could_fork = quorum.could_fork()
         if self._last and not could_fork:  # even if it is withheld, it cannot train without us
             self.tag.seen_through = quorum.quorum_id
@@ -122,7 +126,7 @@ class Rules:
             self._furthest = quorum
         if quorum.gone(self._facts):
             return Decision.ASK_AGAIN
-        if could_fork or is_behind or self.is_held:
+        if could_fork or is_behind or is_too_small or self.is_held:
             return Decision.WITHHOLD
         self._grant(quorum, now)
         return Decision.GRANT

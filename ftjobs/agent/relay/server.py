@@ -1,16 +1,17 @@
 """The lighthouse as one attempt's manager sees it: the I/O around `Rules`."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any
 
 from ftjobs.agent.relay.lighthouse_client import HEARTBEAT_PATIENCE_SECS, LighthouseClient
-from ftjobs.agent.relay.quorums import Quorum
+from ftjobs.agent.relay.quorums import Quorum, sign
 from ftjobs.agent.relay.rules import Decision, Rules
 from ftjobs.model.agent_messages import Facts
+from ftjobs.model.urls import LOOPBACK
 from ftjobs.network import lighthouse, rpc
-from ftjobs.network.addresses import LOOPBACK
 
 _RETRY_SECS = 0.05
 _WITHHELD_SECS = 0.1
@@ -19,9 +20,13 @@ _HEARTBEAT_GAP_SECS = 0.15
 
 
 class Relay:
-    def __init__(self, rules: Rules, on_request: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, rules: Rules, token: str, on_request: Callable[[], None] = lambda: None
+    ) -> None:
+        """Without a run's `token`, it trains with whoever comes to the lighthouse."""
         self.rules, self._on_request = rules, on_request
-        self._lighthouse = LighthouseClient()
+        self._key, self._is_open = token or secrets.token_hex(), not token
+        self._lighthouse = LighthouseClient(token)
         self._server = rpc.make_server(lighthouse.SERVICE, Quorum=self._ask, Heartbeat=self._beat)
         self._released = asyncio.Event()
 
@@ -81,15 +86,15 @@ class Relay:
         await self._released.wait()
         await self._lighthouse.ready()
         generation, member = self._lighthouse.generation, request.requester
-        member.data = self.rules.member_data()
         if self.rules.needs_a_new_id:  # the lighthouse gives one after a failed commit
             member.commit_failures = max(1, member.commit_failures)
+        sign(member, self.rules.member_data(), self._key)
         body = await self._lighthouse.ask(request.SerializeToString())
         if body is None or generation != self._lighthouse.generation:
             return None
         self._lighthouse.stop_vouching()
         response = lighthouse.QuorumResponse.FromString(body)
-        quorum = Quorum.restore(response.quorum, self.rules.tag.run_id, generation)
+        quorum = Quorum.restore(response.quorum, self._key, generation, self._is_open)
         decision = self.rules.decide(quorum, time.monotonic())
         if decision is Decision.WITHHOLD:
             await asyncio.sleep(_WITHHELD_SECS)

@@ -41,6 +41,7 @@ class KubernetesBackend(NamedJobsBackend):
         self._owner_uid = os.environ.get(layout.OWNER_VARIABLE, "")
         self.cluster = Cluster(config.kubernetes, as_pod=bool(self._owner_uid))
         self._selector = layout.selector(run.run_id, apps.GROUP_ROLE, apps.LIGHTHOUSE_ROLE)
+        self._has_policy = config.kubernetes.network_policy
         self._undertaker = Undertaker(self.cluster)
         # For each Job made or seen and not yet reported ended, its pods' last states by uid.
         self._seen: dict[str, dict[str, Object]] = {}
@@ -173,7 +174,7 @@ class KubernetesBackend(NamedJobsBackend):
         owner = self.cluster.create(manifests.owner(run_id, self.config, header))
         self._owner_uid = owner["metadata"]["uid"]
         try:
-            for each in manifests.supporting_objects(run_id, files):
+            for each in manifests.supporting_objects(run_id, files, self._has_policy):
                 self._create_owned(each)
         except BaseException:
             with contextlib.suppress(RefusedError):
@@ -191,7 +192,7 @@ class KubernetesBackend(NamedJobsBackend):
             header = encode(header_for(run_id, self.config)).decode()
             files = dict.fromkeys(layout.PRIVATE_FILES, _LEFT_OUT) | {layout.HEADER_FILE: header}
             objects.append(manifests.owner(run_id, self.config, header))
-            objects += manifests.supporting_objects(run_id, files)
+            objects += manifests.supporting_objects(run_id, files, self._has_policy)
         return manifests.as_yaml([*objects, self._workload(app)], self.cluster.namespace)
 
 

@@ -24,6 +24,7 @@ CLIENT_VERBS = {
     "ConfigMap": ["create", "get", "list", "delete"],
     "Secret": ["create", "delete"],
     "Service": ["create", "delete"],
+    "NetworkPolicy": ["create", "delete"],
     "ServiceAccount": ["create", "delete"],
     "Role": ["create", "get", "delete"],
     "RoleBinding": ["create", "delete"],

@@ -25,6 +25,7 @@ Object = dict[str, Any]
 
 _API_VERSIONS = {
     "Job": "batch/v1",
+    "NetworkPolicy": "networking.k8s.io/v1",
     "ReplicaSet": "apps/v1",
     "Role": "rbac.authorization.k8s.io/v1",
     "RoleBinding": "rbac.authorization.k8s.io/v1",
@@ -58,7 +59,7 @@ def api_group(kind: str) -> str:
 
 
 def plural(kind: str) -> str:
-    return f"{kind.lower()}s"
+    return "networkpolicies" if kind == "NetworkPolicy" else f"{kind.lower()}s"
 
 
 def as_json(model: object) -> Object:

@@ -61,7 +61,20 @@ def service(run_id: str) -> Object:
     return manifest("Service", run_id, run_id, spec=spec)
 
 
-def supporting_objects(run_id: str, secret_files: Mapping[str, str]) -> list[Object]:
+def network_policy(run_id: str) -> Object:
+    """For the groups' pods alone. The others check their callers themselves, or serve metrics."""
+    run = {"podSelector": {"matchLabels": {layout.RUN_LABEL: run_id}}}
+    spec = {
+        "podSelector": {"matchLabels": pods.labels(run_id, apps.GROUP_ROLE)},
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [run]}],
+    }
+    return manifest("NetworkPolicy", run_id, run_id, spec=spec)
+
+
+def supporting_objects(
+    run_id: str, secret_files: Mapping[str, str], has_policy: bool
+) -> list[Object]:
     name = runner_job_name(run_id)
     rules = [_rule(kind, verbs) for kind, verbs in RUNNER_VERBS.items()]
     rules.append(_rule("ReplicaSet", ["delete"]) | {"resourceNames": [name]})
@@ -70,6 +83,7 @@ def supporting_objects(run_id: str, secret_files: Mapping[str, str]) -> list[Obj
     return [
         manifest("Secret", run_id, run_id, immutable=True, stringData=dict(secret_files)),
         service(run_id),
+        *[network_policy(run_id)] * has_policy,
         manifest("ServiceAccount", name, run_id),
         manifest("Role", name, run_id, rules=rules),
         manifest("RoleBinding", name, run_id, roleRef=role, subjects=[account]),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ftjobs.model.errors import UnreachableError
 from ftjobs.model.job_names import runner_job_name
 from ftjobs.platforms.kubernetes import layout, manifests, states
-from ftjobs.platforms.kubernetes.cluster import Cluster, Object
+from ftjobs.platforms.kubernetes.cluster import Cluster, Object, tolerating
 
 _OVERDUE_SECS = 3
 _POLL_SECS = 0.2
@@ -37,8 +37,10 @@ def delete_run(cluster: Cluster, run_id: str) -> None:
     cluster.delete("ReplicaSet", runner_job_name(run_id))
     selector = f"{layout.selector(run_id)},{layout.ROLE_LABEL}!={manifests.READER_ROLE}"
     delete_jobs(cluster, selector)
-    for each in manifests.supporting_objects(run_id, {}):
+    for each in manifests.supporting_objects(run_id, {}, has_policy=False):
         cluster.delete(each["kind"], each["metadata"]["name"])
+    with tolerating(403):  # a run without one needs no such right
+        cluster.delete("NetworkPolicy", run_id)
     cluster.delete("ConfigMap", run_id)
 
 

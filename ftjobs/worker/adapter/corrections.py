@@ -1,17 +1,15 @@
 """Small corrections to torchft that need no stage of a step."""
 
 import contextlib
-import functools
 import inspect
 import os
-import socket
+import urllib.request
 from collections.abc import Callable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torchft
-from torchft.checkpointing import HTTPTransport
 
 from ftjobs.worker.adapter import patching
 
@@ -27,24 +25,15 @@ def wait_patiently_for_quorums(manager: Any) -> None:
         manager._quorum_timeout = max(manager._quorum_timeout, _QUORUM_PATIENCE)
 
 
-@functools.cache
-def let_ddp_survive_errors() -> None:
-    """torchft 0.2.0's DDP hook asserts that the allreduce worked, which kills the survivors."""
+def fetch_without_proxies() -> None:
+    """For torchft's HTTP transport alone, so that the script's downloads still use the proxy."""
 
-    def reduce(original: Callable[..., Any], state: Any, bucket: Any) -> Any:
-        try:
-            return original(state, bucket)
-        except (AssertionError, AttributeError):
-            if not state.errored():
-                raise
-        # The step will not be committed, so the gradients' values do not matter.
-        unreduced: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-        unreduced.set_result(bucket.buffer())
-        return unreduced
+    def open_directly(url: str, timeout: float) -> Any:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(url, timeout=timeout)
 
-    ddp: Any = torchft.ddp.DistributedDataParallel
-    patching.wrap(ddp, "_comm_hook", reduce)
-    ddp._comm_hook = staticmethod(ddp._comm_hook)
+    ours = SimpleNamespace(request=SimpleNamespace(urlopen=open_directly))
+    vars(torchft.checkpointing.http_transport)["urllib"] = ours
 
 
 def survive_a_full_disk() -> None:
@@ -67,19 +56,3 @@ def restart_diloco(loader: Callable[[Any], None], value: Any) -> None:
     if getattr(loader, "__module__", None) == "torchft.local_sgd":
         loader(value)
         inspect.getclosurevars(loader).nonlocals["self"].restore_parameters()
-
-
-def advertise(manager: Any, host: str) -> None:
-    """Left alone, torchft's servers advertise the host's name. `host` is written as in a URL.
-
-    The manager's own server gets it as its `hostname` argument.
-    """
-
-    def by_address(original: Callable[[], str]) -> str:
-        return original().replace(f"{socket.gethostname()}:", f"{host}:")
-
-    if isinstance(manager._checkpoint_transport, HTTPTransport):
-        patching.wrap(manager._checkpoint_transport, "metadata", by_address)
-    # It names the store at which the groups meet to reconfigure. torchft 0.2.0 meets at ours.
-    if hasattr(manager._pg, "_rendezvous_store"):
-        patching.wrap(manager._pg, "get_reconfigure_handle", by_address)

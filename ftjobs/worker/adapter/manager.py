@@ -74,7 +74,10 @@ class Manager:
         self.script = ScriptThread()
         # With the seams, and without whatever the script puts around it later.
         self.allreduce = manager.allreduce
-        self.heals_over_http = isinstance(manager._checkpoint_transport, HTTPTransport)
+        transport = manager._checkpoint_transport
+        self.has_our_transport = getattr(transport, "is_ftjobs", False)
+        # A source only offers its state, and the healer fetches it when it is ready.
+        self.heals_are_pulled = self.has_our_transport or isinstance(transport, HTTPTransport)
 
     @property
     def has_plain_group(self) -> bool:

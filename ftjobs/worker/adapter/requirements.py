@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torchft
-from torchft.checkpointing import HTTPTransport
 
 from ftjobs.worker.adapter.manager import innermost_group
 
@@ -23,9 +22,9 @@ _ALWAYS = [
     *_names("torchft", "manager.synchronize process_group.synchronize"),
     *_names("manager", "_client._quorum _quorum_future _use_async_quorum"),
 ]
-# A name under `http`, `wrapped` or `baby` is needed only with that transport or process group.
+# A name under `wrapped` or `baby` is needed only with that kind of process group.
 _BY_FEATURE = {
-    "transfers": ["torchft.checkpointing.http_transport.urllib"],
+    "one-address": _names("torchft", "manager.ManagerServer process_group.TCPStore"),
     "checkpoints": ["torch.serialization._open_file_like"],
     "interrupts": [
         *_names("torchft.process_group", "create_store_client _MonitoredPipe.recv"),
@@ -36,7 +35,6 @@ _BY_FEATURE = {
     "whole-heals": [
         *_names("manager", "_manager_state_dict _pending_state_dict _apply_pending_state_dict"),
         "torch._C._AutoDispatchBelowADInplaceOrView",
-        *_names("http", "_server.RequestHandlerClass _checkpoint_lock._w_lock"),
     ],
     "finish-step": _names(
         "manager", "_participating_replica_rank _participating_replica_world_size"
@@ -46,9 +44,8 @@ _BY_FEATURE = {
         *_names("manager", "_participating_replica_rank _participating_replica_world_size"),
     ],
     "patient-quorum": ["manager._quorum_timeout"],
-    "ddp-survives-errors": ["torchft.ddp.DistributedDataParallel._comm_hook"],
     "fingerprints": ["torch.Tensor._version", "torch.distributed.distributed_c10d._world.pg_map"],
-    "unused-parameters": ["torchft.ddp.DistributedDataParallel._comm_hook"],
+    "ddp": ["torchft.ddp.DistributedDataParallel._comm_hook", "torch.Tensor._version"],
     "baby-groups": _names(
         "baby",
         "reconfigure _p _pipe _future_pipe _next_op_id _del _future_handler _futures _futures_lock",
@@ -62,10 +59,7 @@ def first_missing(manager: Any, feature: str | None = None) -> str | None:
     owners = {"torch": torch, "torchft": torchft, "manager": manager}
     if feature is None:
         return next((name for name in _ALWAYS if not has(owners, name)), None)
-    group, transport = innermost_group(manager), manager._checkpoint_transport
-    kinds = torchft.process_group
-    if isinstance(transport, HTTPTransport):
-        owners["http"] = transport
+    group, kinds = innermost_group(manager), torchft.process_group
     if isinstance(group, kinds.ProcessGroupGloo | kinds.ProcessGroupNCCL):
         owners["wrapped"] = group
     if isinstance(group, kinds.ProcessGroupBaby):

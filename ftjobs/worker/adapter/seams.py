@@ -71,7 +71,7 @@ class Seams:
     def _wrap_heals(self, manager: Any) -> None:
         manager._apply_pending_state_dict = lambda: None  # a stage has loaded it
         patching.wrap(manager, "_manager_state_dict", self._read_for_a_heal)
-        if self._manager.heals_over_http:
+        if self._manager.heals_are_pulled:
             patching.wrap(manager._checkpoint_transport, "send_checkpoint", self._stage)
         else:  # its send_checkpoint returns only once the healer has the state
             patching.wrap(manager, "_manager_state_dict", self._stage)
@@ -158,8 +158,8 @@ class Seams:
 
     def _fetch(self, fetch: Callable[..., Any], **request: Any) -> Any:
         self._stages.fetch(request["src_rank"])
-        over_http = self._manager.heals_over_http
-        state = self._blocking(fetch, **request) if over_http else fetch(**request)
+        is_pulled = self._manager.heals_are_pulled
+        state = self._blocking(fetch, **request) if is_pulled else fetch(**request)
         self._stages.fetched(state)
         return state
 
@@ -230,7 +230,7 @@ class _Awaited(patching.Patchable):
 def _reduction(
     tensor: Any, should_quantize: bool = False, reduce_op: Any = ReduceOp.AVG, *_: Any, **__: Any
 ) -> Reduction:
-    return Reduction(tensor, reduce_op, should_quantize)
+    return Reduction(tensor, reduce_op, should_quantize, getattr(tensor, "contents", None))
 
 
 @functools.cache

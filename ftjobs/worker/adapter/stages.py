@@ -73,6 +73,8 @@ class Reduction:
     tensor: Any
     operation: Any
     is_quantized: bool = False
+    # The tensor's `ddp.BucketContents`, if it is a bucket.
+    contents: Any = None
     # If a stage sets this, torchft uses `operation`, and gets its collective from `start(options)`.
     start: Callable[[Any], Any] | None = None
     # These are entered while the script waits for the result.

@@ -31,9 +31,32 @@ def offset_of_shard(tensor: Any) -> tuple[int, ...]:
     return tuple(compute(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
+def layout_of(tensor: Any) -> Any:
+    """A DTensor's mesh, placements and shape."""
+    return tensor._spec
+
+
+def with_layout(shard: Any, layout: Any) -> Any:
+    """Unlike `DTensor.from_local`, it leaves the shard on its device."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor(shard, layout, requires_grad=False)
+
+
 def version_of(tensor: Any) -> int:
     """It counts the tensor's changes in place."""
     return int(tensor._version)
+
+
+def can_swap_memory(tensor: Any) -> bool:
+    storage = tensor.untyped_storage()
+    is_all_of_it = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+    return bool(tensor.is_cpu and is_all_of_it and hasattr(storage, "_swap_data_ptr_"))
+
+
+def swap_memory(one: Any, other: Any) -> None:
+    """Each tensor, with all its views, gets the other's values, and nothing is copied."""
+    one.untyped_storage()._swap_data_ptr_(other.untyped_storage())
 
 
 def unseen_by_autograd() -> contextlib.AbstractContextManager[Any]:

@@ -3,10 +3,14 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ftjobs.model import worker_messages as messages
+from ftjobs.model.urls import LOOPBACK, join_host_port
+from ftjobs.network import gate, tls
+from ftjobs.worker.adapter.listeners import host_store
 from ftjobs.worker.adapter.torch_internals import torchft_extension
 from ftjobs.worker.agent_link import AgentLink
 
@@ -28,23 +32,30 @@ def _on_first_free_port(
     for port in task["ports"]:
         try:
             return start(task, port)
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             failure = error
     sys.exit(f"the {task['run']} found no port to listen on: {failure}")
 
 
 def _start_store(task: Task, port: int) -> tuple[Any, int]:
     """Each attempt gets a new store. An old one would give ranks the dead manager's address."""
-    from torch.distributed import TCPStore
-
-    store = TCPStore("localhost", port, is_master=True, wait_for_workers=False)
+    store = host_store(task["host"], port)
     return store, store.port
 
 
 def _start_lighthouse(task: Task, port: int) -> tuple[Any, int]:
+    """Given an identity, it listens on loopback, and other nodes reach it through a gate."""
     os.environ.setdefault("RUST_LOG", "warn")  # at `info` it logs every quorum in full
-    server = torchft_extension().LighthouseServer(bind=f"{task['host']}:{port}", **task["options"])
-    return server, int(server.address().rpartition(":")[2])
+    host = task["host"]
+    bind = join_host_port(host, port)
+    if identity := task["identity"]:
+        listener, bind = tls.listen(host, port), join_host_port(LOOPBACK, 0)
+    server = torchft_extension().LighthouseServer(bind=bind, **task["options"])
+    port = int(server.address().rpartition(":")[2])
+    if identity:
+        threading.Thread(target=gate.serve, args=[listener, identity, port], daemon=True).start()
+        port = listener.getsockname()[1]
+    return server, port
 
 
 def _start_watchdog(task: Task, port: int) -> tuple[Any, int]:

@@ -1,8 +1,11 @@
 """A state as bytes: a line of JSON, a pickle of all but the tensors, and then each tensor's data.
 
-No tensor is copied to make it, and each is read straight into memory of its own.
+Saves and heals both use it. No tensor is copied to make it, and each is read straight into memory
+of its own.
 """
 
+import ctypes
+import functools
 import io
 import json
 import math
@@ -11,12 +14,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
 from ftjobs.history.saved_states import Save
-from ftjobs.worker.adapter.torch_internals import offset_of_shard
+from ftjobs.worker.adapter.torch_internals import layout_of, offset_of_shard, with_layout
 
 _PIECE_BYTES = 16 << 20
 
@@ -45,32 +48,40 @@ class Encoded:
     skeleton: bytes
     tensors: list[torch.Tensor]
 
+    @functools.cached_property
+    def data_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
     @property
     def size_bytes(self) -> int:
-        return len(self.skeleton) + sum(tensor.nbytes for tensor in self.tensors)
+        return len(self.skeleton) + self.data_bytes
 
     def copied(self) -> "Encoded":
         """In host memory, where training does not change it."""
         how: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
         return replace(self, tensors=[tensor.to("cpu", **how) for tensor in self.tensors])
 
-    def pieces(self) -> Iterator[bytes | memoryview]:
+    def head(self) -> bytes:
+        """All but the tensors' data."""
         layouts = [(str(each.dtype).removeprefix("torch."), each.shape) for each in self.tensors]
         index = [self.counters, self.keys, self.is_sharded, len(self.skeleton), layouts]
-        yield json.dumps(index).encode() + b"\n"
-        yield self.skeleton
-        for tensor in self.tensors:
-            for piece in _as_bytes(tensor).split(_PIECE_BYTES) if tensor.numel() else ():
-                yield piece.cpu().numpy().data
+        return json.dumps(index).encode() + b"\n" + self.skeleton
 
-    def decode(self, assemble: Callable[[Piece], Any]) -> dict[str, Any]:
-        """By key. `assemble` makes what stands in the place of each DTensor."""
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        yield self.head()
+        for tensor in self.tensors:
+            yield from data_of(tensor, 0, tensor.nbytes)
+
+    def decode(self, assemble: Callable[[Piece], Any] | None = None) -> dict[str, Any]:
+        """By key. `assemble` makes what stands in the place of each saved DTensor."""
         tensors = self.tensors
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, reference: Any) -> Any:
                 kind, *fields = reference
-                if kind == "piece":
+                if kind == "shard":
+                    return with_layout(*fields)
+                if kind == "piece" and assemble:
                     return assemble(Piece(*fields))
                 number, is_parameter, requires_grad = fields
                 tensor = tensors[number]
@@ -79,8 +90,9 @@ class Encoded:
         return dict(Unpickler(io.BytesIO(self.skeleton)).load())
 
 
-def encode(counters: dict[str, int], by_key: dict[str, Any]) -> Encoded:
-    pickler = _Pickler(skeleton := io.BytesIO())
+def encode(counters: dict[str, int], by_key: dict[str, Any], for_a_peer: bool = False) -> Encoded:
+    """A peer has the same process groups, so for it a DTensor keeps its mesh."""
+    pickler = _Pickler(skeleton := io.BytesIO(), for_a_peer)
     with torch.no_grad():
         pickler.dump(by_key)
     return Encoded(counters, list(by_key), pickler.is_sharded, skeleton.getvalue(), pickler.tensors)
@@ -107,31 +119,48 @@ def read_shard(save: Save, rank: int) -> Encoded:
     return state
 
 
+def blank(stream: BinaryIO, size_bytes: int) -> tuple[Encoded, bytes]:
+    """Reads a head. Returns a state whose tensors have yet to be filled, and the head itself."""
+    counters, keys, sharded, skeleton_bytes, layouts = json.loads(index := stream.readline())
+    layouts = [(getattr(torch, name), shape) for name, shape in layouts]
+    sizes = (math.prod(shape) * dtype.itemsize for dtype, shape in layouts)
+    if len(index) + skeleton_bytes + sum(sizes) != size_bytes:
+        raise ValueError("its size is wrong")  # before a damaged size can take all memory
+    skeleton = stream.read(skeleton_bytes)
+    tensors = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in layouts]
+    return Encoded(counters, keys, sharded, skeleton, tensors), index + skeleton
+
+
+def data_of(tensor: torch.Tensor, start: int, stop: int) -> Iterator[memoryview]:
+    """Those of its bytes, in pieces. For a blank's tensor, they are its own memory."""
+    if start >= stop:
+        return
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        # Each view through torch gives the GIL away, which is slow with thousands of tensors.
+        array = (ctypes.c_char * (stop - start)).from_address(tensor.data_ptr() + start)
+        vars(array)["owner"], data = tensor, memoryview(array).cast("B")
+        yield from (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+        return
+    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one value can have any stride
+    for first in range(start, stop, _PIECE_BYTES):
+        yield flat[first : min(first + _PIECE_BYTES, stop)].cpu().numpy().data
+
+
 def _read(path: Path, size_bytes: int) -> tuple[Encoded, int]:
     with path.open("rb") as file:
-        counters, keys, sharded, skeleton_bytes, layouts = json.loads(index := file.readline())
-        layouts = [(getattr(torch, name), shape) for name, shape in layouts]
-        sizes = (math.prod(shape) * dtype.itemsize for dtype, shape in layouts)
-        if len(index) + skeleton_bytes + sum(sizes) != size_bytes:
-            raise ValueError  # before a damaged size can take all memory
-        skeleton, tensors = file.read(skeleton_bytes), []
-        checksum = zlib.crc32(index + skeleton)
-        for dtype, shape in layouts:
-            tensors.append(tensor := torch.empty(shape, dtype=dtype, device="cpu"))
-            if tensor.numel():
-                room = _as_bytes(tensor).numpy().data
+        state, head = blank(file, size_bytes)
+        checksum = zlib.crc32(head)
+        for tensor in state.tensors:
+            for room in data_of(tensor, 0, tensor.nbytes):
                 checksum = zlib.crc32(room[: file.readinto(room)], checksum)
-    return Encoded(counters, keys, sharded, skeleton, tensors), checksum
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one value can have any stride
+    return state, checksum
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, for_a_peer: bool) -> None:
         super().__init__(file, protocol=4)
+        self._for_a_peer = for_a_peer
         self.tensors: list[torch.Tensor] = []
         self.is_sharded = False
         # Tied weights are stored once.
@@ -154,5 +183,7 @@ class _Pickler(pickle.Pickler):
 
     def _refer_to_piece(self, tensor: Any) -> tuple[Any, ...]:
         self.is_sharded = True
+        if self._for_a_peer:
+            return "shard", tensor.to_local().detach(), layout_of(tensor)
         where = offset_of_shard(tensor), tuple(tensor.shape), tensor.stride()
         return "piece", tensor.to_local().detach(), *where, tensor.placements, describe_mesh(tensor)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch.distributed import TCPStore
 
+from ftjobs.model.urls import split_host_port
 from ftjobs.worker.broken_quorums import BrokenQuorums
 
 T = TypeVar("T")
@@ -17,8 +18,7 @@ _LONGEST_POLL_SECS = 0.25
 
 
 def connect(address: str) -> Any:
-    host, _, port = address.rpartition(":")
-    return TCPStore(host.strip("[]"), int(port), timeout=timedelta(seconds=SILENCE_SECS))
+    return TCPStore(*split_host_port(address), timeout=timedelta(seconds=SILENCE_SECS))
 
 
 class Board:

@@ -30,13 +30,13 @@ from typing import Any
 import torch
 
 from ftjobs.model.worker_messages import HookSettings
-from ftjobs.worker.adapter.http_transport import HttpTransfers
 from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.adapter.stages import HealPutOff, Quorum, Vote
 from ftjobs.worker.adapter.torch_internals import unseen_by_autograd
 from ftjobs.worker.broken_quorums import BrokenQuorums
 from ftjobs.worker.state.heal_board import Board, connect
 from ftjobs.worker.state.registered import RegisteredState
+from ftjobs.worker.state.traffic import Traffic
 
 _PULSE_SECS = 0.5
 # A group's ranks see the same heals in the same order, so they count alike.
@@ -51,11 +51,11 @@ class WholeHeals:
         manager: Manager,
         state: RegisteredState,
         broken: BrokenQuorums,
-        transfers: HttpTransfers,
+        traffic: Traffic,
         settings: Callable[[], HookSettings],
     ) -> None:
         self._manager, self._state, self._settings = manager, state, settings
-        self._broken, self._transfers = broken, transfers
+        self._broken, self._traffic = broken, traffic
         self._heal: _Heal | None = None
         self._counters: dict[str, int] = {}
         self._is_complete = self._has_committed = False
@@ -82,7 +82,7 @@ class WholeHeals:
                 stands = self._all_ranks_stand(f"ftjobs/{prefix}/stands")
             patience_secs = self._settings().hang_timeout_secs
             self._heal = _Heal(
-                manager, quorum, prefix, self._broken, self._transfers, patience_secs, stands
+                manager, quorum, prefix, self._broken, self._traffic, patience_secs, stands
             )
 
     def _all_ranks_stand(self, prefix: str) -> bool:
@@ -165,12 +165,12 @@ class _Heal:
         quorum: Quorum,
         group_prefix: str,
         broken: BrokenQuorums,
-        transfers: HttpTransfers,
+        traffic: Traffic,
         patience_secs: float,
         stands: bool,
     ) -> None:
         self._stands = stands
-        self._transfers = transfers
+        self._traffic = traffic
         self._patience_secs = patience_secs
         self._ranks = manager.ranks
         self._resting = threading.Event()
@@ -241,10 +241,10 @@ class _Heal:
 
     def _pulse(self, resting: threading.Event) -> None:
         """Only a transfer shows progress, so other work is trusted for a limited time."""
-        received, moved_at = self._transfers.bytes_received, time.monotonic()
+        received, moved_at = self._traffic.bytes_received, time.monotonic()
         while not resting.wait(_PULSE_SECS):
-            if received != self._transfers.bytes_received:
-                received, moved_at = self._transfers.bytes_received, time.monotonic()
+            if received != self._traffic.bytes_received:
+                received, moved_at = self._traffic.bytes_received, time.monotonic()
             if time.monotonic() - moved_at < self._patience_secs:
                 self.members.pulse()
                 self._group.pulse()

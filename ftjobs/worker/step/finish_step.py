@@ -12,6 +12,7 @@ In any doubt the step fails, as it does in torchft.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from dataclasses import dataclass
@@ -111,7 +112,9 @@ class FinishStep:
         # torchft would divide by the groups that began the step, so it is asked for a sum.
         if averaged := reduction.operation == ReduceOp.AVG:
             reduction.operation = ReduceOp.SUM
-        reduction.start = lambda options: round_.reductions.start(tensor, copy, options, averaged)
+        reduction.start = functools.partial(
+            round_.reductions.start, tensor, copy, averaged, reduction.contents
+        )
 
     def group_error(self) -> Exception | None:
         """An aborted NCCL group says so, which must not fail a step that no longer needs it."""

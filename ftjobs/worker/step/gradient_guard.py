@@ -53,7 +53,7 @@ class GradientGuard:
         self._extremes: Any = None
         self._bytes = 0
         # While they are small: the sizes of this round's results, which all groups see alike.
-        self._result_sizes: list[float] = []
+        self._result_sizes: dict[int, float] = {}
         self._last_result = (-1, 0.0)
         self._recent: collections.deque[float] = collections.deque(maxlen=_SIZES_KEPT)
         self._dropped_step: int | None = None
@@ -68,7 +68,7 @@ class GradientGuard:
         """After an overflow, a GradScaler never calls the optimizer, and so there was no vote."""
         if self._checks and self._scaler:
             self._judge_own(self._take_checks()[0], self._manager.public.current_step() + 1)
-        self._checks, self._result_sizes, self._bytes = [], [], 0
+        self._checks, self._result_sizes, self._bytes = [], {}, 0
 
     def note_local_step(self) -> None:
         self._takes_local_steps = True
@@ -79,7 +79,8 @@ class GradientGuard:
         low, high = torch.aminmax(values)
         size, first = torch.maximum(-low, high), values[(0,) * values.ndim]
         if not self._scaler:
-            first.mul_(size * 0 + 1)  # by exactly 1, or by NaN
+            # By exactly 1, or by NaN. Through `data`, a bucket still counts as unchanged.
+            first.data.mul_(size * 0 + 1)
         self._checks.append(check := [size, first])
         self._bytes += values.nbytes
         is_small = values.is_cpu and self._bytes <= _SMALL_BYTES
@@ -89,7 +90,7 @@ class GradientGuard:
             yield
             check[1] = check[1].clone()  # a view would keep the whole tensor in memory
             if is_small:
-                self._result_sizes.append(float(values.abs().max()))
+                self._result_sizes[id(check)] = float(values.abs().max())
 
         reduction.while_awaited.append(keep_only_the_element)
 
@@ -124,7 +125,7 @@ class GradientGuard:
     def _results_are_usual(self) -> bool:
         """Then no group can have had a spike. Only those in one quorum have seen the same."""
         (quorum_id, last), sizes = self._last_result, self._result_sizes
-        size = max(sizes) if len(sizes) == len(self._checks) else math.nan
+        size = max(sizes.values()) if len(sizes) == len(self._checks) else math.nan
         self._last_result = self._manager.quorum_id, size
         diluted = _WORTH_TELLING / self._manager.public.num_participants() / 2
         return quorum_id == self._manager.quorum_id and size < diluted * last
@@ -134,7 +135,7 @@ class GradientGuard:
         device = self._checks[0][0].device
         pairs = torch.stack([each.to(device) for check in self._checks for each in check])
         numbers = pairs.tolist()
-        self._checks, self._result_sizes, self._bytes = [], [], 0
+        self._checks, self._result_sizes, self._bytes = [], {}, 0
         size = max(numbers[::2]) if all(map(math.isfinite, numbers[::2])) else math.inf
         return size, all(map(math.isfinite, numbers[1::2]))
 

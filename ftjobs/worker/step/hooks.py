@@ -13,12 +13,14 @@ import torchft
 
 from ftjobs.model import guarantees
 from ftjobs.model import worker_messages as messages
-from ftjobs.worker.adapter import corrections, patching, requirements, torch_internals
+from ftjobs.worker.adapter import corrections, listeners, patching, requirements, torch_internals
 from ftjobs.worker.adapter.seams import Seams
 from ftjobs.worker.adapter.stages import Stage
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.state.checkpoints import CheckpointWatch
 from ftjobs.worker.state.registered import RegisteredState
+from ftjobs.worker.state.traffic import Traffic
+from ftjobs.worker.state.transport import PrivateTransport
 from ftjobs.worker.step import signals
 from ftjobs.worker.step.gradient_guard import LossScaling
 from ftjobs.worker.step.nccl import NcclSettings
@@ -43,6 +45,7 @@ class Hooks:
         self._finished = Stage()
         patching.wrap(torchft.Manager, "__init__", self._construct)
         patching.wrap(torchft.Manager, "register_state_dict_fn", self._register)
+        listeners.confine(settings.host)
         torch_internals.on_torch_load(checkpoints.note_load)
         torch_internals.on_loader_start(signals.obey_only_the_parent)
         if settings.guard_gradients:
@@ -56,9 +59,11 @@ class Hooks:
     def _construct(
         self, init: Callable[..., None], manager: Any, *args: Any, **kwargs: Any
     ) -> None:
-        link, state = self._process.link, RegisteredState()
-        if host := self._process.settings.host:
-            kwargs["hostname"] = host
+        link, settings = self._process.link, self._process.settings
+        state, traffic = RegisteredState(), Traffic()
+        if settings.identity and kwargs.get("checkpoint_transport") is None:
+            transport = PrivateTransport(settings.host, settings.identity, traffic)
+            kwargs["checkpoint_transport"] = transport
         self._on_manager()
         self._states[manager] = state
         init(manager, *args, **kwargs)
@@ -66,7 +71,8 @@ class Hooks:
             link.warn(f"ftjobs does not fit this torchft, so its hooks are off: no {name}")
             link.send(messages.Hooked([], _versions(), losses=[guarantees.ALL_LOST]))
             return
-        is_first, self._parts = self._parts is None, (parts := Parts(manager, state, self._process))
+        parts = Parts(manager, state, traffic, self._process)
+        is_first, self._parts = self._parts is None, parts
         Seams(parts.manager, stages := one_step(parts))
         self._finished = stages.finished
         # A later Manager trains on from what this process has.

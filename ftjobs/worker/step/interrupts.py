@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 from ftjobs.model import worker_messages as messages
-from ftjobs.worker.adapter.http_transport import HttpTransfers
 from ftjobs.worker.adapter.manager import Group, Manager
 from ftjobs.worker.adapter.stages import Quorum
 from ftjobs.worker.broken_quorums import BrokenQuorums
+from ftjobs.worker.state.traffic import Traffic
 from ftjobs.worker.step import sockets
 from ftjobs.worker.step.gloo_work import AbandonableWork
 
@@ -44,9 +44,9 @@ class Abort:
 
 
 class Interrupts:
-    def __init__(self, manager: Manager, broken: BrokenQuorums, transfers: HttpTransfers) -> None:
+    def __init__(self, manager: Manager, broken: BrokenQuorums, traffic: Traffic) -> None:
         self._manager, self._group = manager, manager.group
-        self._broken, self._transfers = broken, transfers
+        self._broken, self._traffic = broken, traffic
         self._lock = threading.Lock()
         # The quorum that the process group is set up for. None during a reconfigure.
         self._configured_for: int | None = None
@@ -117,7 +117,8 @@ class Interrupts:
         return time.monotonic() - self._cut_at > _LOST_WORK_SECS
 
     def _disconnect(self) -> None:
-        sockets.cut(self._connections | self._transfers.connections)
+        sockets.cut(self._connections)
+        self._traffic.cut()
         self._cut_at = time.monotonic()
         if self._group.is_nccl or self._group.child:
             self._group.abort()

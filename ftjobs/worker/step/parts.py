@@ -6,8 +6,7 @@ from typing import Any, TypeVar, cast
 
 from ftjobs.model import guarantees
 from ftjobs.model.worker_messages import HookSettings
-from ftjobs.worker.adapter import baby, corrections, requirements, unused_parameters
-from ftjobs.worker.adapter.http_transport import HttpTransfers
+from ftjobs.worker.adapter import baby, corrections, ddp, listeners, requirements
 from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.agent_link import AgentLink
 from ftjobs.worker.broken_quorums import BrokenQuorums
@@ -18,6 +17,7 @@ from ftjobs.worker.state.heals import WholeHeals
 from ftjobs.worker.state.registered import RegisteredState
 from ftjobs.worker.state.restoring import Restore
 from ftjobs.worker.state.saving import Saves
+from ftjobs.worker.state.traffic import Traffic
 from ftjobs.worker.step.activity import Activity
 from ftjobs.worker.step.faults import InProcessFaults
 from ftjobs.worker.step.finish_step import FinishStep
@@ -50,7 +50,9 @@ class _Off:
 
 
 class Parts:
-    def __init__(self, torchfts: Any, state: RegisteredState, process: Process) -> None:
+    def __init__(
+        self, torchfts: Any, state: RegisteredState, traffic: Traffic, process: Process
+    ) -> None:
         link, settings, assist = process.link, process.settings, process.settings.assist
         self._torchfts, self._link = torchfts, link
         self.features: list[str] = []
@@ -59,13 +61,11 @@ class Parts:
         # First, because the Manager below keeps the group's methods as they are at that time.
         self._make("baby-groups", assist and baby.is_used(torchfts), baby.correct, torchfts)
         self._make("patient-quorum", assist, corrections.wait_patiently_for_quorums, torchfts)
-        self._make("ddp-survives-errors", assist, corrections.let_ddp_survive_errors)
-        self._make("unused-parameters", assist, unused_parameters.share)
-        self._make("interface", settings.host, corrections.advertise, torchfts, settings.host)
+        self._make("ddp", assist, ddp.replace_its_hook, settings.overlap_allreduces)
+        self._make("one-address", True, listeners.advertise, torchfts, settings.host)
 
         self.manager = manager = Manager(torchfts)
         broken = BrokenQuorums()
-        transfers = HttpTransfers(manager, broken)
         foreign = None if manager.group.is_torchfts else guarantees.TORCHS_OWN_GROUP
 
         self.rounds = self._make("rounds", True, RoundReporter, manager, link, state)
@@ -73,16 +73,18 @@ class Parts:
         self.stopwatch = self._make("stopwatch", True, Stopwatch)
         self.checkpoints = self._make("checkpoints", True, lambda: process.checkpoints)
         self.faults = self._make("faults", True, InProcessFaults, manager, link, unless=foreign)
-        self.heal_meter = self._make("transfers", True, HealMeter, manager, link, transfers)
+        self.heal_meter = self._make("transfers", True, HealMeter, manager, link, traffic)
+        is_open = None if manager.has_our_transport else guarantees.OWN_TRANSPORT
+        self._make("private-heals", settings.identity, lambda: None, unless=is_open)
         self.abort = self._make("abort-after-failed-commit", assist, Abort, manager.group)
         self.nccl_settings = self._make("nccl-settings", assist, lambda: process.nccl_settings)
         self.interrupts = self._make(
-            "interrupts", assist, Interrupts, manager, broken, transfers, unless=foreign
+            "interrupts", assist, Interrupts, manager, broken, traffic, unless=foreign
         )
         self.heals = self._make(
             "whole-heals",
             assist,
-            *(WholeHeals, manager, state, broken, transfers, lambda: process.settings),
+            *(WholeHeals, manager, state, broken, traffic, lambda: process.settings),
         )
         self.finish = self._make(
             "finish-step",
@@ -108,10 +110,8 @@ class Parts:
         if "saves" in self.features:
             self.restore = Restore(manager, link, state, settings)
             process.signals.install()
-        if "transfers" in self.features:
-            transfers.fetch_without_proxies()
-        if "whole-heals" in self.features and manager.heals_over_http:
-            transfers.serve_patiently()
+        if not manager.has_our_transport:
+            corrections.fetch_without_proxies()
 
     def _make(
         self,

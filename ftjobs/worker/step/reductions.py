@@ -3,6 +3,9 @@
 A failed ring leaves its buffer half reduced, and may go on writing to it. So each allreduce works
 on a copy, and the script's tensor keeps its input until the result is in. The copy then holds the
 result until the round is over, for any survivor that did not get it.
+
+DDP's gradients exist twice already. So a bucket and its copy just swap their memory, and the bucket
+is written again if its allreduce fails.
 """
 
 from __future__ import annotations
@@ -15,6 +18,8 @@ from typing import Any, Protocol
 
 import torch
 from torch.distributed import Work
+
+from ftjobs.worker.adapter.torch_internals import can_swap_memory, swap_memory
 
 
 class Line(Protocol):
@@ -33,6 +38,24 @@ class _Reduction:
     copy: torch.Tensor
     work: Work | Exception | None = None
     contributors: int = 0
+    # If it is set, it can give the tensor its input back.
+    contents: Any = None
+    # While the tensor lacks its input: the first value, in which the gradient guard has its mark.
+    first: torch.Tensor | None = None
+
+    def fill_the_copy(self) -> torch.Tensor:
+        assert self.tensor is not None
+        self.give_the_input_back()
+        if self.contents is None:
+            return self.copy.copy_(self.tensor)
+        self.first = self.tensor[:1].clone()
+        swap_memory(self.tensor, self.copy)
+        return self.copy
+
+    def give_the_input_back(self) -> None:
+        if self.tensor is not None and self.first is not None:
+            self.contents.write_again()
+            self.tensor[:1], self.first = self.first, None
 
 
 class Reductions:
@@ -68,9 +91,14 @@ class Reductions:
                 return torch.empty_like(tensor)
             return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
 
-    def start(self, tensor: torch.Tensor, copy: torch.Tensor, options: Any, averaged: bool) -> Work:
+    def start(
+        self, tensor: torch.Tensor, copy: torch.Tensor, averaged: bool, contents: Any, options: Any
+    ) -> Work:
+        reduction = _Reduction(options, averaged, tensor.detach(), copy)
+        if contents and can_swap_memory(tensor) and contents.exist_elsewhere():
+            reduction.contents = contents
         with self.lock:
-            self._all.append(_Reduction(options, averaged, tensor.detach(), copy))
+            self._all.append(reduction)
             self._start_the_rest()
             return _KeptWork(self, len(self._all) - 1, tensor)
 
@@ -80,7 +108,12 @@ class Reductions:
                 if self._finished > number:
                     self._hand_over(self._all[number], divide)
                     return
-            self._finish_the_next(timeout)
+            try:
+                self._finish_the_next(timeout)
+            except Exception:
+                with self.lock:  # the script, or its GradScaler, may yet look at the gradients
+                    self._all[number].give_the_input_back()
+                raise
 
     def __len__(self) -> int:
         return len(self._all)
@@ -149,6 +182,7 @@ class Reductions:
             torch.div(reduction.copy, reduction.contributors, out=tensor)
         else:
             tensor.copy_(reduction.copy).div_(reduction.contributors)
+        reduction.contents = None  # it would keep the step's gradients in memory
         reduction.tensor, reduction.copy = None, self._to_host(reduction.copy)
 
     def _to_host(self, result: torch.Tensor) -> torch.Tensor:
@@ -163,10 +197,9 @@ class Reductions:
 
     def _start_the_rest(self) -> None:
         for each in self._all[self._started :]:
-            assert each.tensor is not None
             each.contributors = self._contributors
             try:
-                each.work = self._line.allreduce([each.copy.copy_(each.tensor)], each.options)
+                each.work = self._line.allreduce([each.fill_the_copy()], each.options)
             except Exception as error:
                 each.work = error
         self._started = len(self._all)

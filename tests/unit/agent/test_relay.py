@@ -41,10 +41,10 @@ def start_lighthouse(extension):
 class Manager:
     """Also the relay's observer."""
 
-    def __init__(self, group, attempt=0):
+    def __init__(self, group, attempt=0, token="token"):
         self.name = f"manager-{group}-{attempt}"
-        tag = Tag(run_id="run", group=group, attempt=attempt, floor=0, replica_id="", regroups=True)
-        self.relay = Relay(Rules(tag, f"alias-{group}", self, min_replicas=1))
+        tag = Tag(group=group, attempt=attempt, floor=0, replica_id="", regroups=True)
+        self.relay = Relay(Rules(tag, f"alias-{group}", self, min_replicas=1), token)
         self.orders = []
 
     async def start(self, stack, facts):
@@ -240,7 +240,7 @@ def test_a_new_lighthouse_gives_new_ids_and_no_quorum_of_one(start_lighthouse):
         second.relay.learn(replaced)
         after = await second.ask(6)
         assert names(await asking) == names(after) == [first.name, second.name]
-        assert after.quorum_id >> 32 == 1 and first.broken_ids == [before.quorum_id]
+        assert after.quorum_id >> 32 == 2 and first.broken_ids == [before.quorum_id]
 
     run(scenario)
 
@@ -260,6 +260,6 @@ def test_an_answer_that_crosses_a_change_of_lighthouse_does_not_strand_the_relay
 
         client.ask = answer_as_the_change_arrives
         await manager.ask(0)
-        assert (await asyncio.wait_for(manager.ask(1), 30)).quorum_id >> 32 == 1
+        assert (await asyncio.wait_for(manager.ask(1), 30)).quorum_id >> 32 == 2
 
     run(scenario)

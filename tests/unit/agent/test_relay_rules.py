@@ -1,8 +1,11 @@
 """The relay's rules as short stories, with no lighthouse and no clock."""
 
+from functools import partial
 from types import SimpleNamespace
 
-from ftjobs.agent.relay.quorums import Quorum, Tag
+import pytest
+
+from ftjobs.agent.relay.quorums import Quorum, Tag, sign
 from ftjobs.agent.relay.rules import Decision, Rules
 from ftjobs.model.agent_messages import HOLD, Facts
 
@@ -10,7 +13,7 @@ UP = "http://lighthouse:1"
 
 
 def tag(group):
-    return Tag(run_id="run", group=group, attempt=0, floor=0, replica_id=f"m{group}", regroups=True)
+    return Tag(group=group, attempt=0, floor=0, replica_id=f"m{group}", regroups=True)
 
 
 class Story:
@@ -106,14 +109,36 @@ def test_a_lighthouse_that_dies_breaks_only_a_quorum_that_is_still_forming():
         assert len(story.orders) == orders
 
 
+def signed(*tags):
+    members = [SimpleNamespace(replica_id="", step=9, store_address="") for _ in tags]
+    for member, each in zip(members, tags, strict=True):
+        sign(member, each.model_dump_json(), "key")
+    return SimpleNamespace(participants=members, quorum_id=1)
+
+
+@pytest.mark.parametrize("forgery", ["no relay", "another run", "a copy"])
+def test_a_member_that_is_not_this_runs_is_taken_out_and_counts_for_nothing(forgery):
+    message = signed(tag(0), tag(1))
+    stranger = message.participants[1]
+    if forgery == "another run":
+        sign(stranger, tag(1).model_dump_json(), "another key")
+    elif forgery == "a copy":
+        stranger.store_address = "elsewhere:1"
+    else:
+        stranger.data = ""
+    quorum = Quorum.restore(message, "key", generation=0)
+    assert list(quorum.steps) == ["m0"] and len(message.participants) == 1
+    assert quorum.quorum_id != 1  # under which the stranger will come to the store
+    for min_replicas, decision in [(1, Decision.GRANT), (2, Decision.WITHHOLD)]:
+        story, told = Story(min_replicas), []
+        story.met_strangers = partial(told.append, True)
+        story.learn()
+        assert story.rules.decide(quorum, now=0) == decision and told
+
+
 def test_every_relay_sets_back_a_suspect_that_any_has_heard_of_until_it_has_healed():
     def steps(*tags):
-        members = [
-            SimpleNamespace(replica_id="", data=each.model_dump_json(), step=9, store_address="")
-            for each in tags
-        ]
-        message = SimpleNamespace(participants=members, quorum_id=1)
-        return list(Quorum.restore(message, "run", generation=0).steps.values())
+        return list(Quorum.restore(signed(*tags), "key", generation=0).steps.values())
 
     knows = tag(0).model_copy(update={"suspects": {1: 8, 2: 8}})
     healed = tag(2).model_copy(update={"healed_to": 8})

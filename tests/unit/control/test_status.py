@@ -23,7 +23,7 @@ def status(run, secs, *states, idle_secs=None):
         ("blocked running", "group 1, whose rank 0 on host1.0 has been busy or stuck in the"),
         ("silent running", "group 0, whose rank 0 on host0.0 has been silent for 30 s"),
         ("running running", "the script, which is busy or stuck outside torchft in every group"),
-        ("queueing queueing", "a quorum from the lighthouse at http://lighthouse:1"),
+        ("queueing queueing", "a quorum from the lighthouse at https://lighthouse:1"),
         ("blocked blocked", "an allreduce that does not finish"),
         ("", "groups that the runner cannot hear"),
     ],

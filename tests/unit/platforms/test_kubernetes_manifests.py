@@ -237,3 +237,17 @@ def test_an_image_with_an_older_ftjobs_is_refused_in_one_sentence(tmp_path):
     assert re.fullmatch(
         r"the image has .* another protocol; install ftjobs \S+ there\n", ran.stderr
     )
+
+
+def test_a_policy_closes_the_groups_to_all_but_the_runs_own_pods():
+    found = objects()
+    (policy,) = (each["spec"] for each in found if each["kind"] == "NetworkPolicy")
+    pods = [each["spec"]["template"]["metadata"]["labels"] for each in found[-4:]]
+    ((allowed,),) = (rule["from"] for rule in policy["ingress"])
+
+    def matched(selector):
+        return [selector["podSelector"]["matchLabels"].items() <= pod.items() for pod in pods]
+
+    assert matched(policy) == [False, False, True, True] and all(matched(allowed))
+    assert "ftjobs/run" in allowed["podSelector"]["matchLabels"]
+    assert "NetworkPolicy" not in str(objects("kubernetes.network_policy=false"))

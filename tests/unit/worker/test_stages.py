@@ -16,6 +16,7 @@ from ftjobs.worker.state import heals
 from ftjobs.worker.state.checkpoints import CheckpointWatch
 from ftjobs.worker.state.heal_meter import HealMeter
 from ftjobs.worker.state.registered import RegisteredState
+from ftjobs.worker.state.traffic import Traffic
 from ftjobs.worker.step.activity import Activity
 from ftjobs.worker.step.faults import InProcessFaults
 from ftjobs.worker.step.finish_step import FinishStep
@@ -24,7 +25,7 @@ from ftjobs.worker.step.nccl import NcclSettings
 from ftjobs.worker.step.rounds import RoundReporter
 from tests.unit.worker import fakes
 
-NO_TRANSFERS = SimpleNamespace(bytes_received=0, connections=set())
+NO_TRAFFIC = Traffic()
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_a_rank_waits_only_inside_torchft_and_not_for_a_gpu_that_is_stuck():
 def test_an_order_aborts_only_the_quorum_that_it_names():
     manager, aborts = fakes.manager(), []
     manager.group.is_nccl, manager.group.abort = True, lambda: aborts.append(manager.quorum_id)
-    interrupts = Interrupts(manager, BrokenQuorums(), NO_TRANSFERS)
+    interrupts = Interrupts(manager, BrokenQuorums(), NO_TRAFFIC)
     with interrupts.track_connections():
         interrupts.interrupt(messages.GiveUpQuorum(5))
         assert not aborts  # there is no communicator yet
@@ -126,7 +127,7 @@ def test_a_sum_is_left_to_torchft_and_a_group_that_was_left_out_votes_against():
 def whole_heals(manager, broken=None):
     settings = SimpleNamespace(hang_timeout_secs=600, replica_count=3)
     broken = broken or BrokenQuorums()
-    return heals.WholeHeals(manager, RegisteredState(), broken, NO_TRANSFERS, lambda: settings)
+    return heals.WholeHeals(manager, RegisteredState(), broken, NO_TRAFFIC, lambda: settings)
 
 
 def test_a_script_waits_for_its_quorum_unless_all_groups_have_just_committed():
@@ -182,7 +183,7 @@ def test_all_ranks_heal_from_rank_zeros_source_and_a_group_set_back_stays_behind
 
 
 def test_a_heal_over_another_transport_is_measured_by_its_tensors(link):
-    meter = HealMeter(fakes.manager(), link, NO_TRANSFERS)
+    meter = HealMeter(fakes.manager(), link, NO_TRAFFIC)
     meter.start(source=0)
     meter.report({"user": [torch.ones(3)], "torchft": {"step": 7}})
     assert [(each.step, each.size_bytes) for each in link] == [(7, 12)]

@@ -33,7 +33,7 @@ def test_all_ranks_keep_the_same_results_or_the_step_is_dropped(by_rank, kept):
 def test_a_result_that_is_not_kept_is_reduced_again_from_its_input():
     reductions = Reductions(Adding(36), 3, on_gpu=False, spares=[], on_error=None)
     tensors = [torch.full([2], 6.0) for _ in range(3)]
-    works = [reductions.start(each, torch.empty(2), None, averaged=True) for each in tensors]
+    works = [reductions.start(each, torch.empty(2), True, None, None) for each in tensors]
     works[0].wait()
     assert (len(reductions.results()), reductions.delivered()) == (3, 1)
     reductions.move_to(Adding(12), contributors=2, kept=2, received=[])
