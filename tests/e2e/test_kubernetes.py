@@ -172,7 +172,7 @@ def test_the_api_server_accepts_a_dry_run_and_refuses_a_misspelt_patch(kubernete
     printed = site.cli("run", *site.run_flags(), "--dry-run", f"--env=KEY={SECRET}").stdout
     assert "hunter2" not in printed
     flags = ["--dry-run=server", "--validate=strict", "-f-"]
-    assert len(site.cluster.kubectl("create", *flags, stdin=printed).splitlines()) == 10
+    assert len(site.cluster.kubectl("create", *flags, stdin=printed).splitlines()) == 11
 
     site.configure(kubernetes={"pod_patch": {"spec": {"nodeSelecter": {"a": "b"}}}})
     assert "nodeSelecter" in site.cli("run", *site.run_flags(), code=2).stderr

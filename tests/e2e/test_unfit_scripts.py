@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ftjobs import api
 from ftjobs.model import events as ev
 from tests.habit_run import start, tell
 from tests.harness import Orders
@@ -60,8 +61,10 @@ def test_a_script_without_torchft_runs_in_one_group_and_is_refused_in_two(local)
     assert two.restarts() == [0, 0] and not (local.directory / "plain.pt").exists()
     assert "THE RUN FAILED" in local.cli("report", two.id, code=1).stdout
 
-    flags += ["--set=recovery.startup_timeout_secs=0.5", "--replica-count=1"]
-    one = local.start(*flags, "--", "30")
+    one = local.start(*flags, "--replica-count=1", "--", "30")
+    # Only now, because that limit is also on the start of the agents.
+    one.wait(lambda: len(one.events(ev.AttemptStarted)) == 2, "the lighthouse and the group")
+    api.Run(one.dir).set("recovery.startup_timeout_secs=0.5")
     assert one.exit_code() == 0 and one.restarts() == [0]
     assert (local.directory / "plain.pt").exists()
 
