@@ -20,6 +20,7 @@ import torch
 
 from ftjobs.history.saved_states import Save
 from ftjobs.worker.adapter.torch_internals import layout_of, offset_of_shard, with_layout
+from ftjobs.worker.state import memory
 
 _PIECE_BYTES = 16 << 20
 
@@ -61,6 +62,7 @@ class Encoded:
         how: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
         return replace(self, tensors=[tensor.to("cpu", **how) for tensor in self.tensors])
 
+    @memory.uncollected()
     def head(self) -> bytes:
         """All but the tensors' data."""
         layouts = [(str(each.dtype).removeprefix("torch."), each.shape) for each in self.tensors]
@@ -90,6 +92,7 @@ class Encoded:
         return dict(Unpickler(io.BytesIO(self.skeleton)).load())
 
 
+@memory.uncollected()
 def encode(counters: dict[str, int], by_key: dict[str, Any], for_a_peer: bool = False) -> Encoded:
     """A peer has the same process groups, so for it a DTensor keeps its mesh."""
     pickler = _Pickler(skeleton := io.BytesIO(), for_a_peer)
@@ -119,6 +122,7 @@ def read_shard(save: Save, rank: int) -> Encoded:
     return state
 
 
+@memory.uncollected()
 def blank(stream: BinaryIO, size_bytes: int) -> tuple[Encoded, bytes]:
     """Reads a head. Returns a state whose tensors have yet to be filled, and the head itself."""
     counters, keys, sharded, skeleton_bytes, layouts = json.loads(index := stream.readline())

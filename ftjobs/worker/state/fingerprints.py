@@ -4,13 +4,10 @@ They are taken at the first torchft call after a commit. By then the optimizer h
 step, and LocalSGD has not yet taken a local one.
 """
 
-import contextlib
-import gc
 import math
 import re
 import time
 import zlib
-from collections.abc import Iterator
 from fnmatch import translate
 from typing import Any
 
@@ -22,6 +19,7 @@ from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.adapter.rank_traffic import RankTraffic
 from ftjobs.worker.adapter.stages import Quorum
 from ftjobs.worker.agent_link import AgentLink
+from ftjobs.worker.state import memory
 from ftjobs.worker.state.measures import Measure, measure
 from ftjobs.worker.state.registered import RegisteredState, leaves, local_shard
 from ftjobs.worker.state.trained import Optimizers, Value, address_of
@@ -109,7 +107,7 @@ class Fingerprints:
             if reads_the_state:
                 self._optimizers.learn_names(registered)
             began_at = time.monotonic()
-            with _no_garbage_collection():
+            with memory.uncollected():
                 message = self._fingerprint(registered, is_final)
         except Exception as error:
             self._is_over = True
@@ -173,18 +171,6 @@ class Fingerprints:
         if self._is_finite and (names := not_finite(values, measures, may_be_infinite)):
             self._is_finite, step = False, self._manager.public.current_step()
             self._link.send(messages.FoundNotFinite(step, names[:_MAX_NAMED_ENTRIES]))
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """With many tensors, it would add a third to the time, and find nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def not_finite(

@@ -1,6 +1,7 @@
 """Whether a copy of the state fits. Linux grants memory that it lacks, and kills for it later."""
 
 import contextlib
+import gc
 import os
 import resource
 from collections.abc import Iterator
@@ -52,3 +53,15 @@ def _free_in_cgroups(membership: Path = Path("/proc/self/cgroup")) -> Iterator[i
                 counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 cached = (int(counters[prefix + k]) for k in ("active_file", "inactive_file"))
                 yield limit - used + sum(cached)
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """With many tensors, the garbage collector would add a third to the time, and find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
