@@ -9,7 +9,6 @@ import argparse
 import collections
 import contextlib
 import itertools
-import mmap
 import multiprocessing
 import resource
 import socket
@@ -33,7 +32,6 @@ from ftjobs.worker.state.transport import PrivateTransport
 
 _TIMEOUT = timedelta(seconds=120)
 _TRIALS = 5
-_RESTART_SECS = 10
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -45,8 +43,6 @@ class Case(NamedTuple):
     # How many transfers run at once, each on a slow link of its own. 0 is one on loopback.
     links: int = 0
     is_flooded: bool = False
-    # A restart's time passes first, and the memory is not warmed.
-    is_cold: bool = False
 
 
 def _transport(kind: str) -> Any:
@@ -99,10 +95,7 @@ def _child(call: Any, *args: Any) -> Iterator[Connection]:
 
 def _warm(size_bytes: int) -> None:
     """A virtual machine's host takes idle memory back, which would set any transport's pace."""
-    with mmap.mmap(-1, size_bytes * 2, mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE, 0, size_bytes * 3 // 2)
-        for at in range(0, len(memory), mmap.PAGESIZE):
-            memory[at] = 1
+    torch.ones(size_bytes * 3 // 2, dtype=torch.uint8)
 
 
 def _transfer(case: Case) -> tuple[float, float, float]:
@@ -117,10 +110,7 @@ def _transfer(case: Case) -> tuple[float, float, float]:
         addresses = [source.recv() for source in sources]
         for healer in healers:
             healer.recv()
-        if case.is_cold:
-            time.sleep(_RESTART_SECS)
-        else:
-            _warm(case.size_bytes * len(healers))
+        _warm(case.size_bytes * len(healers))
         if case.is_flooded:
             (flood := _FORK.Process(target=_flood, args=addresses)).start()
             stack.callback(flood.join)
@@ -153,8 +143,6 @@ def loopback() -> None:
         Case("torchft", "torchft", 8, 2 * 10**9),
         Case("ftjobs, 10,000 tensors", "ftjobs", 10_000, 2 * 10**9),
         Case("ftjobs, 10,000 tensors of 10 kB", "ftjobs", 10_000, 10**8),
-        Case("ftjobs, cold", "ftjobs", 8, 2 * 10**9, is_cold=True),
-        Case("torchft, cold", "torchft", 8, 2 * 10**9, is_cold=True),
     )
 
 

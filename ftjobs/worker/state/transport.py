@@ -41,8 +41,7 @@ _BYTES_FOR_A_STREAM = 32 << 20
 _REST_SECS = 0.005
 
 _LIBC = ctypes.CDLL(None)
-_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
-_HUGE_PAGE_BYTES = 2 << 20
+_MADV_POPULATE_WRITE = 23
 
 
 class PrivateTransport(CheckpointTransport[dict[str, Any]]):
@@ -174,12 +173,13 @@ def _stretch(state: Encoded, stream: int, streams: int) -> Iterator[memoryview]:
 
 
 def _map_ahead(room: memoryview) -> memoryview:
-    """On a fast network, the first touch of each page costs more than receiving its bytes.
+    """On a fast network, faulting each page in by itself costs more than receiving its bytes.
 
-    The advice changes no byte, and where the kernel does not know it, it just fails.
+    It changes no byte, and before Linux 5.14 it just fails. Huge pages are left to the system: on a
+    virtual machine, asking for them halved the speed of a real heal.
     """
     address = ctypes.addressof(ctypes.c_char.from_buffer(room))
     before = address % mmap.PAGESIZE
-    advice = _MADV_HUGEPAGE if len(room) > _HUGE_PAGE_BYTES else _MADV_POPULATE_WRITE
-    _LIBC.madvise(ctypes.c_void_p(address - before), ctypes.c_size_t(before + len(room)), advice)
+    pages = ctypes.c_void_p(address - before), ctypes.c_size_t(before + len(room))
+    _LIBC.madvise(*pages, _MADV_POPULATE_WRITE)
     return room
