@@ -4,7 +4,7 @@ Workers import this, so it uses only the standard library.
 """
 
 import contextlib
-import os
+import ctypes
 import select
 import socket
 import ssl
@@ -16,6 +16,7 @@ from ftjobs.network.identity import NAME
 _MAX_UNPROVEN = 128
 _BACKLOG = 4096
 _SILENT_SECS = 30
+_CLOSE_ON_EXEC = 1
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
@@ -31,9 +32,11 @@ def context(identity: str, side: "ssl._SSLMethod") -> ssl.SSLContext:
     tls = ssl.SSLContext(side)
     tls.minimum_version, tls.verify_mode = ssl.TLSVersion.TLSv1_3, ssl.CERT_REQUIRED
     # OpenSSL reads a key only from a file, and this one is on no disk.
-    with open(os.memfd_create("identity"), "w", buffering=1) as file:
+    # Python builds that were made for an old glibc lack `os.memfd_create`.
+    fd = ctypes.CDLL(None).memfd_create(b"identity", _CLOSE_ON_EXEC)
+    with open(fd, "w", buffering=1) as file:
         file.write(identity)
-        tls.load_cert_chain(path := f"/proc/self/fd/{file.fileno()}")
+        tls.load_cert_chain(path := f"/proc/self/fd/{fd}")
         tls.load_verify_locations(path)
     return tls
 
