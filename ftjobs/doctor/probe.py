@@ -16,7 +16,7 @@ from ftjobs.model import urls
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import RejectedError
 from ftjobs.model.findings import Finding
-from ftjobs.network import addresses
+from ftjobs.network import addresses, tls
 from ftjobs.platforms.backend import Backend
 
 _SHARED = "the compute nodes share the run directory"
@@ -45,8 +45,7 @@ def check_nodes(config: RunConfig, wait_secs: float) -> Iterator[Finding]:
 
 def _listen(host: str, ports: str | None) -> socket.socket:
     """Listens where the runner would. The kernel completes connections without an accept."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return addresses.on_a_free_port(ports, lambda n: socket.create_server((host, n), family=family))
+    return addresses.on_a_free_port(ports, lambda port: tls.listen(host, port))
 
 
 def _largest_accepted(run: RunDir, config: RunConfig, address: str) -> tuple[Backend, specs.AppDef]:

@@ -20,7 +20,7 @@ from ftjobs.model import urls
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 from ftjobs.model.findings import Finding
-from ftjobs.network import addresses
+from ftjobs.network import addresses, tls
 from ftjobs.network.notifications import deliver_test
 
 _CONNECT_SECS = 5
@@ -46,7 +46,7 @@ def read_reports(run: RunDir) -> list[NodeReport]:
 
 def probe(run: RunDir, node: int, runner_address: str) -> None:
     config = run.config()
-    with _listen_everywhere() as listener:
+    with tls.listen("::") as listener:  # on IPv4 and IPv6, as torchft's own servers do
         report = NodeReport(
             host=socket.gethostname(),
             advertised=socket.gethostname(),
@@ -82,11 +82,6 @@ def _checks_of_one_node(run: RunDir, config: RunConfig) -> Iterator[Finding]:
     if config.notify.has_receivers and is_like_the_runner and not config.platform.one_machine:
         problem = deliver_test(config.notify, socket.gethostname(), config.workspace_dir)
         yield Finding("a compute node can send a test notification, as --detach needs", problem)
-
-
-def _listen_everywhere() -> socket.socket:
-    """Listens on IPv4 and IPv6, as torchft's servers do."""
-    return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
 
 
 def _wait_for_peers(run: RunDir, count: int, finished: bool) -> list[NodeReport]:

@@ -1,6 +1,6 @@
 """Sends gigabytes over a TLS connection, at the speed of the cipher.
 
-Python's TLS makes a call for every 16 kB, which holds it to a third of that. So the sender gives
+Python's TLS makes a call for every 16 kB, which about halves that speed. So the sender gives
 the receiver a new random key inside TLS, and both leave TLS. The rest is AES-GCM in large records
 whose nonce is their number, as in RFC 5116. A record that was changed, dropped or moved fails.
 """

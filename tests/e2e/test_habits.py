@@ -129,3 +129,13 @@ def test_scaling_gives_every_group_the_new_count(local):
     run.stop()
     assert counts(0) == ["2", "3", "1"] and digests(run)
     assert run.report()["steps_lost"] == 0
+
+
+def test_scaling_gives_every_group_the_new_count_in_its_arguments(local):
+    run = start(local, "--step-secs=0.0{replica_count}", flags=["--replica-count=1"])
+    run.wait_training()
+    local.cli("scale", run.id, "--replica-count=2")
+    run.wait_rejoined(group=0, attempt=1)
+    tell(run, [0, 1], "print('secs', args.step_secs)")
+    run.wait(lambda: sum("secs 0.02" in line for line in run.lines()) == 2, "both groups' word")
+    assert run.restarts() == [1, 0] and digests(run)

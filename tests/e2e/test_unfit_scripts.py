@@ -85,3 +85,29 @@ def test_a_loader_that_drops_the_optimizer_does_not_go_on_from_a_saved_state(loc
     second = go_on(local, first, "--", first.orders.flag, "--steps=6")
     assert second.exit_code() == 1 and not digests(second)
     assert "registers default.adam.state.0.exp_avg, but its loader does not" in second.output()
+
+
+NEVER_ASKS = """
+import time, torch, torchft
+model = torch.nn.Linear(2, 2)
+manager = torchft.Manager(torchft.ProcessGroupGloo(), model.load_state_dict, model.state_dict, 1)
+net = torchft.DistributedDataParallel(manager, model)
+optimizer = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), lr=0.01))
+def batches():
+    while True:
+        yield torch.ones(2)
+for batch in batches():
+    optimizer.zero_grad()
+    net(batch).sum().backward()
+    optimizer.step()
+    time.sleep(0.05)
+"""
+
+
+def test_a_restarted_script_that_never_asks_for_its_step_is_noticed(local):
+    (local.directory / "endless.py").write_text(NEVER_ASKS)
+    run = local.start("endless.py", *local.lean_flags())
+    run.wait_training()
+    run.punish("kill_one", "--group=1", "--fault=sigkill")
+    seen = run.wait_event(ev.OwnCountSeen, group=1, attempt=1)
+    assert seen.step > 5 and not seen.where

@@ -74,8 +74,8 @@ class Parts:
         self.checkpoints = self._make("checkpoints", True, lambda: process.checkpoints)
         self.faults = self._make("faults", True, InProcessFaults, manager, link, unless=foreign)
         self.heal_meter = self._make("transfers", True, HealMeter, manager, link, traffic)
-        is_open = None if manager.has_our_transport else guarantees.OWN_TRANSPORT
-        self._make("private-heals", settings.identity, lambda: None, unless=is_open)
+        why_open = None if manager.has_our_transport else guarantees.OWN_TRANSPORT
+        self._make("private-heals", settings.identity, lambda: None, unless=why_open)
         self.abort = self._make("abort-after-failed-commit", assist, Abort, manager.group)
         self.nccl_settings = self._make("nccl-settings", assist, lambda: process.nccl_settings)
         self.interrupts = self._make(
