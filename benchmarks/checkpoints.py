@@ -24,7 +24,7 @@ from benchmarks.recovery import say
 from ftjobs.history.saved_states import SavedStates
 from ftjobs.model import events as ev
 
-SCRIPT = ROOT / "examples" / "train_hf.py"
+SCRIPT = ROOT / "benchmarks" / "plain_hf.py"
 MOST_COPIES = 1.5
 MOST_SHARE = 0.01
 _SAVES = 8

@@ -40,7 +40,7 @@ def open_site(name: str) -> Iterator[Any]:
 
 def train_through_faults(site: Any, mtbf_secs: float) -> bool:
     runner = [sys.executable, ROOT / "runner.py", "--replica-count=2", "--verify"]
-    script = [ROOT / "examples" / "train_hf.py", "--", "--log-every=1"]
+    script = [ROOT / "benchmarks" / "plain_hf.py", "--", "--log-every=1"]
     run = site.watch(site.spawn(*runner, *site.run_flags(), *script))
     run.wait_training()
     loop = ["kill_loop", f"--mtbf-secs={mtbf_secs}", f"--num-failures={FAULTS}", "--seed=0"]

@@ -1,4 +1,4 @@
-"""examples/train_hf.py, with the lines from which the benchmarks take their figures."""
+"""plain_hf.py, with the lines from which the benchmarks take their figures."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ftjobs.worker.step.gradient_guard import GradientGuard
 from ftjobs.worker.step.reductions import Reductions
 from ftjobs.worker.step.stopwatch import Stopwatch
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "train_hf.py"
+SCRIPT = Path(__file__).with_name("plain_hf.py")
 _spent_secs: dict[str, float] = collections.defaultdict(float)
 
 
@@ -89,5 +89,4 @@ if __name__ == "__main__":
     for transport in (HTTPTransport, PrivateTransport):
         patching.wrap(transport, "recv_checkpoint", _recv_checkpoint)
     _time_the_hooks()
-    sys.path.insert(0, str(EXAMPLE.parent))
-    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    runpy.run_path(str(SCRIPT), run_name="__main__")

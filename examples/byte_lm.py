@@ -34,16 +34,27 @@ def python_documentation() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
+class Windows(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+    """Each context in the text, and the byte that follows it."""
+
+    def __init__(self) -> None:
+        text_bytes = torch.frombuffer(bytearray(python_documentation().encode()), dtype=torch.uint8)
+        windows = text_bytes.long().unfold(0, CONTEXT + 1, 1)
+        self._contexts, self._targets = windows[:, :-1], windows[:, -1]
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def __getitem__(self, index: int | list[int]) -> tuple[Tensor, Tensor]:
+        return self._contexts[index], self._targets[index]
+
+
 class Batches:
     """One rank's endless stream of batches. A position always yields the same batch."""
 
     def __init__(self, group: int, rank: int) -> None:
-        text_bytes = torch.frombuffer(bytearray(python_documentation().encode()), dtype=torch.uint8)
-        self._windows = text_bytes.unfold(0, CONTEXT + 1, 1)
-        self._stream = f"{group}/{rank}"
+        self._windows, self._stream = Windows(), f"{group}/{rank}"
 
     def at(self, position: int) -> tuple[Tensor, Tensor]:
-        """Contexts, and the byte that follows each."""
         sampler = random.Random(f"{self._stream}/{position}")
-        windows = self._windows[sampler.sample(range(len(self._windows)), BATCH_SIZE)].long()
-        return windows[:, :-1], windows[:, -1]
+        return self._windows[sampler.sample(range(len(self._windows)), BATCH_SIZE)]

@@ -1,10 +1,9 @@
-"""What one rank does whatever the algorithm: join, draw batches and log.
+"""What one rank of a plain torchft script does whatever the algorithm: join, draw batches and log.
 
 There is no code for checkpoints. ftjobs saves and loads what is registered with the Manager.
 """
 
 import argparse
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from byte_lm import Batches
+from output import log_step, log_weights, say
 from torch import Tensor, nn
 from torchft import Manager, process_group
 
@@ -107,7 +107,7 @@ class Replica:
         """Yields until the last step. A step that fails gets its batches again."""
         progress = self._progress
         if step := self.manager.current_step():
-            _say(f"resumed step {step} data position {progress.data_position}")
+            say(f"resumed step {step} data position {progress.data_position}")
         while self._flags.steps is None or progress.step < self._flags.steps:
             for offset in range(progress.batches_per_step):
                 batch = self.data.at(progress.data_position + offset)
@@ -118,7 +118,7 @@ class Replica:
                 progress.advance()
                 if on_commit:
                     on_commit()
-                self._log(progress.step)
+                log_step(progress.step, self._loss.item(), self._flags.log_every)
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         """The forward pass, padded to --step-secs."""
@@ -142,10 +142,7 @@ class Replica:
             gradient.copy_(mean.view_as(gradient))
 
     def finish(self, shared_weights: Iterable[Tensor]) -> None:
-        digest = hashlib.sha256()
-        for tensor in shared_weights:
-            digest.update(tensor.detach().cpu().numpy().tobytes())
-        _say(f"done step {self._progress.step} weights {digest.hexdigest()[:16]}")
+        log_weights(self._progress.step, shared_weights)
         self.manager.shutdown(wait=False)
         self._between_groups.shutdown()
         if dist.is_initialized():
@@ -160,11 +157,6 @@ class Replica:
         if len(set(steps)) > 1:
             raise RuntimeError(f"only some ranks healed (steps {steps}): restart this group")
 
-    def _log(self, step: int) -> None:
-        if step % self._flags.log_every == 0 and self.rank == 0:
-            participants = self.manager.num_participants()
-            _say(f"step {step} loss {self._loss.item():.3f} participants {participants}")
-
 
 def _claim_device() -> torch.device:
     if not torch.cuda.is_available():
@@ -173,7 +165,3 @@ def _claim_device() -> torch.device:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
-
-
-def _say(line: str) -> None:
-    print(line + "\n", end="", flush=True)  # one write, as ranks may share a pipe

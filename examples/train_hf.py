@@ -1,16 +1,17 @@
-"""Fine-tunes a Hugging Face causal language model on a text file, with fault-tolerant DDP."""
+"""Fine-tunes a Hugging Face causal language model on a text file, with `ftjobs.loop`."""
 
 import argparse
-import os
+import time
 from pathlib import Path
 
 import torch
-import torchft
 import transformers
 from byte_lm import python_documentation
 from flags import common_flags, positive_int
-from replica import Replica
+from output import log_step, log_weights
 from torch import Tensor, nn
+
+from ftjobs.loop import Loop, init
 
 
 def parse_flags() -> argparse.Namespace:
@@ -19,10 +20,13 @@ def parse_flags() -> argparse.Namespace:
     add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     add("--text", type=Path, help="a UTF-8 file; unset: Python's own documentation")
     add("--context", type=positive_int, default=64, help="tokens per example")
-    add("--batch-size", type=positive_int, default=2, help="examples per rank and step")
+    add("--batch-size", type=positive_int, default=8, help="examples per step, over all groups")
+    add("--micro-batch-size", type=positive_int, default=2, help="examples per forward pass")
+    add("--exact", action="store_true", help="the same bits, whatever fails")
     add("--lr", type=float, default=1e-4, help="the learning rate at its peak")
     add("--warmup-steps", type=positive_int, default=10, help="after these it falls as 1/sqrt")
     add("--max-grad-norm", type=float, default=1.0, help="gradients are clipped to this")
+    parser.set_defaults(step_secs=0)
     return parser.parse_args()
 
 
@@ -39,66 +43,33 @@ def read_examples(flags: argparse.Namespace) -> Tensor:
     return tokens.unfold(0, flags.context + 1, flags.context)
 
 
-class Epochs:
-    """All ranks deal from one shuffled deck, so a position alone says what comes next."""
-
-    def __init__(self, examples: Tensor, batch_size: int, seat: int, seats: int) -> None:
-        self._examples = examples
-        self._batch_size = batch_size
-        self._seat = seat
-        self._seats = seats
-
-    def at(self, position: int) -> tuple[Tensor, Tensor]:
-        first = (position * self._seats + self._seat) * self._batch_size
-        rows = torch.stack([self._draw(first + offset) for offset in range(self._batch_size)])
-        return rows[:, :-1], rows[:, 1:]
-
-    def _draw(self, number: int) -> Tensor:
-        epoch, place = divmod(number, len(self._examples))
-        deck = torch.randperm(len(self._examples), generator=torch.Generator().manual_seed(epoch))
-        return self._examples[deck[place]]
-
-
-class Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.model(tokens, use_cache=False).logits
-        return logits
-
-
 def main() -> None:
     flags = parse_flags()
     examples = read_examples(flags)
-    torch.manual_seed(0)  # all groups must start from the same weights
     model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
-
-    # Without an asynchronous quorum, a group heals before its forward pass and so loses no batch.
-    replica = Replica(flags, async_quorum=False)
-    seats = int(os.environ.get("NUM_REPLICA_GROUPS", 1)) * replica.world_size
-    seat = replica.group * replica.world_size + replica.rank
-    replica.data = Epochs(examples, flags.batch_size, seat, seats)
-
-    model.to(replica.device).train()
+    model.to(init()).train()
     adamw = torch.optim.AdamW(model.parameters(), lr=flags.lr, fused=True)
     warmup = flags.warmup_steps
     schedule = torch.optim.lr_scheduler.LambdaLR(
         adamw, lambda done: min((done + 1) / warmup, (warmup / (done + 1)) ** 0.5)
     )
-    for key, owner in {"model": model, "optimizer": adamw, "schedule": schedule}.items():
-        replica.register(key, owner)
 
-    ddp = torchft.DistributedDataParallel(replica.manager, Logits(model))
-    optimizer = torchft.Optimizer(replica.manager, adamw)
-    for batch in replica.batches(on_commit=schedule.step):
-        optimizer.zero_grad()  # waits for a quorum, and heals
-        replica.loss(ddp, batch).backward()
-        replica.average_gradients_in_group(model)
+    loop = Loop(
+        model, adamw, scheduler=schedule, exact=flags.exact, timeout_secs=flags.timeout_secs
+    )
+    sizes = {"batch_size": flags.batch_size, "micro_batch_size": flags.micro_batch_size}
+    for step in loop.steps(examples, **sizes, max_steps=flags.steps):
+        time.sleep(flags.step_secs)
+        for tokens in step:
+            logits = model(tokens[:, :-1], use_cache=False).logits
+            step.backward(
+                nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+            )
         nn.utils.clip_grad_norm_(model.parameters(), flags.max_grad_norm)
-        optimizer.step()  # does nothing unless the step commits
-    replica.finish(model.parameters())
+        adamw.step()
+        schedule.step()
+        log_step(step.number, step.loss, flags.log_every)
+    log_weights(flags.steps, model.parameters())
 
 
 if __name__ == "__main__":

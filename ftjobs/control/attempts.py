@@ -76,6 +76,8 @@ class Attempt(Lifecycle):
     is_saving: bool = False
     # It is being stopped, and its state is worth saving first.
     must_save: bool = False
+    # What it has last said under `ftjobs.loop`.
+    leads: bool | None = None
     # The step at which its script ended.
     end_step: int | None = None
     # The sign that its script counts its own steps, and has missed some.
@@ -106,6 +108,10 @@ class Attempt(Lifecycle):
 
     def stopping(self, cause: Cause, detail: str = "", rank: int | None = None) -> AttemptStopping:
         return AttemptStopping(**self.whose, cause=cause, detail=detail, rank=rank)
+
+    @property
+    def saves_the_model(self) -> bool:
+        return self.group == 0 if self.leads is None else self.leads
 
     @property
     def differs(self) -> bool:

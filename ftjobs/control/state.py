@@ -187,7 +187,8 @@ class RunState:
     # Groups whose script has exited with 0, and the run's step and the time when it did. While
     # there is one, training is taken to be over.
     finished: dict[int, tuple[int, float]] = field(default_factory=dict)
-    # The step at which group 0, or a finale, ran the script to its end.
+    uses_the_loop: bool = False
+    # The step at which the group that saves the model, or a finale, ran the script to its end.
     end_run_at: int | None = None
     # The latest finale, and how many have failed by the script's fault.
     finale: Attempt | None = None
@@ -230,6 +231,10 @@ class RunState:
         true = [each for each in attempts if each.holds and not each.false_count]
         sound = [each for each in true if not each.stop or each.stop.cause == "completed"]
         return bool(sound) and all((each.end_step or 0) >= self.step > 0 for each in sound)
+
+    @property
+    def who_saves(self) -> str:
+        return "the leader" if self.uses_the_loop else "group 0"
 
     @property
     def has_run_its_end(self) -> bool:

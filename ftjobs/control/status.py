@@ -73,7 +73,7 @@ def _message(state: RunState) -> str:
     if state.stopping:
         return "saving the state, before it stops"
     if state.finale:
-        return "running the script's end, which group 0 had missed, with the final state"
+        return f"running the script's end, which {state.who_saves} had missed, with the final state"
     if state.finished:
         return f"group {min(state.finished)} has finished, and the others get time to"
     if state.restart and not state.restart.is_over and not state.failed_rounds.errors:

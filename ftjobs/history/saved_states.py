@@ -64,9 +64,17 @@ class Save:
     def is_alike_on_all_ranks(self) -> bool:
         return len({shard.crc32 for shard in self.shards}) == 1
 
+    @property
+    def has_dtensors(self) -> bool:
+        """By the line of JSON with which each file begins. The worker names any damage."""
+        damage = contextlib.suppress(OSError, ValueError, LookupError, TypeError)
+        with damage, (self.path / self.shards[0].name).open("rb") as file:
+            return bool(json.loads(file.readline())[2])
+        return True
+
     def misfit(self, ranks: int) -> str | None:
         """Why a group of that many ranks cannot load it."""
-        if ranks == len(self.shards) or self.is_alike_on_all_ranks:
+        if ranks == len(self.shards) or self.is_alike_on_all_ranks or self.has_dtensors:
             return None
         return f"each of its {len(self.shards)} ranks has its own part, and a group now has {ranks}"
 

@@ -105,6 +105,7 @@ Report = Annotated[
     | events.SaveFailed
     | events.SaveSettled
     | events.EndReached
+    | events.LeadChanged
     | events.OwnCountSeen
     | events.NoTorchftSeen
     | events.GroupCountUsed

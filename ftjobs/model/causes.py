@@ -109,7 +109,7 @@ CAUSES: dict[Cause, CauseTraits] = {
     "rescaled": CauseTraits("plan", deliberate=True),
     "scaled-down": CauseTraits("plan", final=True),
     "abandoned": CauseTraits("plan", final=True, quiet=True),
-    # The others finished without group 0, so it makes way for the finale.
+    # The others finished without the group that saves the model, so it makes way for the finale.
     "missed-the-end": CauseTraits("plan", fatal=True, final=True, quiet=True),
     "completed": CauseTraits("plan", final=True, quiet=True),
     "run-ended": CauseTraits("plan", final=True, quiet=True),

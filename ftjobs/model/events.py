@@ -537,6 +537,12 @@ class EndReached(AttemptEvent):
     step: int
 
 
+class LeadChanged(AttemptEvent):
+    """Under `ftjobs.loop`, the leader saves the model. Until this says otherwise, group 0 is it."""
+
+    leads: bool
+
+
 class OwnCountSeen(AttemptEvent):
     """At the run's `step`, the script begins a loop that only a count of its own can end.
 

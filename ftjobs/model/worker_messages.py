@@ -194,6 +194,17 @@ class ReachedEnd(Message):
     step: int
 
 
+class Leads(Message):
+    """Under `ftjobs.loop`, this group has become the leader or has ceased to be."""
+
+    leads: bool
+
+
+class Logged(Message):
+    step: int
+    values: dict[str, float]
+
+
 class FaultOutcome(Message):
     fault: int
     # Why it could not be delivered.

@@ -111,7 +111,9 @@ class _Run:
         anomalies = Anomalies(ledger, origin, self._last_at)
         waits = [(left.at - left.lag_secs, left.at) for left in ledger.left_behind()]
         troubled = [*(outage.window for outage in outages), *waits]
-        progress = Progress(commits, self._requested, troubled, anomalies.slowed())
+        progress = Progress(
+            commits, self._requested, troubled, anomalies.slowed(), "loop" in self._hooks
+        )
         incidents = [
             describe(each, number, origin, commits.step_at(each.start), self._stall(each, progress))
             for number, each in enumerate(outages, 1)

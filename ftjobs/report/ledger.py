@@ -96,6 +96,8 @@ class Ledger:
         self.not_finite: list[tuple[ev.StateNotFinite, Life]] = []
         self.differences: list[ev.StateDiffered] = []
         self.failure: ev.ModelFailed | None = None
+        # The group that saves the model.
+        self.leader = 0
         # When each group's script ended, unless that turned out to be early.
         self._finished_at: dict[int, float] = {}
         # Hosts that at some time ran every one of several groups.
@@ -118,6 +120,8 @@ class Ledger:
         match event:
             case ev.AttemptStarted():
                 self._start(event)
+            case ev.LeadChanged(leads=True):
+                self.leader = event.group
             case ev.AttemptEvent():
                 if life := self._attempts.get((event.group, event.attempt)):
                     self._add_to_attempt(life, event)

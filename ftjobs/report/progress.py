@@ -25,6 +25,7 @@ class Progress:
         requested: Sequence[tuple[float, int]],
         incidents: Iterable[Window],
         slowed: Iterable[tuple[Window, float]],
+        has_constant_batch: bool,
     ) -> None:
         self._commits = commits
         self._times = np.asarray(commits.times)
@@ -48,8 +49,15 @@ class Progress:
         for window, secs in slowed:
             part = self._slowed[slice(*self._gaps_overlapping(window))]
             np.maximum(part, secs, out=part)
+        # How many groups were asked for at each commit.
+        self._wanted = self._requested[self._scaled_at[1:].searchsorted(self._times, "right")]
         self.step_secs, self.confidence, self.evidence = self._healthy_step()
-        self._excess = np.maximum(0, self._gaps - self._advance * (self.step_secs or 0))
+        # What each commit's step would have taken with nothing wrong, and how many it counts for.
+        self._usual = np.full(len(self._times), self.step_secs or 0.0)
+        self._shares = self._wanted if has_constant_batch else self._contributors
+        if has_constant_batch:
+            self._time_each_size_apart()
+        self._excess = np.maximum(0, self._gaps - self._advance * self._usual[1:])
         self._excess_before = np.concatenate(([0], np.cumsum(self._excess)))
 
     def goodput(self) -> float | None:
@@ -58,7 +66,7 @@ class Progress:
         changes = np.clip(self._scaled_at[1:], self._times[0], self._times[-1])
         edges = np.concatenate((self._times[:1], changes, self._times[-1:]))
         group_secs = float(np.dot(np.diff(edges), self._requested))
-        return self.step_secs * self._kept_contributions() / group_secs if group_secs else None
+        return self._kept_group_secs() / group_secs if group_secs else None
 
     def step_efficiency(self) -> float | None:
         failed = self._commits.failed_rounds
@@ -122,13 +130,24 @@ class Progress:
         stop = min(len(self._gaps), int(self._times.searchsorted(end, "left")))
         return first, max(first, stop)
 
+    def _undisturbed(self) -> NDArray[np.bool_]:
+        full = self._member_counts() >= self._wanted
+        calm = (self._advance == 1) & (np.diff(self._steps) == 1) & (self._slowed == 0)
+        undisturbed: NDArray[np.bool_] = full[:-1] & full[1:] & calm & ~self._troubled
+        return undisturbed
+
+    def _time_each_size_apart(self) -> None:
+        """With a constant batch, a step's time depends on how many groups share it."""
+        undisturbed = self._undisturbed()
+        for count in set(self._requested):
+            gaps = self._gaps[undisturbed & (self._wanted[1:] == count)]
+            if len(gaps) >= MIN_STEP_SAMPLES:
+                self._usual[self._wanted == count] = np.median(gaps)
+
     def _healthy_step(self) -> tuple[float | None, Confidence | None, str]:
         """How long a step takes when nothing is wrong, from the best evidence that there is."""
-        requested = self._requested[self._scaled_at[1:].searchsorted(self._times, "right")]
-        full = self._member_counts() >= requested
         consecutive = (self._advance == 1) & (np.diff(self._steps) == 1)
-        healthy = full[:-1] & full[1:] & consecutive & ~self._troubled & (self._slowed == 0)
-        if len(gaps := self._gaps[healthy]) >= _ENOUGH_STEP_SAMPLES:
+        if len(gaps := self._gaps[self._undisturbed()]) >= _ENOUGH_STEP_SAMPLES:
             return float(np.median(gaps)), "high", f"the median of {len(gaps):,} undisturbed steps"
         # A change of quorum holds a heal or a lost step, but the steps after it do not.
         settled = consecutive & (np.diff(np.asarray(self._commits.quorum_ids)) == 0)
@@ -151,18 +170,19 @@ class Progress:
             stop = first
         return counts
 
-    def _kept_contributions(self) -> int:
+    def _kept_group_secs(self) -> float:
         # A step is kept unless some later rewind goes below it.
         ceiling = np.full(len(self._steps), np.iinfo(np.int64).max)
         for next_commit, step in self._commits.rewinds:
             if next_commit:
                 ceiling[next_commit - 1] = min(ceiling[next_commit - 1], step)
         ceiling = np.minimum.accumulate(ceiling[::-1])[::-1]
-        recorded = self._contributors[self._steps <= ceiling][1:]
+        worth = self._shares * self._usual
+        recorded = worth[self._steps <= ceiling][1:]
         # Steps that the history lacks get the smaller of their neighbours' contributors.
         missing = (np.minimum(self._steps - 1, ceiling) - self._step_before)[1:].clip(0)
-        guess = np.minimum(self._contributors[:-1], self._contributors[1:])
-        return int(recorded.sum() + np.dot(missing, guess))
+        guess = np.minimum(worth[:-1], worth[1:])
+        return float(recorded.sum() + np.dot(missing, guess))
 
 
 def _merged(ranges: Iterable[tuple[int, int]]) -> Iterable[tuple[int, int]]:

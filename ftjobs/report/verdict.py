@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from ftjobs.model.events import HealStarted, RunCreated, StateDiffered, StateHeld
+from ftjobs.model.events import HealStarted, RunCreated, StateHeld
 from ftjobs.report.commits import Commits
 from ftjobs.report.comparisons import Comparisons
 from ftjobs.report.ledger import Ledger, Life
@@ -40,7 +40,7 @@ def judge(
         recovery = None if back_at is None else (back_at, commits.step_at(back_at))
         state = comparisons.judge(trouble_at, recovery, strict=header.verify is True)
         if state.result == "pass":
-            state.reason += _differences(ledger.differences, commits.step_at(float("inf")))
+            state.reason += _differences(ledger, commits.step_at(float("inf")))
         if state.result == "pass" and header.verify_ignore:
             state.reason += f"; verify_ignore left out {', '.join(header.verify_ignore)}"
     else:
@@ -50,9 +50,10 @@ def judge(
     return commits.disorder or _heal_loop(ledger, outages) or _fatal_fault(outages) or state
 
 
-def _differences(found: list[StateDiffered], last_step: int) -> str:
-    """After the last step nobody heals, and only group 0 runs its end again."""
-    left = [each for each in found if each.step >= last_step and 0 not in each.suspects]
+def _differences(ledger: Ledger, last_step: int) -> str:
+    """After the last step nobody heals, and only the group that saves runs its end again."""
+    found = ledger.differences
+    left = [each for each in found if each.step >= last_step and ledger.leader not in each.suspects]
     repaired = len(found) - len(left)
     remark = f"; repaired: {counted(repaired, 'difference')}" if repaired else ""
     if left:

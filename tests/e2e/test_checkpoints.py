@@ -69,8 +69,6 @@ def test_shards_on_several_nodes_are_saved_checked_and_made_whole(local):
     first.stop()
     last = logged(first, "commit", group=0, rank=1)[-1][0]
 
-    refused = local.cli("continue", first.id, "--nodes=3", code=2)
-    assert "each of its 2 ranks has its own part, and a group now has 3" in refused.stderr
     second = go_on(local, first, "--replica-count=1", "--", "--mode=fsdp", f"--steps={last + 2}")
     assert second.exit_code() == 0, second.output()
     for rank in (0, 1):
@@ -227,3 +225,17 @@ def test_a_live_runner_with_an_emptied_record_saves_and_other_keys_are_refused(l
     refusal = local.cli("continue", once, "--", "--no-state", code=1)
     assert "it has the keys ['default'], and the script registers []" in refusal.stderr
     assert saves(run)
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_a_state_that_is_a_ranks_own_does_not_go_to_another_number_of_ranks(local, mode):
+    orders = Orders(local)
+    for rank in (0, 1):
+        orders.give(f"0-{rank}", "extras['position'] = rank")
+    flags = ["--replica-count=1", "--nproc-per-node=2", "--no-verify"]
+    first = start(local, *flags, "--", orders.flag, f"--mode={mode}", "--steps=3")
+    assert first.exit_code() == 0
+    again = ["continue", first.id, "--nproc-per-node=1", "--set=recovery.max_restarts=0"]
+    refused = local.cli(*again, code=2 if mode == "ddp" else 1)
+    why = "each of its 2 ranks has its own part" if mode == "ddp" else "differ in default.position"
+    assert why in refused.stdout + refused.stderr

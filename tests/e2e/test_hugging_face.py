@@ -1,13 +1,18 @@
-"""examples/train_hf.py, on a model that is made here. `benchmarks.real_model` trains distilgpt2."""
+"""Our Hugging Face example and Trainer, on a model that is made here."""
 
+import json
 import re
+import sys
 
 import pytest
 
-from tests.harness import NO_TIMEOUT, ROOT
-from tests.plain_run import OFTEN
+from ftjobs.model import events as ev
+from tests.harness import NO_TIMEOUT, ROOT, SCRIPTS, Orders
+from tests.loop_run import DIE, by_step, records
+from tests.plain_run import OFTEN, go_on
 
 SCRIPT = ROOT / "examples" / "train_hf.py"
+LLAMA = "transformers.models.llama.modeling_llama"
 WORDS = ["one", "group", "heals", "from", "another", "while", "the", "rest", "wait"]
 
 
@@ -39,7 +44,7 @@ def test_it_learns_through_a_kill_and_goes_on_from_its_checkpoint(local, model):
     args = [f"--model={model}", f"--text={text}", "--context=8", "--lr=0.01", "--log-every=1"]
     run = local.start(
         *(SCRIPT, "--verify", OFTEN),
-        "--set=recovery.preload=[transformers.models.llama.modeling_llama]",
+        f"--set=recovery.preload=[{LLAMA}]",
         *("--", *args, NO_TIMEOUT),
     )
     run.wait_training(steps=12)
@@ -52,22 +57,35 @@ def test_it_learns_through_a_kill_and_goes_on_from_its_checkpoint(local, model):
     # The schedule and the data position are registered state, so the verdict covers them.
     assert run.report()["verdict"]["result"] == "pass"
     log = "\n".join(run.lines(group=0))
-    assert re.search(r"resumed step ([1-9]\d*) data position \1\n", log)
+    assert run.events(ev.RollbackEnded)[0].step > 0
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", log)]
     assert losses[-1] < losses[0] - 0.5
 
 
-def test_ranks_share_each_epoch_between_them(monkeypatch):
-    import torch
+def test_the_trainer_ends_as_one_process_does_through_kills_and_a_continue(local, model):
+    orders, script = Orders(local), SCRIPTS / "with_trainer.py"
+    orders.give("0-saving-8", DIE)
+    orders.give("1-14", DIE)
+    orders.give("0-20", "open('far', 'w'); args.step_secs = 0.5")
+    preload = f"--set=recovery.preload=[transformers.trainer,{LLAMA}]"
+    args = [f"--model={model}", "--out=out", orders.flag]
+    first = local.start(script, "--verify", preload, "--min-replicas=2", "--", *args)
+    first.wait((local.directory / "far").exists, "step 20")
+    first.stop()
+    assert first.restarts() == [1, 1] and first.report()["verdict"]["result"] == "pass"
+    # One group keeps the batch of two, and so the schedule.
+    second = go_on(local, first, "--replica-count=1", "--min-replicas=1")
+    assert second.exit_code() == 0
 
-    monkeypatch.syspath_prepend(SCRIPT.parent)
-    from train_hf import Epochs
-
-    examples = torch.arange(12).repeat_interleave(2).view(12, 2)
-    seats = [Epochs(examples, batch_size=2, seat=seat, seats=3) for seat in range(3)]
-
-    def epoch(*positions):
-        return [int(row) for at in positions for seat in seats for row in seat.at(at)[0]]
-
-    assert sorted(epoch(0, 1)) == sorted(epoch(2, 3)) == list(range(12))
-    assert epoch(0, 1) == epoch(0, 1) != epoch(2, 3)
+    command = [sys.executable, script, f"--model={model}", "--out=alone", "--accumulate=4"]
+    alone = local.execute(*command).stdout.splitlines()
+    fields = "loss", "learning_rate", "grad_norm", "epoch"
+    lines = first.lines() + second.lines()
+    assert by_step(lines, *fields) == by_step(alone, *fields) and max(by_step(alone)) == 30
+    assert sorted(each["step"] for each in records(lines) if each["leader"]) == [*range(2, 31, 2)]
+    ours, theirs = (local.directory / name for name in ("out", "alone"))
+    assert sorted(each.name for each in ours.iterdir()) == sorted(e.name for e in theirs.iterdir())
+    for name in ("model.safetensors", "checkpoint-8/model.safetensors"):
+        assert (ours / name).read_bytes() == (theirs / name).read_bytes()
+    histories = [json.loads((e / "trainer_state.json").read_text()) for e in (ours, theirs)]
+    assert len({len(each["log_history"]) for each in histories}) == 1

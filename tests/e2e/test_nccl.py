@@ -57,7 +57,7 @@ def used_gpu_megabytes(gpus):
 @on_gpu
 def test_a_real_gpu_passes_its_check_and_a_spare_takes_over(local):
     flags = [f"--process-group={NCCL}", "--set=spare_nodes=1"]
-    run = start_example(local, Orders(local), "train_ddp", *flags)
+    run = start_example(local, Orders(local), "train_torchft", *flags)
     run.wait_training()
     if GPUS:
         assert nvml.count() and nvml.used_bytes(GPUS[:1])[GPUS[0]] > 100e6
@@ -80,7 +80,7 @@ def test_nccl_recovers_and_gives_its_memory_back(local, sharing, process_group):
     flags = ["--replica-count=3", f"--process-group={process_group}"]
     # With no padding a step is mostly its allreduce, so that is where kills land.
     run = start_example(
-        local, Orders(local), "train_ddp", *flags, args=["--step-secs=0"], gpus=gpus
+        local, Orders(local), "train_torchft", *flags, args=["--step-secs=0"], gpus=gpus
     )
     run.wait_training(steps=20)
     level = used_gpu_megabytes(gpus) if gpus else None
@@ -222,7 +222,7 @@ def test_a_survivor_outlives_a_death_during_the_reconfigure(local, process_group
     # With torch 2.11, NCCL may go on waiting for the dead member until the timeout.
     gpus, timeout = (GPUS[:1], "--timeout-secs=20") if process_group == "nccl" else ([], NO_TIMEOUT)
     flags = [f"--process-group={process_group}", "--min-replicas=2"]
-    run = start_example(local, orders, "train_ddp", *flags, args=[timeout], gpus=gpus)
+    run = start_example(local, orders, "train_torchft", *flags, args=[timeout], gpus=gpus)
     run.wait_training(steps=6)
     orders.give("1-0-start", DIE_WHILE_RECONFIGURING)
     run.punish("kill_one", "--group=1", "--fault=sigkill")
@@ -257,7 +257,7 @@ def test_a_baby_group_trains_on_cleanly_long_after_its_faults(local, process_gro
     orders.give("0-0-start", COLLECT_LATE)
     gpus = GPUS[:1] if process_group == "baby-nccl" else []
     flags = ["--replica-count=3", f"--process-group={process_group}"]
-    run = start_example(local, orders, "train_ddp", *flags, args=["--step-secs=0"], gpus=gpus)
+    run = start_example(local, orders, "train_torchft", *flags, args=["--step-secs=0"], gpus=gpus)
     run.wait_training()
     for attempt, fault in enumerate(["sigkill", "exception"], 1):
         run.punish("kill_one", "--group=2", f"--fault={fault}")

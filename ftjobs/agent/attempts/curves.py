@@ -1,4 +1,4 @@
-"""Reads numbers such as the loss from rank 0's log, once for each step."""
+"""Numbers such as the loss, once for each step: from rank 0's log, or from `ftjobs.loop`."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,21 @@ _MATCH_SECS = 0.1
 # A line takes a moment to get from the worker to its log.
 _SETTLE_SECS = 0.02
 
+_Report = Callable[[int, dict[str, float | None]], None]
+
+
+class _Means:
+    def __init__(self, report: _Report) -> None:
+        self.values: defaultdict[str, list[float]] = defaultdict(list)
+        self._report, self._reported_step = report, 0
+
+    def report_if_due(self, step: int, final: bool = False) -> None:
+        stride = 1 << max(0, (step // _POINTS_PER_DOUBLING).bit_length() - 1)
+        if self.values and (final or step // stride != self._reported_step // stride):
+            self._report(step, {name: _mean(values) for name, values in self.values.items()})
+            self._reported_step = step
+            self.values.clear()
+
 
 class CurveReader:
     """What a rank has printed by the time that it asks for a quorum is about its last step."""
@@ -26,20 +41,26 @@ class CurveReader:
         self,
         log: LogReader,
         patterns: dict[str, str],
-        report: Callable[[int, dict[str, float | None]], None],
+        report: _Report,
         warn: Callable[[str], None],
     ) -> None:
-        self._log, self._patterns, self._report, self._warn = log, dict(patterns), report, warn
+        self._log, self._patterns, self._warn = log, dict(patterns), warn
         self._step: int | None = None
         # The unread lines include some that are not wanted.
         self._must_skip = False
-        self._reported_step = 0
-        self._values: defaultdict[str, list[float]] = defaultdict(list)
+        self._printed, self._logged, self._logged_step = _Means(report), _Means(report), 0
         self._reading: asyncio.Task[None] | None = None
 
     def note_round(self, step: int | None) -> None:
         """`step` is None if this group's numbers for the round are not wanted."""
         self._step, self._must_skip = step, self._must_skip or step is None
+
+    def note_logged(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._logged.values[name].append(value)
+        self._patterns = {n: each for n, each in self._patterns.items() if n not in values}
+        self._logged.report_if_due(step)
+        self._logged_step = step
 
     def read_soon(self, final: bool = False) -> None:
         if self._patterns and self._step and (not self._reading or self._reading.done()):
@@ -48,6 +69,7 @@ class CurveReader:
             self._must_skip = False
 
     async def close(self) -> None:
+        self._logged.report_if_due(self._logged_step, final=True)
         if self._reading:
             await self._reading
         self.read_soon(final=True)
@@ -60,11 +82,7 @@ class CurveReader:
         with contextlib.suppress(OSError):
             for name in await asyncio.to_thread(self._scan, at_most_bytes):
                 self._warn(f"the pattern of the curve {name} is too slow, so it is dropped")
-        stride = 1 << max(0, (step // _POINTS_PER_DOUBLING).bit_length() - 1)
-        if self._values and (final or step // stride != self._reported_step // stride):
-            self._report(step, {name: _mean(values) for name, values in self._values.items()})
-            self._reported_step = step
-            self._values.clear()
+        self._printed.report_if_due(step, final)
 
     def _scan(self, at_most_bytes: int) -> list[str]:
         """Returns the curves that it gave up on."""
@@ -78,9 +96,9 @@ class CurveReader:
                 try:
                     if found := regex.search(pattern, text, timeout=_MATCH_SECS, concurrent=True):
                         number = float((found[1] or "").rstrip(",;"))
-                        self._values[name].append(number)
+                        self._printed.values[name].append(number)
                 except TimeoutError:
-                    del self._patterns[name]
+                    self._patterns.pop(name, None)
                     dropped.append(name)
                 except ValueError:
                     continue

@@ -239,11 +239,17 @@ class TrainingAttempt(Attempt):
                     self.report(events.SaveSettled(**self.whose, **vars(message)))
             case messages.ReachedEnd():
                 self.report(events.EndReached(**self.whose, step=message.step))
+            case messages.Leads():
+                self._rounds.leads = message.leads
+                self.report(events.LeadChanged(**self.whose, leads=message.leads))
+            case messages.Logged():
+                self._curves.note_logged(message.step, message.values)
             case messages.Hooked():
                 self._can_save = "saves" in message.hooks
                 self._send_settings()  # it may have been set since this rank started
                 if rank == 0:
                     self._rounds.hooks_report_rounds = "rounds" in message.hooks
+                    self._rounds.leads = self.place.group == 0 if "loop" in message.hooks else None
                     self.report(events.HooksInstalled(**self.whose, **vars(message)))
             case messages.Failing() if rank in self.workers and not self.stopping:
                 # Python waits for its threads at exit, and torchft's can be waiting for a quorum.

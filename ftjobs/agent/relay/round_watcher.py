@@ -38,6 +38,8 @@ class RoundWatcher:
         self._failures = 0
         self.hooks_report_rounds = False
         self.healing = False
+        # Under `ftjobs.loop`, where only the leader prints.
+        self.leads: bool | None = None
 
     @property
     def quorum_id(self) -> int:
@@ -93,4 +95,5 @@ class RoundWatcher:
         self._in_step |= ended.committed
         # One group's curves are enough. In the step that it heals in, its loss is of stale weights.
         leads = members[:1] == [self._whose["group"]] and ended.step != self._healed_step
-        self._curves.note_round(ended.step if leads and ended.committed else None)
+        is_wanted = leads if self.leads is None else self.leads
+        self._curves.note_round(ended.step if is_wanted and ended.committed else None)

@@ -32,6 +32,9 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
         case ev.HooksInstalled():
             attempt.min_groups, attempt.lost_guarantees = event.min_replica_size, event.losses
             attempt.can_save, state.uses_torchft = "saves" in event.hooks, True
+            state.uses_the_loop = "loop" in event.hooks
+        case ev.LeadChanged():
+            attempt.leads = event.leads
         case ev.NoTorchftSeen():
             state.lacks_torchft = True
         case ev.GroupCountUsed():
@@ -133,7 +136,7 @@ def _stop(
     traits = CAUSES[event.cause]
     if event.cause == "completed":
         state.finished[group.number] = (state.step, event.at)
-        if (group.number == 0 and not attempt.differs) or attempt.is_finale:
+        if (attempt.saves_the_model and not attempt.differs) or attempt.is_finale:
             state.end_run_at = state.step if attempt.end_step is None else attempt.end_step
     elif event.cause == "bad-gradients" and event.rank is not None:
         attempt.suspect_node = event.rank // attempt.launch.workers_per_node

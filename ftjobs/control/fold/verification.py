@@ -32,5 +32,5 @@ def _note_suspect(state: RunState, number: int, event: ev.StateDiffered) -> None
     if attempt := group.attempt:
         attempt.difference = event
         saves.note_difference(state, attempt)
-        if number == 0 and attempt.differs:
+        if attempt.saves_the_model and attempt.differs:
             state.end_run_at = None

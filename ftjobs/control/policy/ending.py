@@ -1,6 +1,7 @@
 """Once one group has finished, no group trains again, unless that one turns out to be early.
 
-The run succeeds when the others have finished too, and group 0 has run the script's end.
+The run succeeds when the others have finished too, and the one that saves the model has run the
+script's end.
 """
 
 from collections.abc import Iterator
@@ -53,7 +54,7 @@ def find_the_overdue(state: RunState, seen: list[Sighting], now: float) -> Itera
     for attempt in state.running_attempts().values():
         if attempt.group in writing or not _may_finish(state, attempt):
             continue
-        if attempt.group == 0:
+        if attempt.saves_the_model:
             why = f"it still ran {grace_secs:g} s after another group had finished"
             yield finale.failure(state, f"{why}, and wrote nothing; see recovery.finish_grace_secs")
             return

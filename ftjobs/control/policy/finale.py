@@ -1,4 +1,4 @@
-"""Scripts let group 0 save the model. If the others finish without it, it gets a finale.
+"""Group 0 saves the model, or the loop's leader. If the others finish without it, it gets a finale.
 
 That is an attempt which loads the final state, trains no step, and runs the script's end.
 """
@@ -23,11 +23,13 @@ def hosts(state: RunState) -> list[Launch]:
 def hold(state: RunState, now: float) -> Iterator[ev.Event]:
     """For when no other attempt will reach the script's end."""
     first, last = state.groups[0], state.finale
+    live = filter(None, (group.live_attempt for group in state.groups.values()))
+    attempt = next((each for each in live if each.group == 0 or each.leads), None)
     if why := _why_it_cannot_succeed(state):
         yield failure(state, why, state.groups[last.group].log_tail if last else "")
     elif last and state.groups[last.group].live_attempt is last:
         return
-    elif (attempt := first.live_attempt) and attempt.running:
+    elif attempt and attempt.running:
         yield attempt.stopping("missed-the-end")
     elif attempt:
         return  # it may still be writing the very files that the finale will
@@ -46,7 +48,8 @@ def hold(state: RunState, now: float) -> Iterator[ev.Event]:
 
 
 def failure(state: RunState, why: str, log_tail: str = "") -> ev.RunEnding:
-    message = f"training reached step {state.step}, but group 0 did not end its script: {why}"
+    who = state.who_saves
+    message = f"training reached step {state.step}, but {who} did not end its script: {why}"
     return ev.RunEnding(outcome="failed", message=message, log_tail=log_tail)
 
 

@@ -72,6 +72,8 @@ class Manager:
         self.store: Any = manager._store
         self.group = Group(innermost_group(manager))
         self.script = ScriptThread()
+        # `ftjobs.loop` has made it.
+        self.is_the_loops = hasattr(manager, "meet_ftjobs")
         # With the seams, and without whatever the script puts around it later.
         self.allreduce = manager.allreduce
         transport = manager._checkpoint_transport
@@ -94,6 +96,15 @@ class Manager:
     def failed_commits(self) -> int:
         """In a row."""
         return int(self.public._commit_failures)
+
+    @property
+    def had_the_longest_share(self) -> bool:
+        """In this round. The loop may deal one group a micro-batch more than another."""
+        return not self.is_the_loops or bool(self.public.has_the_longest_share)
+
+    @property
+    def leads_between_steps(self) -> bool:
+        return self.is_the_loops and bool(self.public.leads_between_steps)
 
     @property
     def has_async_quorum(self) -> bool:

@@ -6,7 +6,6 @@ and the folders to look in. It prints the step.
 
 import math
 import os
-import pickle
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch
 from ftjobs.history.files import replacing
 from ftjobs.history.saved_states import Save, newest_first
 from ftjobs.worker.state.encoding import DamagedError, Piece, read_shard
+from ftjobs.worker.state.registered import is_equal
 
 _MAX_NAMED = 3
 
@@ -50,7 +50,7 @@ def _join(by_rank: dict[int, Any], name: str, differing: list[str]) -> Any:
     if type(first) in (list, tuple) and all(_is_as_long(first, each) for each in others):
         items = ({rank: each[n] for rank, each in by_rank.items()} for n in range(len(first)))
         return type(first)(_join(own, f"{name}.{n}", differing) for n, own in enumerate(items))
-    if all(_is_equal(first, each) for each in others):
+    if all(is_equal(first, each) for each in others):
         return first
     differing.append(name)
     return {f"rank-{rank}": each for rank, each in by_rank.items()}
@@ -71,13 +71,6 @@ def _assemble(pieces: list[Piece], name: str) -> torch.Tensor:
 
 def _is_as_long(first: Any, other: Any) -> bool:
     return type(first) is type(other) and len(first) == len(other)
-
-
-def _is_equal(first: Any, other: Any) -> bool:
-    if torch.is_tensor(first) and torch.is_tensor(other):
-        is_alike = (first.shape, first.dtype) == (other.shape, other.dtype)
-        return is_alike and bool(((first == other) | (first != first) & (other != other)).all())
-    return pickle.dumps(first) == pickle.dumps(other)
 
 
 def main() -> None:

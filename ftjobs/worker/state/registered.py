@@ -1,6 +1,7 @@
 """The one reader and loader of what a script has registered with its Manager."""
 
 import functools
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -68,3 +69,10 @@ def local_shard(tensor: Any) -> Any:
 
 def tensor_bytes(state: Any) -> int:
     return sum(local_shard(leaf).nbytes for _, leaf in leaves(state) if torch.is_tensor(leaf))
+
+
+def is_equal(first: Any, other: Any) -> bool:
+    if torch.is_tensor(first) and torch.is_tensor(other):
+        is_alike = (first.shape, first.dtype) == (other.shape, other.dtype)
+        return is_alike and bool(((first == other) | (first != first) & (other != other)).all())
+    return pickle.dumps(first) == pickle.dumps(other)

@@ -8,7 +8,6 @@ once more before the first step if the script has put other weights in its place
 import contextlib
 import re
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from ftjobs.worker.state import encoding
 from ftjobs.worker.state.encoding import Encoded, Piece
 from ftjobs.worker.state.measures import measure
 from ftjobs.worker.state.registered import RegisteredState, leaves
+from ftjobs.worker.state.resharding import resharded
 from ftjobs.worker.state.save_finder import find_save
 
 # A loop that looks at its step only after a round can end all the same.
@@ -125,7 +125,7 @@ class Restore:
             self._is_loading = False
 
     def _load(self, saved: Encoded) -> None:
-        by_key = saved.decode(self._assembler() if saved.is_sharded else _no_mesh)
+        by_key = self._decode_shards(saved) if saved.is_sharded else saved.decode()
         self._moments = {name for name, _ in leaves(by_key) if _OPTIMIZERS_STATE.search(name)}
         self._state.load(by_key)
         self._manager.public.load_state_dict(saved.counters)
@@ -138,7 +138,7 @@ class Restore:
         matrices = {n: v for n, v in found if torch.is_tensor(v) and v.ndim > 1}
         return {name: each.bits for name, each in measure(matrices).items()}
 
-    def _assembler(self) -> Callable[[Piece], Any]:
+    def _decode_shards(self, saved: Encoded) -> dict[str, Any]:
         from torch.distributed.tensor import DTensor
 
         own = (value for _, value in leaves(self._state.read()) if encoding.is_sharded(value))
@@ -149,7 +149,16 @@ class Restore:
             whole: dict[str, Any] = {"shape": torch.Size(piece.shape), "stride": piece.stride}
             return DTensor.from_local(piece.values, mesh, piece.placements, **whole)
 
-        return assemble
+        def mesh_of_any_size(piece: Piece) -> Any:
+            shape, names = piece.mesh
+            alike = [
+                m for m in meshes.values() if (m.ndim, m.mesh_dim_names) == (len(shape), names)
+            ]
+            return alike[0] if len(alike) == 1 else _no_mesh(piece)
+
+        if self._save and len(self._save.shards) != self._manager.ranks:
+            return resharded(self._save, mesh_of_any_size)
+        return saved.decode(assemble)
 
 
 def _no_mesh(piece: Piece) -> Any:

@@ -53,4 +53,7 @@ def _read(path: Path, manager: Manager) -> Found:
         raise DamagedError(f"{path} is gone")
     if misfit := save.misfit(manager.ranks):
         return Found(save, misfit=misfit)
+    if manager.ranks != len(save.shards):  # each file is to be found sound by some rank
+        for rank in range(manager.rank + manager.ranks, len(save.shards), manager.ranks):
+            read_shard(save, rank)
     return Found(save, read_shard(save, manager.rank))

@@ -27,7 +27,8 @@ class Activity:
         now = time.monotonic()
         waiting = self._waits > 0 and now < self._stuck_after
         busy_since = max(self._last_active, self._joined_at)
-        lag = 0 if waiting or self._is_excused else max(0, now - busy_since)
+        is_excused = self._is_excused or self._manager.leads_between_steps
+        lag = 0 if waiting or is_excused else max(0, now - busy_since)
         position = self._manager.public.current_step(), self._queued_on_gpu
         pause = max(list(self._pauses))
         return messages.Pulse(now - self._last_active, waiting, lag, pause, position=position)

@@ -114,7 +114,8 @@ class GradientGuard:
         if not vote.in_favour:  # the sizes may not have been compared
             jumped = calm = 0
         drops = jumped > _WORTH_DROPPING * calm > 0
-        self._judge_own(size, vote.step, calm, drops)
+        if vote.in_favour or size == math.inf:  # or else a spike could pass for the usual size
+            self._judge_own(size, vote.step, calm, drops)
         is_poisoned = not (results_are_finite or self._scaler)
         if vote.in_favour and (is_poisoned or drops):
             what = "are not finite" if is_poisoned else "have a spike"

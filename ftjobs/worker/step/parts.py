@@ -68,9 +68,12 @@ class Parts:
         broken = BrokenQuorums()
         foreign = None if manager.group.is_torchfts else guarantees.TORCHS_OWN_GROUP
 
+        self._make("loop", manager.is_the_loops, lambda: torchfts.meet_ftjobs(link.send, settings))
+        is_plain = not manager.is_the_loops  # the loop keeps its own work, and its own count
+
         self.rounds = self._make("rounds", True, RoundReporter, manager, link, state)
         self.activity = self._make("phases", True, Activity, manager)
-        self.stopwatch = self._make("stopwatch", True, Stopwatch)
+        self.stopwatch = self._make("stopwatch", True, Stopwatch, manager)
         self.checkpoints = self._make("checkpoints", True, lambda: process.checkpoints)
         self.faults = self._make("faults", True, InProcessFaults, manager, link, unless=foreign)
         self.heal_meter = self._make("transfers", True, HealMeter, manager, link, traffic)
@@ -88,7 +91,7 @@ class Parts:
         )
         self.finish = self._make(
             "finish-step",
-            assist and settings.finish_step is not False,
+            assist and is_plain and settings.finish_step is not False,
             *(FinishStep, manager, self.interrupts),
             unless=foreign or self._why_no_step_can_be_finished(settings),
         )
@@ -100,7 +103,9 @@ class Parts:
         self.fingerprints = self._make(
             "fingerprints", settings.verify_every, Fingerprints, manager, link, state, settings
         )
-        self.loop = self._make("loop-watch", settings.verify_every, LoopWatch, manager, link)
+        self.loop = self._make(
+            "loop-watch", settings.verify_every and is_plain, LoopWatch, manager, link
+        )
         self.saves = self._make(
             "saves",
             settings.state_dir,

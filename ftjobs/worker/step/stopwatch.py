@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
+from ftjobs.worker.adapter.manager import Manager
 from ftjobs.worker.adapter.stages import Reduction
 
 _ROUNDS = 9
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
         self._began_at: float | None = None
         self._waited_secs = 0.0
         # The CPU runs ahead of a GPU, so there the waits are timed by events in the stream.
@@ -59,7 +61,7 @@ class Stopwatch:
 
     def end_round(self, committed: bool) -> None:
         now = time.monotonic()
-        if committed and self._began_at is not None:
+        if committed and self._began_at is not None and self._manager.had_the_longest_share:
             on_gpu = sum(
                 max(0, start.elapsed_time(end))
                 for start, end in self._gpu_waits + self._last_side_wait

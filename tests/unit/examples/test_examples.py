@@ -85,7 +85,7 @@ def train(example, monkeypatch, capsys):
 
 
 def test_a_resumed_run_repeats_the_uninterrupted_one_bit_for_bit(train):
-    args = ("train_ddp", "--steps=40", "--log-every=5")
+    args = ("train_torchft", "--steps=40", "--log-every=5")
     whole = train(*args)
     train(*args, "--steps=25")
     assert train(*args, resume=True) == ["resumed step 25 data position 25", *whole[5:]]

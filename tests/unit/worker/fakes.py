@@ -52,7 +52,7 @@ def manager(step=7, **fields):
     group.errored, group.native = lambda: None, None
     usual = {"rank": 0, "ranks": 1, "min_groups": 1, "quorum_id": 5, "failed_commits": 0}
     usual |= {"contributors": 3, "contributes": True, "timeout": timedelta(seconds=60)}
-    usual["script"] = ScriptThread()
+    usual |= {"script": ScriptThread(), "had_the_longest_share": True, "leads_between_steps": False}
     return SimpleNamespace(public=Torchft(step), group=group, store=HashStore(), **usual | fields)
 
 

@@ -48,7 +48,7 @@ def test_only_a_wait_that_holds_the_gpu_up_is_taken_off_a_ranks_work(monkeypatch
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: current)
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(stopwatch, "time", SimpleNamespace(monotonic=lambda: compute.reached_secs))
-    watch = stopwatch.Stopwatch()
+    watch = stopwatch.Stopwatch(fakes.manager())
     for _ in range(10):
         watch.note_compute_stream()
         for _ in range(4):

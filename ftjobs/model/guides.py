@@ -1,0 +1,3 @@
+"""The pages to which error messages point."""
+
+PORTING = '"From a torchrun script" (docs/from-torchrun.md)'
