@@ -118,7 +118,7 @@ MISUSES = {
     "for b in step: pass": "got no step.backward",
     "for b in step: loss_of(model, *b).backward()": "in place of loss.backward",
     "for b in step: step.backward(loss_of(model, *b)); break": "the next step can begin only after",
-    "for b in step: step.backward(loss_of(model, *b)); optimizer.step()": "call optimizer.step.. after",
+    "for b in step: step.backward(loss_of(model, *b)); optimizer.step()": r"call optimizer\.step",
     "for b in step: [step.backward(loss_of(model, *b)) for _ in 'ab']": "once for each micro-batch",
     "for b in step: step.backward(model(b[0]))": "mean loss",
     "for b in step: step.backward(loss_of(model, *b), weight=-1)": "0 or more",
