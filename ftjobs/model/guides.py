@@ -1,3 +1,3 @@
-"""The pages to which error messages point."""
+"""The page to which the errors for a wrong script point."""
 
-PORTING = '"From a torchrun script" (docs/from-torchrun.md)'
+PORTING = "docs/from-torchrun.md"

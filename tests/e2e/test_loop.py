@@ -1,12 +1,13 @@
 """`ftjobs.loop` gives the same steps and the same model, whatever fails."""
 
 import collections
+import sys
 
 import pytest
 import torch
 
 from ftjobs.model import events as ev
-from tests.harness import Orders
+from tests.harness import ROOT, Orders
 from tests.loop_run import DIE, SLEEP, assert_same_steps, by_step, records, start, without_ftjobs
 from tests.plain_run import OFTEN, go_on
 
@@ -152,3 +153,25 @@ def test_groups_that_are_given_different_settings_are_refused(local):
     run = start(local, *flags, "--", "--batch-size=1{replica_id}")
     assert run.exit_code() == 1 and not records(run.lines())
     assert "give every rank the whole dataset and equal settings" in run.output()
+
+
+def test_the_guides_script_gives_one_model_before_and_after_its_port(local):
+    diff = (ROOT / "docs" / "from-torchrun.md").read_text().split("```")[1].splitlines()[1:]
+    for name, dropped in {"before.py": "+", "after.py": "-"}.items():
+        kept = (line[1:] for line in diff if not line.startswith(dropped))
+        (local.directory / name).write_text("\n".join(kept))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    local.execute(*torchrun, "before.py", env=local.env | local.lean_env())
+    (local.directory / "final.pt").rename(local.directory / "alone.pt")
+    assert local.start("after.py", *local.lean_flags()).exit_code() == 0
+    assert_saved_alike(local, atol=1e-4)
+
+
+def test_groups_of_two_nodes_train_a_compiled_model_without_the_hooks_help(local):
+    orders = Orders(local)
+    orders.give("1-1-after-5", DIE)
+    flags = ["--nodes=2", "--set=recovery.assist=false", "--min-replicas=2"]
+    args = ["--exact", "--compile", "--steps=8"]
+    run = start(local, *flags, "--", orders.flag, *args)
+    assert run.exit_code() == 0 and run.restarts() == [0, 1]
+    assert_same_steps(run.lines(), without_ftjobs(local, *args), *ALL)

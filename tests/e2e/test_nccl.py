@@ -13,6 +13,7 @@ from ftjobs.jobs import nvml
 from ftjobs.jobs.gpus import visible_gpus
 from ftjobs.model import events as ev
 from ftjobs.model.config import RunConfig
+from tests import loop_run
 from tests.harness import NO_TIMEOUT, SCRIPTS, Orders
 from tests.known_run import ALL_THREE, WITHOUT_2, KnownRun
 
@@ -128,6 +129,19 @@ def test_bad_gradients_and_a_straggler_are_found_on_the_gpu(local):
     delay = "torch.cuda._sleep(1 << 29)" if GPUS else "time.sleep(0.3)"
     known.tell(2, f"model.register_forward_pre_hook(lambda *_: {delay})")
     assert known.run.wait_event(ev.Straggling).group == 2
+
+
+@on_gpu
+@pytest.mark.parametrize("overlaps", ["false", "true"])
+def test_the_loop_has_the_bits_of_one_process_through_a_kill(local, overlaps):
+    local.env["CUDA_VISIBLE_DEVICES"] = ",".join(GPUS[:1])
+    (orders := Orders(local)).give("1-1-at-6", loop_run.DIE)
+    flags = [TWO_RANKS, "--min-replicas=2", f"--set=recovery.overlap_allreduces={overlaps}"]
+    args = ["--exact", "--scaler", "--steps=20"]
+    run = loop_run.start(local, *flags, "--", orders.flag, *args)
+    assert run.exit_code() == 0 and run.restarts() == [0, 1]
+    alone = loop_run.without_ftjobs(local, *args)
+    loop_run.assert_same_steps(run.lines(), alone, "samples", "loss", "weights")
 
 
 AS_TORCHTITAN_DOES = """

@@ -77,6 +77,9 @@ obey("-start")
 if args.workers:
     __import__("torch._prims")  # they need it, and a lean start leaves it out
 torch.set_num_threads(1)
+if torch.cuda.is_available():
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
 device = init()
 torch.manual_seed(int(os.environ.get("RANK", 0)) * (not args.fsdp))  # rank 0's weights count
 model = Net().to(device)
@@ -124,7 +127,7 @@ for step in loop.steps(Noisy(), **sizes, max_steps=args.steps, num_workers=args.
         model.train()
     step.log(norm=norm)
     samples = shares.nonzero().flatten().tolist()
-    assert torch.allclose(shares[samples], torch.tensor(1 / len(samples)))
+    assert torch.allclose(shares[samples], shares.new_tensor(1 / len(samples)))
     assert model.never.weight.grad is None
     weights = digest(model.state_dict().values())
     where = {"step": step.number, "epoch": step.epoch, "samples": samples, "computed": computed}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from ftjobs import api, components
+from ftjobs import api, components, loop
 from ftjobs.cli import ftjobs
 from ftjobs.model.client_messages import Hit, RunStatus
 from ftjobs.model.config import RunConfig
@@ -66,7 +66,7 @@ def of_python(owner, path, names):
         yield f"python {path}.{name}"
         if inspect.isclass(value):
             own = [n for n in vars(value) if n[0] != "_" or n in ("__enter__", "__exit__")]
-            own += ["__init__"] if value is api.Run else []
+            own += ["__init__"] if value in (api.Run, loop.Loop) else []
             yield from of_python(value, f"{path}.{name}", own)
 
 
@@ -81,6 +81,7 @@ def offered():
         *of_model(Hit, "hit "),
         *of_model(Notification, "notification "),
         *of_python(api, "api", api.__all__),
+        *of_python(loop, "loop", loop.__all__),
         *of_python(components, "components", functions),
     }
 

@@ -6,11 +6,12 @@ from ftjobs.control.comparing.tolerance import Entries, beyond_rounding, entries
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Fingerprint
+from ftjobs.model.guides import PORTING
 
 _ISOLATED = (
     "they send each other no gradients, so each trains a model of its own on part of the data. "
     "torchft averages only between groups: average inside the group too, shard the model with "
-    "FSDP, or run one rank in each group"
+    f"FSDP, or run one rank in each group; see {PORTING}"
 )
 _STARTED_APART = "they get the same gradients: give them the same first weights, by a seed"
 _DRIFTED = "they were equal before, so they have not applied the same gradients"

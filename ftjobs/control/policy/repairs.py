@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ftjobs.control.state import Group, RunState
 from ftjobs.model import events as ev
+from ftjobs.model.guides import PORTING
 
 _MAX_REPAIRS = 2
 _PATIENCE_STEPS, _PATIENCE_SECS = 20, 10
@@ -36,7 +37,7 @@ def _give_up(group: Group, found: ev.StateDiffered) -> Iterator[ev.Event]:
     reason = f"it differs again after each of {_MAX_REPAIRS} heals, first in {first.entries[0]}"
     advice = (
         "the script must average every gradient, and register and load all that its steps depend "
-        "on, such as the optimizer and the schedule"
+        f"on, such as the optimizer and the schedule; see {PORTING}"
     )
     yield ev.ModelFailed(
         message=f"group {group.number} was given up, because {reason}; {advice}",

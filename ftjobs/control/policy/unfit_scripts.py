@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
+from ftjobs.model.guides import PORTING
 
-END_BY_THE_STEP = "end its loop by `manager.current_step()`"
+END_BY_THE_STEP = f"end its loop by `manager.current_step()`, as {PORTING} shows"
 
 
 def refuse_separate_trainings(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -20,7 +21,8 @@ def without_torchft(state: RunState) -> ev.RunEnding | None:
         return None
     message = (
         f"the script makes no torchft Manager, so its {state.replica_count} groups are separate "
-        "trainings, which write the same files; port it to torchft, or give --replica-count 1"
+        f"trainings, which write the same files; port it as {PORTING} shows, or give "
+        "--replica-count 1"
     )
     return ev.RunEnding(outcome="failed", message=message)
 
