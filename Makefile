@@ -9,7 +9,7 @@ KIT_PYTHON ?= 3.12
 IMAGE_PYTHON ?= $(BIN)/python
 
 .PHONY: install bytecode demo lint test test-unit test-local test-slurm test-kubernetes test-gpu test-torchtitan docs
-.PHONY: gpu-kit test-gpu-kit torchtitan test-torch-versions
+.PHONY: gpu-kit test-gpu-kit torchtitan test-long test-torch-versions
 
 install: $(INSTALLED)
 
@@ -66,6 +66,9 @@ test-gpu: install
 
 test-torchtitan: bytecode torchtitan
 	$(BIN)/pytest -m 'torchtitan and not gpu' tests/e2e/test_torchtitan.py $(PYTEST_ARGS)
+
+test-long: bytecode
+	$(BIN)/pytest -m 'long and not torchtitan' tests/e2e $(PYTEST_ARGS)
 
 test-torch-versions:
 	PYTHON=$(PYTHON) tests/torch_versions.sh

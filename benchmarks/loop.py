@@ -74,6 +74,9 @@ def _two_ranks(how: str, turns: Path, micro_batches: int) -> Iterator[Commits]:
     if how != "ddp":
         with fleets.under_ftjobs(args, 2, _TIMED) as (trainers, _):
             yield lambda: list(map(max, trainers.commits(0), trainers.commits(1)))
+            (
+                turns / f"step-{len(trainers.commits(0)) + 1}"
+            ).touch()  # a stop saves as a step begins
         return
     command = [fleets.BIN / "torchrun", "--standalone", "--nproc-per-node=2", _TIMED, *args]
     with (log := turns / "log").open("wb") as output:

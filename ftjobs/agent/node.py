@@ -102,7 +102,9 @@ class Agent:
             elif attempt:
                 self._start(faults.deliver(order, attempt, self._flush, self._preempt))
         elif isinstance(attempt, TrainingAttempt):
-            if not isinstance(order, wire.Interrupt):
+            if isinstance(order, wire.Trap):
+                self._start(attempt.pass_on(order))
+            elif not isinstance(order, wire.Interrupt):
                 self._start(attempt.dump_stacks())
             elif order.attempt == attempt.number:
                 attempt.interrupt(order)

@@ -6,6 +6,7 @@ platform, from the history.
 
 import collections
 import contextlib
+import re
 import signal
 import threading
 import time
@@ -18,13 +19,13 @@ from ftjobs.control.narration import CalmNarrator, stamped
 from ftjobs.control.state import RunState
 from ftjobs.control.status import describe, last_words
 from ftjobs.history.rank_logs import LogReader
-from ftjobs.history.records import HistoryReader
+from ftjobs.history.records import HistoryReader, telling_of_progress
 from ftjobs.history.run_dir import RunDir, has_ended
 from ftjobs.model.client_messages import RunStatus
 from ftjobs.model.errors import UnreachableError
 from ftjobs.model.events import Outcome
 from ftjobs.model.noise import NoiseFilter
-from ftjobs.model.terminal import printable
+from ftjobs.model.terminal import last_redraw, printable
 from ftjobs.platforms.access import Access
 
 Say = Callable[[str], object]
@@ -33,6 +34,7 @@ Show = Callable[[RunStatus], object]
 _REFRESH_SECS = 0.25
 _RETRY_SECS = 2
 _SILENCE_SECS = 3
+_STALL_SECS = 5
 _MAX_LOG_BYTES_PER_REFRESH = 16_000
 
 
@@ -52,7 +54,7 @@ class Ending(NamedTuple):
 def attend(
     access: Access, status: Callable[[], RunStatus], say: Say, show: Show | None
 ) -> Ending | None:
-    with _Story(access.run, say, show) as story:
+    with _Story(access.run, say, show) as story, telling_of_progress(story.note):
         if access.can_host_runner:
             state, interrupted = _host(access, story)
         else:
@@ -73,7 +75,9 @@ class _Story:
     """It speaks from a thread of its own, so that a blocked terminal cannot hold up a restart."""
 
     def __init__(self, run: RunDir, say: Say, show: Show | None) -> None:
-        self.log = LogReader(run, group=0, rank=0)
+        self._run, self._followed = run, 0
+        self._logs = {0: LogReader(run, group=0, rank=0)}
+        self._stall: tuple[int, str] | None = None
         self.lines: collections.deque[str] = collections.deque(maxlen=10_000)
         self._say = say
         self._show = show
@@ -81,6 +85,10 @@ class _Story:
         self._last_note = ""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._speak, daemon=True)
+
+    @property
+    def log(self) -> LogReader:
+        return self._logs[self._followed]
 
     def __enter__(self) -> "_Story":
         collections.deque(self.log.read(at_most_bytes=0), maxlen=0)  # skips a resumed run's past
@@ -94,9 +102,23 @@ class _Story:
     def narrator(self, state: RunState) -> CalmNarrator:
         return CalmNarrator(state, self.lines.append, progress=self._show is None)
 
-    def update(self, status: Callable[[], RunStatus]) -> None:
+    def update(self, state: RunState, status: Callable[[], RunStatus]) -> None:
         if self._show and self._status is None:
             self._status = status()
+        if (group := _group_to_follow(state, self._followed)) != self._followed:
+            self._logs.setdefault(group, LogReader(self._run, group=group, rank=0))
+            self._followed = group
+        if state.step_at and not state.ending and time.time() - state.step_at > _STALL_SECS:
+            self._tell_of_a_stall(status())
+
+    def _tell_of_a_stall(self, status: RunStatus) -> None:
+        """Once for each cause."""
+        stall = status.step, re.sub(r" for \d+ s", "", status.waiting_for)
+        if status.waiting_for and stall != self._stall:
+            self._stall = stall
+            self.note(
+                f"no commit for {status.secs_since_commit:.0f} s; waiting for {status.waiting_for}"
+            )
 
     def note(self, line: str) -> None:
         if line != self._last_note:
@@ -104,13 +126,19 @@ class _Story:
             self.lines.append(stamped(time.time(), printable(line)))
 
     def _speak(self) -> None:
-        final, noise = False, NoiseFilter()
+        final, noise, group = False, NoiseFilter(), 0
         with contextlib.suppress(OSError):
             while not final:
                 final = self._closing.wait(_REFRESH_SECS)
-                log = self.log.read(final, _MAX_LOG_BYTES_PER_REFRESH)
-                own = noise.keep((printable(line.text) for line in log), final)
-                news = [f"[group 0] {text}" for text in own]
+                moves = (followed := self._followed) != group
+                log = self._logs[group].read(final, _MAX_LOG_BYTES_PER_REFRESH)
+                own = noise.keep(
+                    (printable(last_redraw(each.text)) for each in log), final or moves
+                )
+                news = [f"[group {group}] {text}" for text in own]
+                if moves:
+                    noise, group = NoiseFilter(), followed
+                    collections.deque(self._logs[group].read(at_most_bytes=0), maxlen=0)
                 while self.lines:
                     news.append(self.lines.popleft())
                 if news:
@@ -120,13 +148,25 @@ class _Story:
                     self._status = None
 
 
+def _group_to_follow(state: RunState, followed: int) -> int:
+    """The one that scripts let print and save, and another one while that is away."""
+    if state.finale:
+        return state.finale.group
+    attempts = [group.attempt for group in state.holders() if group.attempt]
+    groups = [each.group for each in attempts]
+    wanted = (each.group for each in attempts if each.saves_the_model)
+    return next(
+        wanted, followed if followed in groups or state.finished or not groups else groups[0]
+    )
+
+
 def _host(access: Access, story: _Story) -> tuple[RunState, bool]:
     from ftjobs.runner.in_process import host, run_runner
     from ftjobs.runner.main_loop import Runner
 
     def prepare(runner: Runner) -> None:
         runner.journal.listeners.append(story.narrator(runner.state))
-        runner.on_tick.append(lambda: story.update(runner.status))
+        runner.on_tick.append(lambda: story.update(runner.state, runner.status))
 
     return host(run_runner(access.backend, prepare, story.lines.append))
 
@@ -162,7 +202,7 @@ def _follow(
                 fold.apply(state, event)
                 narrate(event)
                 heard_at, asked = time.monotonic(), None
-            story.update(lambda: asked or describe(state, runner_alive=True))  # noqa: B023
+            story.update(state, lambda: asked or describe(state, runner_alive=True))  # noqa: B023
             if given_up and not state.ended:
                 run_id = access.run.run_id
                 raise UnreachableError(f"{run_id} has not ended; run `ftjobs stop {run_id}`")

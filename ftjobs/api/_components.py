@@ -1,21 +1,37 @@
 """The components' AppDefs. They go to TorchX's own schedulers, before any run directory exists."""
 
+import contextlib
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torchx import specs
 
 from ftjobs import platforms
-from ftjobs.history.run_dir import home, new_run_id
+from ftjobs.history.run_dir import RunDir, home, new_run_id
 from ftjobs.jobs import apps, handoff, preflight, workload
 from ftjobs.model.config import RunConfig
 from ftjobs.model.config_loading import load_config
-from ftjobs.model.errors import UsageError
+from ftjobs.model.errors import FtjobsError, UsageError
 from ftjobs.model.events import LIGHTHOUSE
 from ftjobs.model.platforms import PLATFORMS
 
 
+@contextlib.contextmanager
+def _without_a_traceback() -> Iterator[None]:
+    """`torchx run` prints one for any error. A program that calls a component gets the error."""
+    try:
+        yield
+    except FtjobsError as error:
+        if os.environ.get("TORCHX_CONTEXT_NAME") != "cli_run":
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+@_without_a_traceback()
 def train_app(
     file: str | None, settings: dict[str, str] | None, flags: dict[str, Any]
 ) -> specs.AppDef:
@@ -28,9 +44,12 @@ def train_app(
     run_id = new_run_id(config.name or workload.default_name(config))
     print(f"ftjobs: the run's id is {run_id}", file=sys.stderr)  # scripts read TorchX's stdout
     arguments = ["ftjobs.runner", f"--create={run_id}"]
-    return _carrying(config, apps.python_app(run_id, config, apps.RUNNER_ROLE, arguments))
+    app = apps.python_app(run_id, config, apps.RUNNER_ROLE, arguments)
+    app.roles[0].metadata[apps.OUTPUT_FILE] = str(RunDir(home() / run_id).job_log("torchx"))
+    return _carrying(config, app, handoff.OF_A_RUN)
 
 
+@_without_a_traceback()
 def lighthouse_app(
     name: str, port: int, min_replicas: int, timeouts: dict[str, float]
 ) -> specs.AppDef:
@@ -44,6 +63,7 @@ def lighthouse_app(
     return _standalone(load_config(flags=flags), LIGHTHOUSE, [])
 
 
+@_without_a_traceback()
 def replica_group_app(group: int, store_port: int, flags: dict[str, Any]) -> specs.AppDef:
     config = load_config(flags=flags)
     if not config.lighthouse.address:
@@ -59,9 +79,10 @@ def _standalone(config: RunConfig, group: int, arguments: list[str]) -> specs.Ap
     return _carrying(config, apps.agent_app(name, config, group, arguments))
 
 
-def _carrying(config: RunConfig, app: specs.AppDef) -> specs.AppDef:
+def _carrying(config: RunConfig, app: specs.AppDef, suffix: str = "") -> specs.AppDef:
     for name in PLATFORMS:  # TorchX does not tell a component where it will be sent
         platforms.named(name).mend_torchx()
-    handoff.leave(app.name, config)
+    if "--dryrun" not in sys.argv:
+        handoff.leave(app.name + suffix, config)
     app.roles[0].env = {"FTJOBS_HOME": apps.as_text(str(home()))}
     return app

@@ -33,7 +33,7 @@ class Plan:
         """With `continues`, the job goes on top of that run's settings, code and checkpoints."""
         from ftjobs.runner.plan import PlannedRun
 
-        config = _config(job_file, keys, continues.settings() if continues else None)
+        config = config_of(job_file, keys, continues.settings() if continues else None)
         if continues:
             run, state = continues._dir, continues._replayed()
             _continuing.require_checkpoints(run, state, config)
@@ -78,10 +78,10 @@ def doctor(job_file: Job = None, /, *, wait_secs: float = 300, **keys: Any) -> I
     """Checks the software, the timeouts and, with a tiny job, the cluster."""
     from ftjobs.doctor.checkup import examine
 
-    return examine(_config(job_file, keys), wait_secs)
+    return examine(config_of(job_file, keys), wait_secs)
 
 
-def _config(job: Job, keys: dict[str, Any], defaults: dict[str, Any] | None = None) -> RunConfig:
+def config_of(job: Job, keys: dict[str, Any], defaults: dict[str, Any] | None = None) -> RunConfig:
     from ftjobs.model.config_loading import load_config
 
     if isinstance(job, RunConfig):

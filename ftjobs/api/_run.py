@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from ftjobs import platforms
 from ftjobs.api import _changing, _continuing, _exporting, _logs, _stopping
@@ -17,11 +17,12 @@ from ftjobs.control import fold
 from ftjobs.control.state import RunState
 from ftjobs.control.status import describe
 from ftjobs.history.rank_logs import LogLine, LogReader
-from ftjobs.history.records import HistoryReader, read_history
+from ftjobs.history.records import HistoryReader, header_for, read_history, telling_of_progress
 from ftjobs.history.run_dir import RunDir, all_runs, find_run, has_ended
+from ftjobs.jobs import handoff, workload
 from ftjobs.model import errors, protocol
 from ftjobs.model.client_messages import GetStatus, Hit, RunStatus, ScaleRun
-from ftjobs.model.events import RunCreated
+from ftjobs.model.events import Moment, RunCreated
 from ftjobs.platforms.access import Access
 from ftjobs.punisher.loop import WARM_UP_STEPS, Punisher
 from ftjobs.punisher.mixes import parse_mix
@@ -43,6 +44,22 @@ def runs(**places: str) -> list[Run]:
     for name, place in places.items():
         platforms.named(name).adopt_runs(place)
     return [Run(run) for run in all_runs()]
+
+
+def queued(name: str | None = None) -> RunStatus | None:
+    """A run that `torchx run` has submitted, and whose runner's job has not started.
+
+    With no `name`, it must be newer than all that has happened in any other run.
+    """
+    since = 0 if name else max((run.history.stat().st_mtime for run in all_runs()), default=0)
+    for run_id, config, at in handoff.waiting_runs():
+        if at > since and name in (None, run_id, config.name or workload.default_name(config)):
+            header = header_for(run_id, config).model_copy(update={"at": at})
+            status = describe(RunState.new(header), runner_alive=False)
+            message = "its runner's job has not started yet"
+            waiting = {"state": "queued", "message": message, "stale_secs": None}
+            return status.model_copy(update=waiting | {"groups": [], "lighthouse": None})
+    return None
 
 
 def remove(*ended: Run, checkpoints: bool = False) -> list[Path]:
@@ -150,10 +167,11 @@ class Run:
         """In the scheduler's words, while the runner's job waits. Otherwise empty."""
         return self._access.why_no_runner()
 
-    def resume(self, detach: bool = True) -> None:
+    def resume(self, detach: bool = True, *, say: Say | None = None) -> None:
         """Gives a run whose runner died a new one. Without `detach`, `attend` must follow."""
-        if self._require_live().runner_alive:
-            raise errors.UsageError(f"{self.id} already has a live runner")
+        with telling_of_progress(say):
+            if self._require_live().runner_alive:
+                raise errors.UsageError(f"{self.id} already has a live runner")
         if self._access.can_host_runner:
             self._dir.require_writable()
         if detach or not self._access.can_host_runner:
@@ -162,7 +180,7 @@ class Run:
     def attend(self, say: Say = print, show: Show | None = None) -> Ending | None:
         """Is the run's runner until it ends or, on a remote platform, follows it.
 
-        `say` gets the run's story and group 0's output, and `show` its status a few times a
+        `say` gets the run's story and one live group's output, and `show` its status a few times a
         second. SIGINT stops the run. After SIGHUP it returns None, and the run goes on.
         """
         protocol.require(self._header)
@@ -204,7 +222,8 @@ class Run:
         node: int | None = None,
         rank: int | None = None,
         burst: int | None = 1,
-        during: Literal["heal", "heal-source"] | None = None,
+        during: Moment | None = None,
+        at_step: int | None = None,
         fault_secs: float | None = None,
         allow_last_holder: bool = False,
         mtbf_secs: float | None = None,
@@ -216,9 +235,13 @@ class Run:
         say: Say | None = None,
     ) -> list[Hit]:
         """One fault now or, with `mtbf_secs`, a kill loop. The arguments mirror `ftjobs punish`."""
-        aim = Aim(groups, protect, node, rank, burst, during, fault_secs, allow_last_holder)
+        aim = Aim(
+            groups, protect, node, rank, burst, during, fault_secs, allow_last_holder, at_step
+        )
         spread = distribution if mtbf_secs else "fixed"
-        strikes: Iterable[Strike] = draw_strikes(parse_mix(fault), mtbf_secs or 0, spread, seed)
+        strikes: Iterable[Strike] = draw_strikes(
+            parse_mix(fault.lower()), mtbf_secs or 0, spread, seed
+        )
         from_step = WARM_UP_STEPS if mtbf_secs else 0
         if replay:
             replay._access.refresh()

@@ -7,7 +7,18 @@ from collections.abc import Sequence
 
 import click
 
-from ftjobs.cli import changing, demo, doctor, export, punish, report, running, simulate, watching
+from ftjobs.cli import (
+    changing,
+    check,
+    demo,
+    doctor,
+    export,
+    punish,
+    report,
+    running,
+    simulate,
+    watching,
+)
 from ftjobs.model.errors import EXIT_INTERRUPTED, FtjobsError
 
 
@@ -21,7 +32,7 @@ for _command in (
     *(running.run, running.continue_run, running.resume, running.wait, demo.demo, doctor.doctor),
     *(watching.list_runs, watching.status, watching.logs, report.report, simulate.simulate),
     *(changing.scale, changing.restart, changing.set_keys, changing.stop, changing.rm),
-    *(punish.punish, export.export),
+    *(check.check, punish.punish, export.export),
 ):
     ftjobs.add_command(_command)
 

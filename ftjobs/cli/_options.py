@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ftjobs.cli import api
-from ftjobs.model.errors import FtjobsError, UsageError
+from ftjobs.model.errors import AmbiguousRunError, FtjobsError, UsageError
 from ftjobs.model.platforms import PLATFORMS
 
 if TYPE_CHECKING:
@@ -32,6 +32,10 @@ count_option = partial(click.option, type=click.IntRange(min=1), metavar="N")
 json_option = partial(click.option, "--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def choice(*words: str) -> click.Choice[str]:
+    return click.Choice(words, case_sensitive=False)
+
+
 def stack(*decorators: Callable[[Any], Any]) -> Callable[[Decorated], Decorated]:
     def apply(function: Decorated) -> Decorated:
         for decorator in reversed(decorators):
@@ -50,8 +54,22 @@ def _open(ctx: click.Context, param: click.Parameter, name: str | None) -> api.R
     return None if ctx.resilient_parsing else api.Run(name)
 
 
+def latest_run(name: str | None) -> api.Run:
+    """For commands that only read."""
+    try:
+        return api.Run(name)
+    except AmbiguousRunError as error:
+        click.echo(f"note: several runs fit, and this is the latest, {error.latest}", err=True)
+        return api.Run(error.latest)
+
+
+def _open_the_latest(ctx: click.Context, _: click.Parameter, name: str | None) -> api.Run | None:
+    return None if ctx.resilient_parsing else latest_run(name)
+
+
 run_argument = partial(click.argument, "run", required=False, shell_complete=complete_run)
 open_run = run_argument(callback=_open)
+open_latest_run = run_argument(callback=_open_the_latest)
 
 
 def known_statuses(runs: list[api.Run]) -> Iterator[tuple[api.Run, api.RunStatus]]:
@@ -86,7 +104,7 @@ config_options = stack(
     click.option("--name", help="The run's name. Default: the script's."),
     click.option(
         "--scheduler",
-        type=click.Choice(["auto", *PLATFORMS]),
+        type=choice("auto", *PLATFORMS),
         help="auto is Slurm when its controller answers, otherwise local.",
     ),
     click.option("--replica-count", type=int, help="Replica groups. Default: 2."),
@@ -107,13 +125,13 @@ config_options = stack(
     ),
     click.option(
         "--process-group",
-        type=click.Choice(["gloo", "nccl", "baby-gloo", "baby-nccl"]),
+        type=choice("gloo", "nccl", "baby-gloo", "baby-nccl"),
         help="Between groups. Default: NCCL with a GPU, otherwise Gloo.",
     ),
     click.option("--enable-semi-sync", type=bool, metavar="BOOL", help="Sync every few steps."),
     click.option(
         "--semi-sync-method",
-        type=click.Choice(["diloco", "local_sgd"]),
+        type=choice("diloco", "local_sgd"),
         help="Naming one enables semi-sync.",
     ),
     click.option("--num-fragments", type=int, help="DiLoCo's model fragments. Default: 2."),

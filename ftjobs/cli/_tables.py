@@ -1,6 +1,6 @@
 """Runs and their status as tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 
 from rich.console import Console, Group, RenderableType
@@ -10,10 +10,11 @@ from rich.text import Text
 
 from ftjobs.model.client_messages import GroupStatus, RunStatus, SpareStatus
 from ftjobs.model.events import group_label
-from ftjobs.model.terminal import printable
+from ftjobs.model.terminal import printable, sparkline
 
 _COLOURS = dict.fromkeys(["training", "ready", "in use", "completed"], "green")
 _COLOURS["abandoned"] = "red"
+_MAX_CURVES, _MAX_DETAIL = 6, 100
 
 
 def print_runs(statuses: list[RunStatus]) -> None:
@@ -33,10 +34,10 @@ def print_statuses(updates: Iterable[RunStatus], in_place: bool) -> None:
     if in_place and console.is_terminal:
         with Live(console=console, auto_refresh=False, transient=True) as live:
             for each in updates:
-                live.update(status_table(each, console.height - 6), refresh=True)
+                live.update(status_table(each, max(4, console.height - 15), True), refresh=True)
         updates = [each]
     for each in updates:
-        console.print(status_table(each))
+        console.print(status_table(each, with_history=in_place))
 
 
 def _plain_table(*columns: str) -> Table:
@@ -46,7 +47,9 @@ def _plain_table(*columns: str) -> Table:
     return table
 
 
-def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
+def status_table(
+    status: RunStatus, max_rows: int = 32, with_history: bool = False
+) -> RenderableType:
     """When rows must go, those of groups that are training go first."""
     training = sum(group.state == "training" for group in status.groups)
     stale = status.stale_secs is not None
@@ -80,11 +83,36 @@ def status_table(status: RunStatus, max_rows: int = 32) -> RenderableType:
     for spare in spares:
         add_row(f"spare {spare.spare}", spare, "", spare.host or "")
     lines = [Text(headline, "bold"), *([Text(printable(status.message))] if status.message else [])]
+    lines += [Text(figures)] if (figures := _figures(status)) else []
     lines += [Text(f"waiting for {printable(status.waiting_for)}")] if status.waiting_for else []
     lines += [Text(f"warning: {printable(warning)}", "yellow") for warning in status.warnings]
     hidden = len(status.groups) - len(rows) + len(status.spares) - len(spares)
     more = [Text(f"and {hidden} more; `status --json` has them all")] if hidden else []
-    return Group(*lines, table, *more)
+    history = map(Text, _history(status) if with_history else ())
+    return Group(*lines, *[table] * bool(table.rows), *more, *history)
+
+
+def _figures(status: RunStatus) -> str:
+    parts = [f"{status.step_secs:.3g} s a step"] if status.step_secs else []
+    parts += [f"goodput {status.goodput:.1%}"] if status.goodput is not None else []
+    for name, value in list(status.curves.items())[:_MAX_CURVES]:
+        parts.append(
+            f"{printable(name, keep='')} {'not finite' if value is None else f'{value:.4g}'}"
+        )
+    return ", ".join(parts)
+
+
+def _history(status: RunStatus) -> Iterator[str]:
+    if losses := [loss for _, loss in status.losses]:
+        yield f"loss {losses[0]:.4g} {sparkline(status.losses, losses)} {losses[-1]:.4g}"
+    for each in status.incidents:
+        back = (
+            "not back"
+            if each.back_after_secs is None
+            else f"back after {each.back_after_secs:.1f} s"
+        )
+        what = printable(each.detail or each.cause, keep="")[:_MAX_DETAIL]
+        yield f"{datetime.fromtimestamp(each.at):%H:%M:%S} group {each.group}: {what}; {back}"
 
 
 def _ago(secs: float | None) -> str:

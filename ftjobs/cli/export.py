@@ -5,11 +5,11 @@ from pathlib import Path
 import click
 
 from ftjobs.cli import api
-from ftjobs.cli._options import open_run
+from ftjobs.cli._options import open_latest_run
 
 
 @click.command()
-@open_run
+@open_latest_run
 @click.option(
     "--to", type=click.Path(path_type=Path), required=True, metavar="FILE", help="To write."
 )

@@ -6,8 +6,23 @@ from typing import Any
 import click
 
 from ftjobs.cli import api
-from ftjobs.cli._options import complete_run, count_option, number_option, positive_option, stack
-from ftjobs.model.errors import EXIT_FAILED, FtjobsError, UnreachableError
+from ftjobs.cli._options import (
+    choice,
+    complete_run,
+    count_option,
+    number_option,
+    positive_option,
+    stack,
+)
+from ftjobs.model.errors import (
+    EXIT_FAILED,
+    AmbiguousRunError,
+    FtjobsError,
+    NoSuchRunError,
+    UnreachableError,
+)
+
+_NEW_RUN_SECS = 10
 
 _common = stack(
     click.option("--run", shell_complete=complete_run, help="Default: the only live run."),
@@ -23,14 +38,15 @@ _common = stack(
     number_option("--rank", help="The rank within the group."),
     positive_option("--fault-secs", help="How long a timed fault lasts."),
     click.option("--seed", type=int, help="Makes the times, faults and targets repeatable."),
+    click.option(
+        "--during",
+        type=choice("forward", "allreduce", "vote", "commit", "heal", "heal-source", "checkpoint"),
+        help="Hit a rank at that moment of a step, of a heal or of a save.",
+    ),
+    count_option("--at-step", help="Hit it in that step, or at once if that is past."),
 )
 _selective = stack(
     count_option("--burst", default=1, help="Groups to hit at once."),
-    click.option(
-        "--during",
-        type=click.Choice(["heal", "heal-source"]),
-        help="Wait for a heal, and hit the healing group or the one that it heals from.",
-    ),
     click.option(
         "--allow-last-holder", is_flag=True, help="May take the last group that holds the state."
     ),
@@ -73,7 +89,7 @@ def kill_all(**options: Any) -> int:
 @positive_option("--mtbf-secs", default=300, show_default=True, help="The mean interval.")
 @click.option(
     "--distribution",
-    type=click.Choice(["exponential", "uniform", "fixed"]),
+    type=choice("exponential", "uniform", "fixed"),
     default="exponential",
     show_default=True,
     help="Of the intervals.",
@@ -86,14 +102,33 @@ def kill_all(**options: Any) -> int:
 def kill_loop(run: str | None, replay: str | None, **options: Any) -> None:
     """Hit groups again and again, until stopped or until the run ends."""
 
-    handle, past = api.Run(run), api.Run(replay) if replay else None
+    handle, past = _open(run), api.Run(replay) if replay else None
     _say(f"punishing {handle.id}")
     hits = handle.punish(**options, replay=past, say=_say)
     _say(f"done: {sum(hit.missed is None for hit in hits)} fault(s) delivered")
 
 
+def _open(name: str | None) -> "api.Run":
+    """A run that was started a moment ago may not exist yet."""
+    deadline, has_said_so = time.monotonic() + _NEW_RUN_SECS, False
+    while time.monotonic() < deadline or api.queued(name):
+        try:
+            if not (run := api.Run(name)).status().ended or name == run.id:
+                return run
+        except AmbiguousRunError as error:
+            if not api.Run(error.latest).status().ended:
+                raise
+        except NoSuchRunError:
+            pass
+        if not has_said_so:
+            has_said_so = True
+            _say("waiting: for a run to start")
+        time.sleep(0.5)
+    return api.Run(name)
+
+
 def _strike_once(run: str | None, **options: Any) -> int:
-    handle = api.Run(run)
+    handle = _open(run)
     status = handle.status()
     is_silent = not (status.ended or status.runner_alive) and status.state != "starting"
     # A runner that still has a job is only busy or on its way back, so the punisher waits for it.

@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 
 from ftjobs.cli import api
-from ftjobs.cli._options import json_option, open_run, positive_option
+from ftjobs.cli._options import json_option, open_latest_run, positive_option
 from ftjobs.model.errors import EXIT_DIVERGED, EXIT_FAILED
 
 
 @click.command()
-@open_run
+@open_latest_run
 @json_option()
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a page.")
 @click.option("--against", metavar="RUN", help="Compare curves, step time and goodput with it.")

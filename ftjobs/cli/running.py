@@ -44,12 +44,12 @@ def continue_run(run: "api.Run", new_code: bool, detach: bool, dry_run: bool, **
 @_options.detach_option
 def resume(run: "api.Run", detach: bool) -> int:
     """Start a new runner for a run whose runner died. It adopts the jobs."""
-    run.resume(detach)
+    run.resume(detach, say=lambda line: click.echo(line, err=True))
     return 0 if detach else _attending.attend(run)
 
 
 @click.command()
-@_options.open_run
+@_options.open_latest_run
 def wait(run: "api.Run") -> int:
     """Wait for a run to end, and exit as `run` would have.
 

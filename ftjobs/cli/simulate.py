@@ -8,6 +8,7 @@ from ftjobs.cli import api
 from ftjobs.cli._options import (
     count_option,
     json_option,
+    latest_run,
     number_option,
     positive_option,
     run_argument,
@@ -44,5 +45,5 @@ def simulate(run: str | None, as_json: bool, **given: Any) -> None:
     """
 
     self_contained = run is None and given["step_secs"] and given["phases"]
-    prediction = api.simulate(None if self_contained else api.Run(run), **given)
+    prediction = api.simulate(None if self_contained else latest_run(run), **given)
     click.echo(prediction.model_dump_json(indent=2) if as_json else prediction.as_text())

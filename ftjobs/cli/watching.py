@@ -7,7 +7,14 @@ from collections.abc import Iterator
 import click
 
 from ftjobs.cli import api
-from ftjobs.cli._options import json_option, known_statuses, number_option, open_run
+from ftjobs.cli._options import (
+    json_option,
+    known_statuses,
+    latest_run,
+    number_option,
+    open_latest_run,
+    run_argument,
+)
 from ftjobs.model.errors import UsageError
 from ftjobs.model.terminal import date_and_time
 
@@ -37,10 +44,10 @@ def list_runs(namespace: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@open_run
+@run_argument()
 @json_option(help="Print JSON; with --watch, an object a line.")
 @click.option("--watch", is_flag=True, help="Keep it up to date until the run ends.")
-def status(run: "api.Run", as_json: bool, watch: bool) -> None:
+def status(run: str | None, as_json: bool, watch: bool) -> None:
     """Show what each group is doing."""
     if as_json:
         for each in _updates(run, watch):
@@ -52,7 +59,7 @@ def status(run: "api.Run", as_json: bool, watch: bool) -> None:
 
 
 @click.command()
-@open_run
+@open_latest_run
 @number_option("--group", help="Only this group.")
 @number_option("--attempt", help="Only this attempt; the first is 0.")
 @number_option("--rank", help="Only this rank.")
@@ -80,7 +87,14 @@ def logs(
         click.echo(f"{when} {line}" if timestamps else str(line))
 
 
-def _updates(run: "api.Run", watch: bool) -> Iterator["api.RunStatus"]:
+def _updates(name: str | None, watch: bool) -> Iterator["api.RunStatus"]:
+    while queued := api.queued(name):
+        yield queued
+        if not watch:
+            return
+        time.sleep(_REFRESH_SECS)
+        name = queued.run_id
+    run = latest_run(name)
     while True:
         latest = run.status()
         if not latest.ended and not latest.runner_alive:

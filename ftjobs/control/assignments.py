@@ -51,6 +51,7 @@ def current_facts(state: RunState, now: float | None = None) -> Facts:
         generation=generation,
         floor=floor(state),
         paused=state.is_paused,
+        ceiling=state.plan.recovery.pause_at_step,
         dead={
             group: attempt
             for group, (attempt, at) in state.dead.items()

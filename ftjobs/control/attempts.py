@@ -57,6 +57,7 @@ class Attempt(Lifecycle):
     # What it has told of itself as it started.
     address: str | None = None
     min_groups: int = 1
+    has_hooks: bool = False
     can_save: bool = False
     lost_guarantees: list[str] = field(default_factory=list)
     # The file that it loaded, if that was written during this run.

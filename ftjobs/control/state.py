@@ -9,6 +9,7 @@ from typing import Any
 from ftjobs.control.attempts import Attempt
 from ftjobs.control.launches import Job, Launch, Role
 from ftjobs.control.saves import Saves, Stopping
+from ftjobs.control.so_far import SoFar
 from ftjobs.control.verification import Verification
 from ftjobs.model import events as ev
 from ftjobs.model.agent_messages import Vitals
@@ -183,6 +184,7 @@ class RunState:
     # What `ftjobs set` has changed. `plan.recovery` has it too.
     changed_recovery: dict[str, Any] = field(default_factory=dict)
     last_log_tail: str = ""
+    so_far: SoFar = field(default_factory=SoFar, compare=False)
     last_event_at: float = 0.0
     # Groups whose script has exited with 0, and the run's step and the time when it did. While
     # there is one, training is taken to be over.

@@ -7,7 +7,13 @@ from ftjobs.control import code_changes, waiting
 from ftjobs.control.launches import Launch, Role
 from ftjobs.control.policy import failed_rounds, restarts
 from ftjobs.control.state import Group, RunState, Sighting
-from ftjobs.model.client_messages import GroupStatus, RestartStatus, RunStatus, SpareStatus
+from ftjobs.model.client_messages import (
+    GroupStatus,
+    IncidentStatus,
+    RestartStatus,
+    RunStatus,
+    SpareStatus,
+)
 from ftjobs.model.events import LIGHTHOUSE, RunEnding, group_label
 from ftjobs.model.lifecycle import Phase
 from ftjobs.model.platforms import shares_one_machine
@@ -28,7 +34,7 @@ def describe(
     if name == "training" and live and waiting.is_overdue(state, seen, now):
         name = "stalled"
     waits = live and name in ("stalled", "recovering")
-    awaits_commits = state.step_at and not state.ended
+    awaits_commits, so_far = state.step_at and not state.ended, state.so_far
     return RunStatus(
         run_id=state.plan.run_id,
         name=state.plan.name,
@@ -54,6 +60,11 @@ def describe(
         saved_step=state.saves.step,
         steps_at_risk=max(0, state.step - state.saves.step),
         stop_refused=state.stop_refused,
+        curves=so_far.curves,
+        losses=so_far.losses,
+        step_secs=so_far.step_secs and round(so_far.step_secs, 4),
+        goodput=so_far.goodput and round(so_far.goodput, 4),
+        incidents=[IncidentStatus(**vars(each)) for each in so_far.troubles],
         spare_nodes=state.plan.spare_nodes,
         spares=[_describe_spare(state, each) for each in state.pool.launches if not each.retired],
     )

@@ -24,6 +24,8 @@ def whom_for(state: RunState, seen: Sequence[Sighting]) -> str:
         return "the lighthouse, which is down"
     if state.is_paused:
         return "the state to be saved"
+    if (ceiling := state.plan.recovery.pause_at_step) and state.step >= ceiling:
+        return "recovery.pause_at_step to be raised"
     if state.rolling_back:
         return "a group that can offer a checkpoint"
     attempts = state.running_attempts()

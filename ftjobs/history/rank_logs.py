@@ -16,6 +16,7 @@ from ftjobs.history.run_dir import RunDir
 ALL_LOGS = "logs/*/*/*.log"
 
 _MAX_LINE_BYTES = 1 << 16
+_MAX_TAIL_LINE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class LogReader:
         self.times_pattern = chosen.removesuffix(".log") + ".times.log"
         # Offsets are kept by inode, so that a log is not read again after it has been rotated.
         self._offsets: dict[tuple[Path, int], int] = {}
+        self._is_a_tail = False
 
     def read(self, final: bool = False, at_most_bytes: int | None = None) -> Iterator[LogLine]:
         """`final` includes a last line with no end. `at_most_bytes` skips ahead in each file."""
@@ -61,7 +63,11 @@ class LogReader:
                     yield LogLine(*numbers, text, time_at(offset) if time_at else None)
 
     def skip_to_tail(self, lines: int) -> None:
-        """Leaves this many lines unread for each rank, counted across its attempts."""
+        """Leaves this many lines unread for each rank, counted across its attempts.
+
+        From then on, a line is only its end, and only the last redraw of a progress bar.
+        """
+        self._is_a_tail = True
         wanted: dict[tuple[int, int], int] = {}
         for (group, _, rank), log, part in reversed(self._parts()):
             with contextlib.suppress(FileNotFoundError), part.open("rb") as file:
@@ -95,8 +101,18 @@ class LogReader:
             while file.tell() < status.st_size and (line := file.readline(_MAX_LINE_BYTES)):
                 if not (final or line.endswith(b"\n") or len(line) == _MAX_LINE_BYTES):
                     break
+                if self._is_a_tail:
+                    line = _end_of_the_line(line, file)
                 offset, self._offsets[key] = self._offsets[key], file.tell()
                 yield offset, line.decode(errors="replace").rstrip("\r\n")
+
+
+def _end_of_the_line(start: bytes, file: BinaryIO) -> bytes:
+    line = start
+    while not line.endswith(b"\n") and (more := file.readline(_MAX_LINE_BYTES)):
+        line = line[-_MAX_LINE_BYTES:] + more
+    line = line.rstrip(b"\r\n").rpartition(b"\r")[2]
+    return b"..." + line[-_MAX_TAIL_LINE_BYTES:] if len(line) > _MAX_TAIL_LINE_BYTES else line
 
 
 def _last_lines(file: BinaryIO, count: int) -> tuple[int, int]:

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -41,6 +42,20 @@ def header_for(run_id: str, config: RunConfig) -> ev.RunCreated:
     )
 
 
+_PROGRESS_SECS, _PROGRESS_LINES = 1, 10_000
+_progress: ContextVar[Callable[[str], object] | None] = ContextVar("progress", default=None)
+
+
+@contextlib.contextmanager
+def telling_of_progress(say: Callable[[str], object] | None) -> Iterator[None]:
+    """Inside it, a reading that takes long says how far it has come."""
+    token = _progress.set(say)
+    try:
+        yield
+    finally:
+        _progress.reset(token)
+
+
 class HistoryReader:
     """Each `read` yields the whole records added since the last. It skips any that are damaged."""
 
@@ -58,7 +73,15 @@ class HistoryReader:
                 self._has_header = True
                 yield header
             file.seek(self.offset)
-            for line in file:
+            say, said_at = _progress.get(), time.monotonic()
+            for number, line in enumerate(file, 1):
+                if (
+                    say
+                    and number % _PROGRESS_LINES == 0
+                    and time.monotonic() - said_at > _PROGRESS_SECS
+                ):
+                    said_at = time.monotonic()
+                    say(f"reading the history: {self.offset / os.fstat(file.fileno()).st_size:.0%}")
                 if not line.endswith(b"\n"):
                     return  # being written, or cut off by a crash
                 self.offset += len(line)

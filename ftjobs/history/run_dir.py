@@ -19,7 +19,13 @@ from ftjobs.history.files import has_files, warn_of_damage, write_atomically
 from ftjobs.history.records import encode, header_for, read_history
 from ftjobs.history.saved_states import newest_first
 from ftjobs.model.config import RunConfig
-from ftjobs.model.errors import AmbiguousRunError, DamagedFileError, DiskError, UsageError
+from ftjobs.model.errors import (
+    AmbiguousRunError,
+    DamagedFileError,
+    DiskError,
+    NoSuchRunError,
+    UsageError,
+)
 from ftjobs.model.events import RunCreated, group_label
 
 # Short enough that a job's name, with its group and launch, fits in a DNS label.
@@ -241,14 +247,17 @@ def find_run(reference: str | None) -> RunDir:
         runs = by_id or [run for run, header in headers(runs) if header.name == reference]
     if not runs:
         which = "" if reference is None else f" {reference!r}"
-        raise UsageError(f"there is no run{which} in {home()}")
+        raise NoSuchRunError(f"there is no run{which} in {home()}")
     candidates = [run for run in runs if not has_ended(run)] or runs
     if len(candidates) > 1:
         continued = {header.continues for _, header in headers(runs)}
         candidates = [run for run in candidates if run.run_id not in continued]
     if len(candidates) > 1:
         ids = ", ".join(run.run_id for run in reversed(candidates[-10:]))
-        raise AmbiguousRunError(f"several runs fit; name one of them: {ids}")
+        error = AmbiguousRunError(f"several runs fit; name one of them: {ids}")
+        started = {run: header.at for run, header in headers(candidates)}
+        error.latest = max(candidates, key=lambda run: started.get(run, 0)).run_id
+        raise error
     return candidates[0]
 
 

@@ -22,6 +22,7 @@ LIGHTHOUSE_ROLE = "lighthouse"
 RUNNER_ROLE = "runner"
 # Keys of Role.metadata
 AVOID_HOSTS = "ftjobs/avoid-hosts"
+OUTPUT_FILE = "ftjobs/output-file"
 START_AFTER_JOB = "ftjobs/start-after-job"
 
 _UNSET = -1  # how TorchX spells "no request"

@@ -14,6 +14,8 @@ from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import UsageError
 
 _KEPT_SECS = 90 * 86400
+# It follows a run's id in the name. The other components make no run.
+OF_A_RUN = ".run"
 
 
 def leave(name: str, config: RunConfig) -> None:
@@ -32,6 +34,15 @@ def read(name: str) -> RunConfig:
     except OSError as error:
         advice = "FTJOBS_HOME must be shared with the machine that ran `torchx run`"
         raise UsageError(f"{_path(name)}: {error.strerror}; {advice}") from None
+
+
+def waiting_runs() -> list[tuple[str, RunConfig, float]]:
+    """Each one's id and when it was submitted, the latest first."""
+    found = []
+    for path in _path("").parent.glob(f"*{OF_A_RUN}.json"):
+        with contextlib.suppress(OSError, ValueError, UsageError):
+            found.append((path.stem.removesuffix(OF_A_RUN), read(path.stem), path.stat().st_mtime))
+    return sorted(found, key=lambda each: -each[2])
 
 
 def discard(name: str) -> None:

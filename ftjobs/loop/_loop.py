@@ -57,6 +57,7 @@ class Loop:
         if not meshes or device.type not in meshes:  # FSDP may keep its shards on the CPU
             device = parameters[0].device
         self._team = Team(device, bool(meshes), timeout_secs)
+        self._team.manager.is_exact = exact
         self._start_the_ranks_alike(parameters)
         self._scale = scaler.scale if scaler else lambda loss: loss
         # A scaler cannot step before it has scaled a loss, and a rank may get no micro-batch.

@@ -35,6 +35,8 @@ class GroupsManager(torchft.Manager):
         self.has_the_longest_share = True
         # The leader may evaluate and save between steps, so they do not leave it behind for that.
         self.leads_between_steps = False
+        # `ftjobs check` then compares the bits.
+        self.is_exact = False
         super().__init__(
             pg=self._between_groups,
             load_state_dict=None,

@@ -78,11 +78,16 @@ class Probed(events.Event):
     reached: list[tuple[AgentKey, bool]]
 
 
+class TrapSprung(events.AttemptEvent):
+    number: int
+
+
 # These come at every step, so they are acknowledged in batches.
 ROUTINE = (Round, Fingerprint)
 Report = Annotated[
     Round
     | Probed
+    | TrapSprung
     | Interrupt
     | Fingerprint
     | events.AgentLeaving
@@ -242,6 +247,8 @@ class Facts(Tagged):
     floor: int = 0
     # No step may begin, because the state is being saved.
     paused: bool = False
+    # No step beyond this one may begin.
+    ceiling: int | None = None
     # Group to its latest dead attempt. Relays add these to what they were told before.
     dead: dict[int, int] = {}
     # Group to the quorum that goes on without it.
@@ -264,6 +271,16 @@ class Fault(Tagged):
     secs: float | None = None
 
 
+class Trap(Tagged):
+    """That rank is to stand at that moment of a step, until the trap is lifted."""
+
+    number: int
+    rank: int
+    during: events.Moment | None = None
+    at_step: int | None = None
+    is_lifted: bool = False
+
+
 class DumpStacks(Tagged):
     """Every rank is to write its stacks to its log."""
 
@@ -277,7 +294,8 @@ class Probe(Tagged):
 
 
 Order = Annotated[
-    Assignment | Facts | Ack | Fault | Interrupt | DumpStacks | Probe, Field(discriminator="type")
+    Assignment | Facts | Ack | Fault | Trap | Interrupt | DumpStacks | Probe,
+    Field(discriminator="type"),
 ]
 Obey = Callable[[Order], None]
 ReadVitals = Callable[[], Vitals | None]

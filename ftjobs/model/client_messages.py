@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from ftjobs.model.config import Changes, Seconds
-from ftjobs.model.events import FaultKind
+from ftjobs.model.events import FaultKind, Moment
 from ftjobs.model.tagged import Tagged
 
 
@@ -50,12 +50,30 @@ class RestartStatus(BaseModel):
     error: str | None
 
 
+class IncidentStatus(BaseModel):
+    at: float
+    group: int
+    cause: str
+    detail: str
+    # None until the group has committed again.
+    back_after_secs: float | None
+    stall_secs: float
+
+
 class RunStatus(BaseModel):
     run_id: str
     name: str
     scheduler: str
     state: Literal[
-        "starting", "training", "stalled", "recovering", "ending", "succeeded", "failed", "stopped"
+        "queued",
+        "starting",
+        "training",
+        "stalled",
+        "recovering",
+        "ending",
+        "succeeded",
+        "failed",
+        "stopped",
     ]
     message: str
     runner_alive: bool
@@ -84,6 +102,12 @@ class RunStatus(BaseModel):
     steps_at_risk: int = 0
     # Why the latest request to stop was refused.
     stop_refused: str | None = None
+    # Each curve's latest value, and a few pairs of a step and its loss that span the run.
+    curves: dict[str, float | None] = {}
+    losses: list[tuple[int, float]] = []
+    step_secs: float | None = None
+    goodput: float | None = None
+    incidents: list[IncidentStatus] = []
 
     @property
     def ended(self) -> bool:
@@ -120,7 +144,10 @@ class ChangeSettings(Tagged):
 
 
 class Inject(Tagged):
-    """Hit `groups` now or, with `during`, the next healing group or its source among them."""
+    """Hit `groups` now, or when the first of them gets to the moment that is named.
+
+    If only some group will get there, as to a heal, that one alone is hit.
+    """
 
     kind: FaultKind
     groups: list[int] = []
@@ -129,8 +156,15 @@ class Inject(Tagged):
     # In [0, 1): picks the rank or node where none is named, so that a seed decides it.
     draw: float = Field(0, ge=0, lt=1)
     secs: Seconds | None = None
-    during: Literal["heal", "heal-source"] | None = None
+    during: Moment | None = None
+    at_step: int | None = Field(None, ge=1)
     allow_last_holder: bool = False
+    # The reply comes at once, and the fault strikes whenever its moment comes.
+    stays_laid: bool = False
+
+    @property
+    def hits_whoever_comes(self) -> bool:
+        return self.during in ("heal", "heal-source", "checkpoint")
 
 
 Request = Annotated[

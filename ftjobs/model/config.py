@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -12,8 +12,10 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    field_validator,
     model_validator,
 )
 
@@ -105,6 +107,15 @@ PortRange = Annotated[
 ]
 
 
+def _choices_in(annotation: Any) -> list[Any]:
+    parts = get_args(annotation)
+    return (
+        [*parts]
+        if get_origin(annotation) is Literal
+        else [c for p in parts for c in _choices_in(p)]
+    )
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
@@ -114,6 +125,17 @@ class Section(BaseModel):
         # With `model_construct` for defaults, a command that reads no config starts sooner.
         defer_build=True,
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _in_any_letter_case(cls, value: Any, info: ValidationInfo) -> Any:
+        choices = _choices_in(cls.model_fields[info.field_name or ""].annotation)
+        spelling = {each.lower(): each for each in choices}
+
+        def spelt(word: Any) -> Any:
+            return spelling.get(word.lower(), word) if isinstance(word, str) else word
+
+        return [*map(spelt, value)] if isinstance(value, list) else spelt(value)
 
 
 class Resources(Section):
@@ -222,6 +244,8 @@ class Recovery(Section):
     """How long the others wait for a laggard. Unset: from the run's own step and heal times."""
     guard_gradients: bool = True
     """Commit no step in which a group's gradients are NaN, infinite or a spike."""
+    pause_at_step: int | None = Field(None, ge=1)
+    """Training stands after this step, until `ftjobs set` raises it. `check` paces its runs so."""
     warm_start: bool = True
     """Off: every attempt is a fresh interpreter."""
     preload: list[ModuleName] = []

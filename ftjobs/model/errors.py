@@ -20,6 +20,12 @@ class UsageError(FtjobsError):
 class AmbiguousRunError(UsageError):
     """Several runs fit the name, or the lack of one."""
 
+    latest: str
+
+
+class NoSuchRunError(UsageError):
+    """No run fits the name, or there is none at all."""
+
 
 class RunnerAliveError(UsageError):
     """The run already has a live runner."""

@@ -736,6 +736,9 @@ class ModelFailed(Event):
 # Faults. The policy never sees these.
 
 
+Moment = Literal["forward", "allreduce", "vote", "commit", "heal", "heal-source", "checkpoint"]
+
+
 class FaultInjected(Event):
     """One fault at one target. Those injected together share `at`.
 
@@ -749,6 +752,7 @@ class FaultInjected(Event):
     node: int | None = None
     rank: int | None = None
     secs: float | None = None
+    during: Moment | None = None
 
 
 class FaultDelivered(Event):

@@ -34,10 +34,7 @@ class NoiseFilter:
         """Unless `final`, a traceback is held back until its end, which may be in the next read."""
         kept: list[str] = []
         for line in lines:
-            text, is_uncaught = _RANK_PREFIX.subn("", line)
-            if is_uncaught:  # then it belongs to no record of torchft's
-                self._in_noise = self._may_trace = False
-            if not self._is_noise(text):
+            if not self.is_noise(line):
                 self._held.append(line)
             if not self._in_traceback:
                 kept += self._release()
@@ -49,7 +46,10 @@ class NoiseFilter:
         frames = [line for line in held[1:] if '  File "' in line]
         return [] if frames and _INJECTOR in frames[-1] else held
 
-    def _is_noise(self, line: str) -> bool:
+    def is_noise(self, line: str) -> bool:
+        line, is_uncaught = _RANK_PREFIX.subn("", line)
+        if is_uncaught:  # then it belongs to no record of torchft's
+            self._in_noise = self._may_trace = False
         if line.startswith((" ", "frame #", "Exception raised from ", *_CHAINED)) or not line:
             self._may_trace |= self._in_noise and line.startswith(_CHAINED)
         elif line == _TRACEBACK:
@@ -62,9 +62,28 @@ class NoiseFilter:
         return self._in_noise
 
 
+def up_to_the_error(log_tail: str) -> str:
+    """Cuts what libraries print at exit, after the script's exception."""
+    lines = log_tail.splitlines()
+    own = [_RANK_PREFIX.sub("", line) for line in lines]
+    noise, start = NoiseFilter(), None
+    for number, line in enumerate(lines):
+        is_kept = not noise.is_noise(line)
+        is_at_exit = number and own[number - 1].startswith("Exception ignored")
+        start = number if own[number] == _TRACEBACK and is_kept and not is_at_exit else start
+    if start is None or any(_FATAL in line for line in lines[start:]):
+        return log_tail
+    has_prefix = own[start] != lines[start]
+    end = next((n for n in range(start + 1, len(lines)) if own[n][:1].strip()), len(lines)) + 1
+    # The exception's message may go on.
+    while end < len(lines) and (own[end] != lines[end] if has_prefix else own[end][:1].isspace()):
+        end += 1
+    return "\n".join(lines[:end])
+
+
 def last_error(log_tail: str, or_last_words: bool = True) -> list[str]:
     """The lines of the script's last traceback."""
-    lines = NoiseFilter().keep(printable(log_tail).splitlines())
+    lines = NoiseFilter().keep(printable(up_to_the_error(log_tail)).splitlines())
     if starts := [i for i, line in enumerate(lines) if _TRACEBACK in line or _FATAL in line]:
         return lines[starts[-1] :]
     return lines[-_LAST_LINES:] if or_last_words else []

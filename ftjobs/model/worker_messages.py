@@ -205,6 +205,10 @@ class Logged(Message):
     values: dict[str, float]
 
 
+class SprangTrap(Message):
+    number: int
+
+
 class FaultOutcome(Message):
     fault: int
     # Why it could not be delivered.
@@ -249,6 +253,16 @@ class RaiseFault(Message):
     fault: int
     kind: str
     secs: float
+
+
+class LayTrap(Message):
+    number: int
+    during: str | None
+    at_step: int | None
+
+
+class LiftTrap(Message):
+    number: int
 
 
 class Reconfigure(Message):

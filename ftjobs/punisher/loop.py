@@ -70,7 +70,7 @@ class Punisher:
             if reason != said:
                 self._say(f"waiting: {reason}")
                 said = reason
-            lay_in_wait = aim.during and time.monotonic() - sent_at > _RETRY_SECS
+            lay_in_wait = (aim.during or aim.at_step) and time.monotonic() - sent_at > _RETRY_SECS
             if not (lay_in_wait and status.runner_alive):
                 time.sleep(_RETRY_SECS if status.runner_alive else 1)
         return time.monotonic(), []

@@ -3,10 +3,10 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from ftjobs.model.client_messages import Inject, RunStatus
 from ftjobs.model.errors import UsageError, require_group
+from ftjobs.model.events import Moment
 from ftjobs.model.faults import FAULTS
 from ftjobs.punisher.schedule import Strike
 
@@ -21,9 +21,10 @@ class Aim:
     rank: int | None = None
     # How many groups one strike hits. None: every one that it can, queued ones included.
     burst: int | None = 1
-    during: Literal["heal", "heal-source"] | None = None
+    during: Moment | None = None
     secs: float | None = None
     allow_last_holder: bool = False
+    at_step: int | None = None
 
 
 def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
@@ -36,6 +37,7 @@ def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
         draw=rng.random(),
         secs=strike.secs or aim.secs,
         during=aim.during,
+        at_step=aim.at_step,
         allow_last_holder=aim.allow_last_holder,
     )
     if FAULTS[strike.kind].hits == "control":
@@ -44,13 +46,15 @@ def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
     if not allowed:
         return "no group that can be hit is in the run"
     rng.shuffle(allowed)  # all of them, so that the choice does not depend on who is up
-    if strike.groups or aim.during:
+    if strike.groups or request.hits_whoever_comes:
         request.groups = allowed
         return request
 
     by_number = {group.group: group for group in status.groups}
     if aim.burst is None and strike.kind == "cancel":
         ready = [number for number in allowed if by_number[number].job_id]
+    elif (aim.at_step or 0) > status.step + 1:  # whoever is down now should be back by then
+        ready = allowed
     elif aim.burst is None or aim.groups:
         ready = [number for number in allowed if by_number[number].state in _RUNNING]
     else:
@@ -66,6 +70,8 @@ def aim_strike(strike: Strike, aim: Aim, status: RunStatus) -> Inject | str:
 
 def check_aim(aim: Aim, strike: Strike, status: RunStatus) -> None:
     """Refuses a mistake at the start. If the run shrinks later, a strike waits instead."""
+    if FAULTS[strike.kind].hits == "control" and (aim.during or aim.at_step):
+        raise UsageError(f"the {strike.kind} has no steps, so it takes no --during or --at-step")
     if FAULTS[strike.kind].hits == "control":
         return
     for number in (*(strike.groups or aim.groups), *aim.protect):

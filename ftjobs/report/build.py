@@ -16,6 +16,7 @@ from ftjobs.report.incidents import describe, figures_by_fault, undelivered
 from ftjobs.report.ledger import Ledger
 from ftjobs.report.model import Report, Span, Timeline
 from ftjobs.report.outages import Outage, find_outages
+from ftjobs.report.paths import Paths
 from ftjobs.report.progress import Progress
 from ftjobs.report.spares import Pool
 from ftjobs.report.verdict import judge
@@ -40,7 +41,7 @@ class _Run:
         self._ledger = Ledger()
         self._comparisons = Comparisons(self._ledger.last_heal)
         self._curves = Curves()
-        self._pool = Pool(header)
+        self._pool, self._paths = Pool(header), Paths(header)
         self._broken_checks: dict[str, str] = {}
         self._transfers: list[ev.StateFetched] = []
         self._requested = [(header.at, header.replica_count)]
@@ -64,6 +65,8 @@ class _Run:
 
     def _add(self, event: ev.Event) -> None:
         self._last_at = max(self._last_at, event.at)
+        if type(event) not in (ev.StateCompared, ev.CurvesRead):
+            self._paths.add(event)
         match event:
             case ev.StateCompared():
                 self._comparisons.add(event)
@@ -146,12 +149,13 @@ class _Run:
             stragglers=stragglers,
             spikes=spikes,
             pauses=anomalies.pauses(progress),
-            hosts=tally_hosts(incidents, stragglers, spikes),
+            hosts=tally_hosts(incidents, stragglers, spikes, ledger),
             suspect_hosts=suspect_hosts(ledger, incidents, stragglers, origin),
             spares=self._pool.describe(self._last_at),
             curves=self._curves.by_name(),
             faults=figures_by_fault(ledger.faults.values(), incidents),
             undelivered_faults=undelivered(ledger.faults.values(), outages, origin),
+            paths=self._paths.counts(),
             versions={name: ", ".join(sorted(seen)) for name, seen in self._versions.items()},
             hooks=sorted(self._hooks),
             warnings=self._warnings(),

@@ -19,18 +19,19 @@ _Anomaly = TypeVar("_Anomaly", Straggler, Spike)
 
 
 def tally_hosts(
-    incidents: list[Incident], stragglers: list[Straggler], spikes: list[Spike]
+    incidents: list[Incident], stragglers: list[Straggler], spikes: list[Spike], ledger: Ledger
 ) -> list[Host]:
     """The worst comes first. Trouble with no name here was injected."""
     troubles: list[tuple[str | None, int | None, str | None]] = [
         *((each.host, each.group, "straggler") for each in _not_injected(stragglers, incidents)),
         *((each.host, each.group, "spike") for each in _not_injected(spikes, incidents)),
     ]
+    everywhere = _errors_everywhere(incidents, ledger)
     for incident in incidents:
         for hit in incident.hits:
             if hit.fault or hit.cause == "fault":
                 troubles.append((hit.host, incident.group, None))
-            elif CAUSES[hit.cause].blame != "plan":
+            elif CAUSES[hit.cause].blame != "plan" and hit.error not in everywhere:
                 troubles.append((hit.host, incident.group, hit.cause))
     counts: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
     groups: defaultdict[str, set[int]] = defaultdict(set)
@@ -57,8 +58,12 @@ def suspect_hosts(
     found: defaultdict[str | None, list[tuple[float, str]]] = defaultdict(list)
     for check in ledger.failed_checks:
         found[check.host].append((check.at - origin, f"unfit: {check.problem}"))
+    everywhere = _errors_everywhere(incidents, ledger)
+    hits = [hit for incident in incidents for hit in incident.hits]
     for event in ledger.avoided:
-        if event.cause in ("node-lost", "false-start", "bad-node"):
+        there = [hit for hit in hits if hit.host == event.avoid_host and hit.error]
+        is_the_scripts = event.cause == "bad-node" and there and there[-1].error in everywhere
+        if event.cause in ("node-lost", "false-start", "bad-node") and not is_the_scripts:
             found[event.avoid_host].append((event.at - origin, event.detail))
     swapped = {event.avoid_host for event in ledger.avoided if event.cause == "straggler"}
     for slow in _not_injected(stragglers, incidents):
@@ -66,7 +71,7 @@ def suspect_hosts(
             how = f"{slow.slowdown:.1f} times slower than its peers for {duration(slow.secs)}"
             found[slow.host].append((slow.at_secs, f"rank {slow.rank} was {how}"))
     poisonings = defaultdict(list)
-    for hit in (hit for incident in incidents for hit in incident.hits):
+    for hit in hits:
         if hit.cause == "bad-gradients" and not hit.fault:
             poisonings[hit.host].append((hit.at_secs, hit.detail))
     for host, each in poisonings.items():
@@ -85,6 +90,23 @@ def suspect_hosts(
         for host, findings in sorted(found.items(), key=lambda item: -len(item[1]))
         if host is not None
     ]
+
+
+def _errors_everywhere(incidents: list[Incident], ledger: Ledger) -> set[str]:
+    """An exception that every host has had, or every one of several groups, is the script's."""
+    hosts, groups = defaultdict(set), defaultdict(set)
+    for incident in incidents:
+        for hit in (each for each in incident.hits if each.error):
+            hosts[hit.error].add(hit.host)
+            groups[hit.error].add(incident.group)
+    lives = {group: own for group, own in ledger.lives.items() if group >= 0}
+    all_hosts = {
+        host for own in lives.values() for life in own for host in life.launch.hosts.values()
+    }
+    in_all_groups = {error for error in groups if len(lives) > 1 and groups[error] >= lives.keys()}
+    return in_all_groups | {
+        error for error in hosts if len(all_hosts) > 1 and hosts[error] >= all_hosts
+    }
 
 
 def _not_injected(found: Sequence[_Anomaly], incidents: list[Incident]) -> Iterator[_Anomaly]:

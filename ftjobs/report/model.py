@@ -281,6 +281,8 @@ class Report(BaseModel):
     against: Against | None = None
     faults: dict[FaultKind, FaultFigures]
     undelivered_faults: list[UndeliveredFault]
+    # How often each recovery path has been taken.
+    paths: dict[str, int] = {}
     versions: dict[str, str]
     hooks: list[str]
     warnings: list[str] = []

@@ -32,6 +32,7 @@ def render_page(report: Report) -> str:
         report=report,
         incidents=shown,
         anomalies=wording.anomalies(report, _MAX_ANOMALIES),
+        paths=wording.paths(report),
         hosts=report.hosts[:_MAX_HOSTS],
         suspects=report.suspect_hosts[:_MAX_HOSTS],
         comparison=wording.comparison(report),

@@ -81,6 +81,12 @@ def heals_during(incident: model.Incident, report: model.Report) -> list[model.H
     return [heal for heal in own if incident.at_secs <= heal.at_secs <= end]
 
 
+def paths(report: model.Report) -> list[str]:
+    taken = ", ".join(f"{name} ({count:,})" for name, count in report.paths.items() if count)
+    never = ", ".join(name for name, count in report.paths.items() if not count)
+    return [f"Recovery paths taken: {taken or 'none'}", *[f"Never taken: {never}"] * bool(never)]
+
+
 def heal_tally(report: model.Report) -> str:
     median = sorted(report.heals, key=lambda heal: heal.secs)[(len(report.heals) - 1) // 2]
     return f"{len(report.heals):,}; the median took {transfer(median)}"

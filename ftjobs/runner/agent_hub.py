@@ -42,7 +42,7 @@ _CHANGES_FACTS = (
     *(ev.SaveBegan, ev.StateSaved, ev.SaveFailed, ev.SaveSettled, ev.StopRefused),
     ev.RollbackStarted,
     ev.RollbackEnded,
-    *(ev.StateDiffered, ev.EndReached),
+    *(ev.StateDiffered, ev.EndReached, ev.SettingsChanged),
 )
 
 
@@ -81,6 +81,7 @@ class AgentHub:
         self._changed_groups: set[int] = set()
         self._facts_changed = asyncio.Event()
         self.round_listeners: list[Callable[[wire.Round], None]] = []
+        self.trap_listeners: list[Callable[[wire.TrapSprung], None]] = []
         self.liveness = Liveness(self._state)
         self.contacts = self.liveness.contacts
         first_contact_by = journal.now() + _FIRST_CONTACT_SECS
@@ -239,6 +240,9 @@ class AgentHub:
             self._journal.record_all(self._comparer.add(self._state, report))
         elif isinstance(report, ev.CodeSeen):
             self._journal.record_all(code_changes.news_in(self._state, report))
+        elif isinstance(report, wire.TrapSprung):
+            for hear in self.trap_listeners:
+                hear(report)
         elif isinstance(report, wire.Probed):
             self.liveness.note_probes(report)
         elif isinstance(report, wire.Interrupt):

@@ -85,8 +85,10 @@ def create_or_find(run_id: str) -> Path:
     """For the `train` component. A scheduler that runs its job again gets the same run."""
     run = RunDir(home() / run_id)
     if not run.history.exists():
-        planned = PlannedRun(handoff.read(run_id), run_id)
-        planned.create(detached=False)
-        handoff.discard(run_id)
+        try:
+            planned = PlannedRun(handoff.read(run_id + handoff.OF_A_RUN), run_id)
+            planned.create(detached=False)
+        finally:  # or a run that was refused would pass for queued
+            handoff.discard(run_id + handoff.OF_A_RUN)
         say(f"run {run_id} on {planned.config.scheduler}, in {run.path}")
     return run.path

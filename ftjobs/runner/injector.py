@@ -1,9 +1,9 @@
 """Delivers the punisher's faults and records them. The policy must detect each one by itself."""
 
 import asyncio
-import contextlib
 import os
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ftjobs.control.journal import Journal
@@ -13,9 +13,10 @@ from ftjobs.model.client_messages import Hit, Inject, Reply
 from ftjobs.model.errors import UnreachableError, UsageError, require_group
 from ftjobs.model.faults import FAULTS
 from ftjobs.runner.agent_hub import AgentHub
+from ftjobs.runner.ambushes import Ambush, Ambushes
 from ftjobs.runner.launcher import Launcher
 
-# How long a request waits for a heal, and then for word of the delivery.
+# How long a request waits for its moment, and then for word of the delivery.
 _AMBUSH_SECS = 5
 _DELIVERY_SECS = 2
 
@@ -43,7 +44,8 @@ class Injector:
         self._launcher = launcher
         self._supervised = supervised
         self._active: dict[int, _Active] = {}
-        self._ambushes: dict[asyncio.Future[int], Inject] = {}
+        self._ambushes = Ambushes(journal, hub)
+        self._left_to_strike: set[asyncio.Task[Reply]] = set()
         journal.listeners.append(self._note_event)
         hub.round_listeners.append(self._note_round)
 
@@ -51,16 +53,51 @@ class Injector:
         if request.kind == "runner":
             return self._kill_runner()
         groups = self._checked_groups(request)
-        if request.during:
-            if (caught := await self._ambush(request)) is None:
-                return Reply(wait="no group is healing")
-            groups = [caught]
+        if not (request.during or request.at_step):
+            return await self._strike(request, groups)
+        watched = groups if request.hits_whoever_comes else groups[:1]
+        ranks = {group: self._rank_to_hold(request, group) for group in watched}
+        striking = self._strike_when_caught(self._ambushes.lay(request, ranks), groups)
+        if not request.stays_laid:
+            return await striking
+        self._left_to_strike.add(task := asyncio.create_task(striking))
+        task.add_done_callback(self._left_to_strike.discard)
+        return Reply()
+
+    async def _strike_when_caught(self, ambush: Ambush, groups: list[int]) -> Reply:
+        request = ambush.request
+
+        def let_go(hit: list[int]) -> None:
+            """A rank that is to be killed from outside stands until that has happened."""
+            traits = FAULTS[request.kind]
+            self._ambushes.lift(
+                ambush, but_for=hit if traits.fatal and not traits.in_process else []
+            )
+
+        try:
+            await asyncio.wait(
+                [ambush.caught], timeout=None if request.stays_laid else _AMBUSH_SECS
+            )
+            if not ambush.caught.done():
+                return Reply(wait=f"no group has come to {_moment_of(request)} yet")
+            groups = [ambush.caught.result()] if request.hits_whoever_comes else groups
+            return await self._strike(request, groups, let_go)
+        finally:
+            let_go([])
+
+    async def _strike(
+        self,
+        request: Inject,
+        groups: list[int],
+        once_sent: Callable[[list[int]], None] | None = None,
+    ) -> Reply:
         if reason := self._reason_to_wait(request, groups):
             return Reply(wait=reason)
-
         now = self._journal.now()
         faults = [self._record(request, group, now) for group in groups]
         await asyncio.gather(*map(self._deliver, faults))
+        if once_sent:
+            once_sent(groups)
         await asyncio.wait([fault.missed for fault in faults], timeout=_DELIVERY_SECS)
         return Reply(hits=[Hit(**dict(each.event), missed=each.why_missed()) for each in faults])
 
@@ -112,6 +149,7 @@ class Injector:
             node=node,
             rank=rank,
             secs=traits.secs and (request.secs or traits.secs),
+            during=request.during,
         )
         self._journal.record(event)
         fault = self._active[event.fault] = _Active(event)
@@ -167,13 +205,9 @@ class Injector:
         asyncio.get_running_loop().call_later(0.05, os.kill, os.getpid(), signal.SIGKILL)
         return Reply(hits=[Hit(kind="runner", group=None)])
 
-    async def _ambush(self, request: Inject) -> int | None:
-        caught: asyncio.Future[int] = asyncio.Future()
-        self._ambushes[caught] = request
-        caught.add_done_callback(self._ambushes.pop)
-        with contextlib.suppress(asyncio.TimeoutError):
-            return await asyncio.wait_for(caught, _AMBUSH_SECS)
-        return None
+    def _rank_to_hold(self, request: Inject, group: int) -> int:
+        (node, rank), launch = self._aim(request, group), self._state.groups[group].launch
+        return (node or 0) * (launch.workers_per_node if launch else 1) if rank is None else rank
 
     def _note_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.FaultDelivered | ev.FaultMissed):
@@ -189,11 +223,6 @@ class Injector:
                 if not fault.missed.done() and FAULTS[fault.event.kind].in_process:
                     reason = "the attempt ended before the fault could strike"
                     self._journal.record(ev.FaultMissed(fault=fault.event.fault, reason=reason))
-        elif isinstance(event, ev.HealStarted):
-            for caught, request in self._ambushes.items():
-                group = event.group if request.during == "heal" else event.source
-                if group is not None and group in request.groups and not caught.done():
-                    caught.set_result(group)
 
     def _note_round(self, report: Round) -> None:
         for fault in self._faults_at(report):
@@ -207,3 +236,8 @@ class Injector:
     def _faults_at(self, where: ev.AttemptEvent) -> list[_Active]:
         target = (where.group, where.attempt)
         return [f for f in self._active.values() if (f.event.group, f.event.attempt) == target]
+
+
+def _moment_of(request: Inject) -> str:
+    step = f"step {request.at_step}" if request.at_step else None
+    return " in ".join(filter(None, [request.during and f"`{request.during}`", step]))

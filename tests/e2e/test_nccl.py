@@ -86,10 +86,6 @@ def test_nccl_recovers_and_gives_its_memory_back(local, sharing, process_group):
     run.wait_training(steps=20)
     level = used_gpu_megabytes(gpus) if gpus else None
 
-    fault = "abort-comms" if process_group == NCCL else "kill-comms-process"
-    run.punish("kill_one", "--group=1", f"--fault={fault}")
-    run.wait_event(ev.FaultSurvived)
-    assert run.events(ev.StepFailed)
     kills = 6
     for attempt in range(1, kills + 1):
         run.punish("kill_one", "--group=2", "--fault=sigkill")
@@ -117,14 +113,10 @@ def test_nccl_survivors_finish_their_step_when_asked_to(local, overlaps):
 
 
 @on_gpu
-def test_bad_gradients_and_a_straggler_are_found_on_the_gpu(local):
+def test_a_straggler_is_found_on_the_gpu(local):
     local.env["CUDA_VISIBLE_DEVICES"] = ",".join(GPUS[:1])
     device = f"--device={'cuda' if GPUS else 'cpu'}"
     known = KnownRun(local, "ddp", device, flags=[f"--process-group={NCCL}"])
-    known.run.punish("kill_one", "--group=1", "--fault=nan")
-    known.run.wait_event(ev.BadGradients, group=1)
-    known.run.wait_training()
-    assert "NaN" not in "".join(known.run.lines(0))
     # The kernel spins on the GPU, while the CPU goes on to wait in torchft.
     delay = "torch.cuda._sleep(1 << 29)" if GPUS else "time.sleep(0.3)"
     known.tell(2, f"model.register_forward_pre_hook(lambda *_: {delay})")
@@ -132,11 +124,17 @@ def test_bad_gradients_and_a_straggler_are_found_on_the_gpu(local):
 
 
 @on_gpu
-@pytest.mark.parametrize("overlaps", ["false", "true"])
-def test_the_loop_has_the_bits_of_one_process_through_a_kill(local, overlaps):
+def test_the_bundled_trainer_passes_every_check_on_nccl(local):
+    local.env["CUDA_VISIBLE_DEVICES"] = ",".join(GPUS[:1])
+    flags = ["--scheduler=local", "--replica-count=2", f"--process-group={NCCL}"]
+    assert "16 passed" in local.cli("check", *flags).stdout
+
+
+@on_gpu
+def test_an_overlapping_loop_has_the_bits_of_one_process_through_a_kill(local):
     local.env["CUDA_VISIBLE_DEVICES"] = ",".join(GPUS[:1])
     (orders := Orders(local)).give("1-1-at-6", loop_run.DIE)
-    flags = [TWO_RANKS, "--min-replicas=2", f"--set=recovery.overlap_allreduces={overlaps}"]
+    flags = [TWO_RANKS, "--min-replicas=2", "--set=recovery.overlap_allreduces=true"]
     args = ["--exact", "--scaler", "--steps=20"]
     run = loop_run.start(local, *flags, "--", orders.flag, *args)
     assert run.exit_code() == 0 and run.restarts() == [0, 1]

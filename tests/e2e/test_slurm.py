@@ -429,10 +429,12 @@ def test_training_and_restarts_go_on_without_slurmctld_and_a_bad_node_is_left(sl
 def test_torchx_puts_the_runner_in_a_job_and_cancelling_that_stops_the_run(slurm):
     arguments = ["--replica_count=1", "--env", "A=1"]
     slurm.execute("torchx", "run", "-s", "slurm", "ftjobs.train", *arguments)
+    assert re.search(": (queued|starting|STALE)", slurm.cli("status").stdout)
     history = wait_for(lambda: list(slurm.home.glob("*/history.jsonl")), "the run's directory")[0]
     run = WatchedRun(slurm, history.parent.name)
     run.wait_training()
-    assert run.status().scheduler == "slurm"
+    assert run.status().scheduler == "slurm" and not list(slurm.directory.glob("slurm-*"))
+    assert f"run {run.id} on slurm" in run.dir.job_log("torchx").read_text()
     slurm.execute("scancel", run.dir.runner_record().job_id)
     assert run.wait_ended().message == "the runner's job was cancelled"
     wait_for(lambda: not slurm.cluster.queue(), "an empty queue")

@@ -159,3 +159,11 @@ def test_the_headline_commands_take_it_through_ten_faults_on_slurm(slurm, versio
     losses = assert_the_loss_is_a_mean(run)
     assert statistics.mean(losses[-20:]) < statistics.mean(losses[:20]) - 1
     assert not slurm.cluster.queue()
+
+
+@LONG
+@pytest.mark.parametrize("version", VERSIONS)
+def test_it_passes_the_check(local, version):
+    titan = Titan(local, version)
+    flags = [*local.run_flags(), *titan.flags(), *titan.arguments(steps=90)]
+    assert "16 passed" in local.cli("check", *flags, timeout=850).stdout

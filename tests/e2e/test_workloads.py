@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -134,3 +135,18 @@ def test_the_demo_runs_from_a_wheel_and_a_git_install_is_the_same(local):
     (run_id,) = os.listdir(local.home)
     done = [line for line in local.cli("logs", run_id).stdout.splitlines() if " done step " in line]
     assert len(done) == 3 and len({line.split()[-1] for line in done}) == 1
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_the_readmes_commands_work_twice_in_a_row_from_a_wheel(local):
+    clone, installed = local.directory / "clone", local.directory / "installed"
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    pip_install(installed, clone)
+    shutil.copytree(clone / "examples", local.directory / "examples")
+    local.env |= {"PYTHONPATH": str(installed), "PATH": f"{installed}/bin:{local.env['PATH']}"}
+    block = (ROOT / "README.md").read_text().split("```")[1].splitlines()
+    commands = [line for line in block if line.startswith("ftjobs ")]
+    for command in commands * 2:
+        output = local.execute("sh", "-c", command, timeout=400).stdout
+    assert len(commands) == 6 and "Verdict: PASS" in output

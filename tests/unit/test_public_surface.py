@@ -78,6 +78,7 @@ def offered():
         *of_model(RunStatus, "status "),
         *of_model(Report, "report "),
         *of_model(Prediction, "simulate "),
+        *of_model(api.Checks, "check "),
         *of_model(Hit, "hit "),
         *of_model(Notification, "notification "),
         *of_python(api, "api", api.__all__),

@@ -14,6 +14,7 @@ from ftjobs.agent.placement import Placement
 from ftjobs.model import events, urls
 from ftjobs.model import worker_messages as messages
 from ftjobs.model.agent_messages import Assignment, Facts, Report, Stop, Vitals
+from ftjobs.model.noise import up_to_the_error
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +166,8 @@ class Attempt(abc.ABC):
     def _fail(self, detail: str, exit: Exit, rank: int | None = None) -> None:
         if self.stopping or self.completed:
             return
-        tail = self._shorten(exit.log_tail)
+        has_raised = exit.code == 1
+        tail = self._shorten(up_to_the_error(exit.log_tail) if has_raised else exit.log_tail)
         log.info("attempt %d: %s", self.number, detail)
         failure = events.WorkerFailed(**self.whose, node=self.place.node, detail=detail, rank=rank)
         failure.log_tail, failure.signalled = tail, exit.code in _SIGNALLED

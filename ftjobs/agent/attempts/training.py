@@ -72,6 +72,11 @@ class TrainingAttempt(Attempt):
     def interrupt(self, order: wire.Interrupt) -> None:
         self.links.broadcast(messages.GiveUpQuorum(order.quorum_id, order.regroup, order.left_out))
 
+    async def pass_on(self, trap: wire.Trap) -> None:
+        """In a task, as faults are, so that a fault gets to the rank before its trap is lifted."""
+        laid = messages.LayTrap(trap.number, trap.during, trap.at_step)
+        self.links.send(trap.rank, messages.LiftTrap(trap.number) if trap.is_lifted else laid)
+
     def in_use(self) -> bool:
         return bool(self.workers) and not self.exited
 
@@ -239,6 +244,8 @@ class TrainingAttempt(Attempt):
                     self.report(events.SaveSettled(**self.whose, **vars(message)))
             case messages.ReachedEnd():
                 self.report(events.EndReached(**self.whose, step=message.step))
+            case messages.SprangTrap():
+                self.report(wire.TrapSprung(**self.whose, number=message.number))
             case messages.Leads():
                 self._rounds.leads = message.leads
                 self.report(events.LeadChanged(**self.whose, leads=message.leads))

@@ -68,7 +68,9 @@ class Rules:
     def is_held(self) -> bool:
         """Nobody gets a quorum while the step to go on from is chosen, or the state is saved."""
         is_paused = self._facts.paused if self.paused is None else self.paused
-        return is_paused or self._facts.floor == HOLD
+        ceiling = self._facts.ceiling
+        is_at_the_ceiling = ceiling is not None and (self._asking_for or 0) >= ceiling
+        return is_paused or is_at_the_ceiling or self._facts.floor == HOLD
 
     @property
     def passes_heartbeats(self) -> bool:

@@ -72,6 +72,7 @@ class Relay:
             beat = self._lighthouse.heartbeat(rules.name)
             await asyncio.wait([beat], timeout=HEARTBEAT_PATIENCE_SECS)
         rules.begin_asking(member.step)
+        self.pause(rules.paused)
         self._on_request()
         try:
             while (response := await self._try_quorum(request)) is None:

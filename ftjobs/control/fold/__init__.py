@@ -37,6 +37,8 @@ def apply(state: RunState, event: ev.Event) -> bool:
             return False
     else:
         _apply_to_run(state, event)
+    if type(event) is not ev.StepCommitted:
+        state.so_far.note(event)
     state.last_event_at = max(state.last_event_at, event.at)
     return True
 
@@ -45,6 +47,8 @@ def _apply_step(state: RunState, event: ev.StepCommitted) -> None:
     if event.step <= state.step and event.quorum_id < state.quorum_id:
         # An older quorum committed this step too. The report shows that, and the state ignores it.
         return
+    share = 1 if state.uses_the_loop else event.contributors / state.replica_count
+    state.so_far.note_commit(event, share)
     is_next = event.quorum_id == state.quorum_id and event.step == state.step + 1
     if is_next and state.left_behind_at <= state.step_at:
         secs, longest = event.at - state.step_at, state.longest_recent_gap

@@ -32,7 +32,7 @@ def apply_to_attempt(state: RunState, group: Group, event: ev.AttemptEvent) -> b
         case ev.HooksInstalled():
             attempt.min_groups, attempt.lost_guarantees = event.min_replica_size, event.losses
             attempt.can_save, state.uses_torchft = "saves" in event.hooks, True
-            state.uses_the_loop = "loop" in event.hooks
+            attempt.has_hooks, state.uses_the_loop = "traps" in event.hooks, "loop" in event.hooks
         case ev.LeadChanged():
             attempt.leads = event.leads
         case ev.NoTorchftSeen():

@@ -21,9 +21,9 @@ class Slurm(Platform):
         return config
 
     def mend_torchx(self) -> None:
-        from ftjobs.platforms.slurm.backend import let_torchx_describe_queued_jobs
+        from ftjobs.platforms.slurm import torchx_mends
 
-        let_torchx_describe_queued_jobs()
+        torchx_mends.apply()
 
 
 PLATFORM = Slurm(__name__)

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from torchx import specs
-from torchx.schedulers.api import DescribeAppResponse
 
 from ftjobs.jobs import apps
 from ftjobs.model.causes import Cause
@@ -153,21 +152,6 @@ def wants_gpus(config: RunConfig) -> bool:
 
 
 @functools.cache
-def let_torchx_describe_queued_jobs() -> None:
-    """On Slurm 22.05, `torchx run` submits and then dies of a KeyError if any job is queued."""
-    from torchx.schedulers.slurm_scheduler import SlurmScheduler
-
-    describe = SlurmScheduler.describe
-
-    def tolerant(self: SlurmScheduler, app_id: str) -> DescribeAppResponse | None:
-        try:
-            return describe(self, app_id)
-        except KeyError:
-            return DescribeAppResponse(app_id=app_id, state=specs.AppState.SUBMITTED)
-
-    SlurmScheduler.describe = tolerant  # type: ignore[method-assign]
-
-
 def _has_gpus(config: RunConfig) -> bool:
     """Whether the partition, or else the default one, has GPU nodes."""
     chosen = sbatch.user_options(config.slurm.sbatch, "sbatch")

@@ -103,6 +103,10 @@ class Manager:
         return not self.is_the_loops or bool(self.public.has_the_longest_share)
 
     @property
+    def is_exact(self) -> bool:
+        return self.is_the_loops and bool(self.public.is_exact)
+
+    @property
     def leads_between_steps(self) -> bool:
         return self.is_the_loops and bool(self.public.leads_between_steps)
 

@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import gc
 import importlib
+import inspect
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 
@@ -106,7 +108,10 @@ def _warn_of_late_variables(warn: Callable[[str], None]) -> None:
 
     def watched_putenv(key: bytes | str, value: bytes | str) -> None:
         name = os.fsdecode(key)
-        if _IMPORT_TIME_VARIABLES.fullmatch(name) and at_import.get(name) != os.fsdecode(value):
+        is_new = _IMPORT_TIME_VARIABLES.fullmatch(name) and at_import.get(name) != os.fsdecode(
+            value
+        )
+        if is_new and not _is_a_librarys_doing():
             warn(
                 f"the script sets {name}, but torch was imported before the script started; "
                 "pass it with --env, or use --set recovery.warm_start=false"
@@ -114,3 +119,12 @@ def _warn_of_late_variables(warn: Callable[[str], None]) -> None:
         putenv(key, value)
 
     os.putenv = watched_putenv  # type: ignore[assignment]
+
+
+def _is_a_librarys_doing() -> bool:
+    """Accelerate, for one, sets RUST_LOG for the time of an import. The user cannot change that."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "ftjobs" and package not in sys.stdlib_module_names:
+            return package != "__main__" and "-packages" in frame.f_code.co_filename
+    return False

@@ -46,6 +46,7 @@ class SaveWriter:
         self.has_let_go = threading.Event()
         # Its owner sets this before it lets the tensors change. What is still written cannot count.
         self.is_abandoned = False
+        self.while_writing: Callable[[], None] = lambda: None
         self._draft: Path | None = None
         # By name, the size of each draft of this step, and since when it has had it.
         self._drafts: dict[str, tuple[int, float]] = {}
@@ -116,6 +117,7 @@ class SaveWriter:
                 # One long fsync at the end could not be told from a stall.
                 if size_bytes - synced_bytes > _SYNC_BYTES:
                     synced_bytes = _sync(file)
+                self.while_writing()
                 self._note_progress()
             _sync(file)
         self._note_progress()

@@ -64,10 +64,11 @@ class Saves:
         state: RegisteredState,
         settings: Callable[[], messages.HookSettings],
         excused: Context,
+        while_writing: Callable[[], None] = lambda: None,
     ) -> None:
         """Inside `excused`, this rank is not left behind for keeping the others waiting."""
         self._manager, self._link, self._state = manager, link, state
-        self._settings, self._excused = settings, excused
+        self._settings, self._excused, self._while_writing = settings, excused, while_writing
         self._states = SavedStates(Path(settings().state_dir or ""))
         self._schedule = SaveSchedule(self._states)
         self._author = Author(settings().group, settings().attempt, manager.rank, manager.ranks)
@@ -168,6 +169,7 @@ class Saves:
                 copy = self._copy_of(state) if may_copy else None
                 store = PrefixStore(f"ftjobs/saves/{step}/{reason}", self._manager.store.clone())
                 writer = SaveWriter(self._states, self._author, store, copy or state, moment)
+                writer.while_writing = self._while_writing
                 if copy:
                     task.stall_secs = task.secs
                     task.shares_the_cpu = not any(tensor.is_cuda for tensor in state.tensors)

@@ -105,6 +105,8 @@ class Hooks:
                 Stage(parts.finish.hear, parts.interrupts.interrupt)(order)
             case messages.RaiseFault():
                 Stage(parts.faults.receive)(order)
+            case messages.LayTrap() | messages.LiftTrap():
+                parts.traps.take_order(order)
             case messages.Reconfigure():
                 process.settings = dataclasses.replace(process.settings, **vars(order))
             case messages.SaveNow():

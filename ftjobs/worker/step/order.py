@@ -11,12 +11,14 @@ def one_step(parts: Parts) -> Stages:
     activity, faults, finish, guard = parts.activity, parts.faults, parts.finish, parts.guard
     heals, interrupts, stopwatch = parts.heals, parts.interrupts, parts.stopwatch
     fingerprints, loop, restore, saves = parts.fingerprints, parts.loop, parts.restore, parts.saves
+    traps, witness = parts.traps, parts.witness
     return Stages(
         # Before its first step, the script may get a saved state.
         step_asked=Stage(restore.load_if_ready, loop.note_question),
         # It begins a step.
         begin=Stage(
             restore.settle,
+            traps.at_the_beginning,
             faults.strike,
             fingerprints.take_if_due,
             saves.save_if_due,
@@ -36,14 +38,20 @@ def one_step(parts: Parts) -> Stages:
         reconfiguring=Span(interrupts.track_connections),
         # A member that is behind heals.
         serve=Stage(heals.put_off_after_a_surprise),
-        staged=Stage(heals.announce_staged),
-        fetch=Stage(heals.put_off_after_a_surprise, heals.wait_for_source, parts.heal_meter.start),
+        staged=Stage(heals.announce_staged, traps.as_a_source),
+        fetch=Stage(
+            heals.put_off_after_a_surprise,
+            heals.wait_for_source,
+            traps.as_a_healer,
+            parts.heal_meter.start,
+        ),
         fetched=Stage(parts.heal_meter.report, heals.note_fetched),
         joined=Stage(heals.load_if_all_ranks_fetched, finish.open_round),
         begun=Stage(loop.check),
         # The script reduces its gradients, once or many times.
         reduce=Stage(
             nccl.refuse_graph_capture,
+            traps.before_an_allreduce,
             faults.spoil_gradients,
             activity.count_on_gpu,
             stopwatch.time_the_wait,
@@ -56,7 +64,9 @@ def one_step(parts: Parts) -> Stages:
         # The ranks of the group vote on the step.
         computed=Stage(heals.wait_for_quorum, guard.compare_sizes),
         group_error=finish.group_error,
-        vote=Stage(heals.veto_if_not_healed, guard.judge, finish.complete, saves.propose),
+        vote=Stage(
+            traps.at_the_vote, heals.veto_if_not_healed, guard.judge, finish.complete, saves.propose
+        ),
         voted=Stage(finish.end_round),
         # It is committed, or dropped.
         ended=Stage(
@@ -70,11 +80,13 @@ def one_step(parts: Parts) -> Stages:
             saves.note_round,
             restore.undo_skipped_round,
             faults.end_round,
+            witness.expect_a_batch,
+            traps.after_the_vote,
         ),
         # After the last step, the script ends.
         finished=Stage(
             parts.rounds.report_end,
-            if_orderly(Stage(fingerprints.take_the_last, saves.save_the_end)),
+            if_orderly(Stage(fingerprints.take_the_last, saves.save_the_end, witness.tell_the_end)),
         ),
         # These can happen anywhere in it.
         before_local_step=Stage(
@@ -83,7 +95,7 @@ def one_step(parts: Parts) -> Stages:
             saves.save_if_due,
             guard.note_local_step,
         ),
-        after_local_step=Stage(activity.touch, saves.note_local_step),
+        after_local_step=Stage(activity.touch, saves.note_local_step, witness.expect_a_batch),
         error=Stage(parts.rounds.note_error),
         in_torchft=Span(activity.in_torchft),
         joining=Span(activity.joining),

@@ -1,10 +1,11 @@
 """The parts of a step for one Manager. Each feature is wholly on, or wholly off with a reason."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from ftjobs.model import guarantees
+from ftjobs.model import guarantees, testimony
 from ftjobs.model.worker_messages import HookSettings
 from ftjobs.worker.adapter import baby, corrections, ddp, listeners, requirements
 from ftjobs.worker.adapter.manager import Manager
@@ -28,6 +29,8 @@ from ftjobs.worker.step.nccl import NcclSettings
 from ftjobs.worker.step.rounds import RoundReporter
 from ftjobs.worker.step.signals import DeferredSignals
 from ftjobs.worker.step.stopwatch import Stopwatch
+from ftjobs.worker.step.traps import Traps
+from ftjobs.worker.step.witness import Witness
 
 T = TypeVar("T")
 
@@ -76,6 +79,10 @@ class Parts:
         self.stopwatch = self._make("stopwatch", True, Stopwatch, manager)
         self.checkpoints = self._make("checkpoints", True, lambda: process.checkpoints)
         self.faults = self._make("faults", True, InProcessFaults, manager, link, unless=foreign)
+        self.traps = self._make("traps", True, Traps, manager, link)
+        self.witness = self._make(
+            "witness", testimony.VARIABLE in os.environ, Witness, manager, state
+        )
         self.heal_meter = self._make("transfers", True, HealMeter, manager, link, traffic)
         why_open = None if manager.has_our_transport else guarantees.OWN_TRANSPORT
         self._make("private-heals", settings.identity, lambda: None, unless=why_open)
@@ -110,6 +117,7 @@ class Parts:
             "saves",
             settings.state_dir,
             *(Saves, manager, link, state, lambda: process.settings, self.activity.excused),
+            self.traps.while_saving,
         )
         self.restore = cast(Restore, _Off())
         if "saves" in self.features:

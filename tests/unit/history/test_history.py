@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ftjobs import api
+from ftjobs.history import records
 from ftjobs.history.rank_logs import LogReader
 from ftjobs.history.records import HistoryReader, HistoryWriter, read_history
 from ftjobs.history.run_dir import RunDir, find_run, home
@@ -140,3 +141,14 @@ def test_a_follower_sees_each_line_once_while_the_log_rotates(tmp_path):
     os.close(source)
     assert seen == [f"line {number}" for number in range(100)]
     assert sum(part.stat().st_size for part in log.parent.iterdir()) <= 200
+
+
+def test_a_long_reading_tells_of_its_progress(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_PROGRESS_SECS", 0)
+    commit = records.encode(ev.StepCommitted(step=1, quorum_id=1, contributors=1))
+    (path := tmp_path / "history.jsonl").write_bytes(
+        records.encode(records.header_for("long", RunConfig(name="long"))) + commit * 20_000
+    )
+    with records.telling_of_progress((said := []).append):
+        assert len(list(records.read_history(path)[1])) == 20_000
+    assert said == ["reading the history: 50%", "reading the history: 100%"]

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from ftjobs import components
+from ftjobs import api, components
 from ftjobs.jobs import handoff
 from ftjobs.model.errors import UsageError
 
@@ -17,10 +17,12 @@ def test_no_variable_or_argument_is_in_the_batch_script(tmp_path, monkeypatch, c
     (role,) = app.roles
     assert role.env == {"FTJOBS_HOME": str(tmp_path)} and "hush" not in repr(app)
 
-    config = handoff.read(app.name)
+    name = app.name + handoff.OF_A_RUN * (component == "train")
+    assert (api.queued() is not None) == (component == "train")
+    config = handoff.read(name)
     assert (config.args, config.env) == (["--key=hush-1"], {"KEY": "hush-2"})
     (file,) = tmp_path.glob(".submitted/*")
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
-    handoff.discard(app.name)
+    handoff.discard(name)
     with pytest.raises(UsageError, match="FTJOBS_HOME must be shared"):
-        handoff.read(app.name)
+        handoff.read(name)

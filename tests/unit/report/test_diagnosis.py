@@ -126,3 +126,24 @@ def test_two_runs_are_compared_at_the_end_of_the_steps_that_they_share():
     assert gap.mean == pytest.approx((3 * 9 + 8 * 3) / 11)
     rows = [" ".join(line.split()) for line in render_text(report).splitlines()]
     assert {"incidents 1 0", "loss, steps 90 to 100 4.6364 2 +131.8%"} <= set(rows)
+
+
+def test_the_same_exception_on_every_host_blames_none():
+    history, failure = steady(2), {"detail": "rank 0 exited with code 1", "rank": 0}
+    for group in (0, 1):
+        history.launch(ev.AgentConnected, group, node=0, host=f"gpu-{group}")
+    for group in (0, 0, 1):
+        history.attempt(ev.WorkerFailed, group, 1, node=0, log_tail="KeyError: 'x'", **failure)
+        history.stop(group, "crashed", **failure).start(group)
+        if group == 0:
+            assert history.report().hosts[0].troubles
+    history.launch(ev.LaunchRetired, 0, cause="bad-node", avoid_host="gpu-0")
+    assert not history.report().hosts and not history.report().suspect_hosts
+
+
+def test_under_the_loop_a_step_counts_whole_whoever_shares_it():
+    history = steady(2).attempt(ev.HooksInstalled, 0, hooks=["loop"], versions={})
+    history.crash(1).train(10, 2).restart(1).train(10)
+    report = history.report()
+    secs = report.timeline.commits[-1][0] - report.timeline.commits[0][0]
+    assert report.goodput == pytest.approx((report.steps - 1) / secs, abs=1e-4)
