@@ -90,8 +90,8 @@ class Gradients:
     def reduce(self) -> None:
         for bucket in self._buckets[len(self._waits) :]:
             self._send(bucket)
-        for wait in self._waits:
-            wait()
+        while self._waits:  # each would keep its connections open, even after an abort
+            self._waits.pop(0)()
 
     def abandon(self) -> None:
         """An allreduce that has failed may go on writing to its tensor."""

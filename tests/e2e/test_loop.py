@@ -175,3 +175,13 @@ def test_groups_of_two_nodes_train_a_compiled_model_without_the_hooks_help(local
     run = start(local, *flags, "--", orders.flag, *args)
     assert run.exit_code() == 0 and run.restarts() == [0, 1]
     assert_same_steps(run.lines(), without_ftjobs(local, *args), *ALL)
+
+
+def test_a_failed_roll_call_keeps_nobody_waiting(local):
+    """It is a round's first allreduce, so the others have nothing to fail in but their wait."""
+    run = start(local, "--replica-count=3", "--set=recovery.pause_at_step=5")
+    run.wait(lambda: run.status().step == 5, "the pause")
+    run.punish("kill_one", "--group=1", "--fault=collective-error")
+    local.cli("set", "recovery.pause_at_step=8")
+    run.wait(lambda: run.status().step == 8, "the next steps")
+    assert len(run.events(ev.StepFailed)) == 1 and not run.events(ev.LeftBehind)

@@ -129,7 +129,7 @@ class Faulty:
             is_enough = len(steps) >= _RECOVERY_STEPS
             if not self._is_waiting(trial):
                 idle_since = time.monotonic()
-            elif is_enough and any(e.step >= steps[1] for e in trial.of(ev.StateCompared, since)):
+            elif is_enough and any(e.step >= steps[0] for e in trial.of(ev.StateCompared, since)):
                 return True
             elif not is_enough or time.monotonic() - idle_since > _COMPARISON_SECS:
                 trial.allow(trial.state.step + 1)
@@ -143,20 +143,20 @@ class Faulty:
                 judging.require_that_nothing_begins_again(clean, restarts)
 
     def _steps_together(self, trial: Trial, since: int) -> list[int]:
-        """The latest ones in a row, since the last trouble."""
-        steps: list[int] = []
+        """Those of the latest quorum, if it has all groups and came after the last trouble."""
+        commits: list[ev.StepCommitted] = []
         for event in trial.events[since:]:
-            if isinstance(event, ev.FaultDelivered | ev.AttemptStopping | ev.StepFailed):
-                steps = []
+            if isinstance(event, ev.FaultDelivered | ev.AttemptStopping):
+                commits = []
             elif isinstance(event, ev.StepCommitted):
-                is_whole = event.contributors == self._config.replica_count
-                steps = [*steps, event.step] if is_whole else []
-        return steps
+                commits = [*(each for each in commits if each.quorum_id == event.quorum_id), event]
+        return [each.step for each in commits if each.contributors == self._config.replica_count]
 
     def _is_waiting(self, trial: Trial) -> bool:
         """All groups are up, and have taken the steps that they were allowed."""
-        faults = (each for each in trial.of(ev.FaultInjected) if FAULTS[each.kind].fatal)
-        doomed = {(each.group, each.attempt) for each in faults}
+        delivered = {each.fault for each in trial.of(ev.FaultDelivered)}
+        fatal = (each for each in trial.of(ev.FaultInjected) if FAULTS[each.kind].fatal)
+        doomed = {(each.group, each.attempt) for each in fatal if each.fault in delivered}
         running = {(n, each.number) for n, each in trial.state.running_attempts().items()}
         if doomed & running or not trial.all_are_up():
             return False

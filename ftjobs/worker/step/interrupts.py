@@ -72,6 +72,12 @@ class Interrupts:
     def end_round(self, committed: bool) -> None:
         self._is_in_a_round = False
 
+    def free_the_loops_peers(self, error: Exception) -> None:
+        """They would wait for this rank's next allreduce. `FinishStep` does it for other scripts."""
+        is_a_veto = isinstance(error, FloatingPointError)  # every group casts that one
+        if self._manager.is_the_loops and not is_a_veto:
+            self.interrupt(messages.GiveUpQuorum(self._manager.quorum_id))
+
     def interrupt(self, order: messages.GiveUpQuorum) -> None:
         """The order names its quorum, so one that comes late cannot break the next."""
         with self._lock:

@@ -96,7 +96,7 @@ def one_step(parts: Parts) -> Stages:
             guard.note_local_step,
         ),
         after_local_step=Stage(activity.touch, saves.note_local_step, witness.expect_a_batch),
-        error=Stage(parts.rounds.note_error),
+        error=Stage(parts.rounds.note_error, interrupts.free_the_loops_peers),
         in_torchft=Span(activity.in_torchft),
         joining=Span(activity.joining),
         waiting_for_groups=Span(stopwatch.waiting),
