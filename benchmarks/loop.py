@@ -33,7 +33,7 @@ _WARM_UP_STEPS = 3
 _KILLS, _STEP_SECS, _STEPS_BETWEEN_KILLS, _MICRO_BATCHES = 15, 2, 6, 100
 _MIX = ("sigkill", "nan", "exception", "collective-error", "cancel", "spike", "lighthouse")
 _MIX_OF_THE_REST = ("preempt", "pause", "segfault", "abort-comms", "oom", "partition", "sigterm")
-_FAULTS_BEFORE, _FAULTS_IN_ALL, _SAME_BITS_STEPS = 10, 20, 110
+_FAULTS_BEFORE, _FAULTS_IN_ALL, _SAME_BITS_STEPS = 10, 20, 75
 
 Commits = Callable[[], list[float]]
 

@@ -73,7 +73,7 @@ class Interrupts:
         self._is_in_a_round = False
 
     def free_the_loops_peers(self, error: Exception) -> None:
-        """They would wait for this rank's next allreduce. `FinishStep` does it for other scripts."""
+        """They would wait for its next allreduce. For other scripts, `FinishStep` frees them."""
         is_a_veto = isinstance(error, FloatingPointError)  # every group casts that one
         if self._manager.is_the_loops and not is_a_veto:
             self.interrupt(messages.GiveUpQuorum(self._manager.quorum_id))
