@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import glob
 import os
 import re
@@ -151,7 +150,6 @@ def wants_gpus(config: RunConfig) -> bool:
     return config.uses_nccl or sbatch.asks_for_gpus(config) or _has_gpus(config)
 
 
-@functools.cache
 def _has_gpus(config: RunConfig) -> bool:
     """Whether the partition, or else the default one, has GPU nodes."""
     chosen = sbatch.user_options(config.slurm.sbatch, "sbatch")
