@@ -138,6 +138,7 @@ class _Story:
                 news = [f"[group {group}] {text}" for text in own]
                 if moves:
                     noise, group = NoiseFilter(), followed
+                if moves and group:  # what group 0 has printed as it came back is still news
                     collections.deque(self._logs[group].read(at_most_bytes=0), maxlen=0)
                 while self.lines:
                     news.append(self.lines.popleft())

@@ -75,7 +75,7 @@ class CalmNarrator(Narrator):
                     return None
             case ev.StateHeld() if past := self._state.so_far.trouble_of.get(event.group):
                 back = f"back at step {event.step}, after {past.back_after_secs or 0:.1f} s"
-                return f"group {event.group}: {back}; training stood for {past.stall_secs:.1f} s"
+                return f"group {event.group}: {back}; that cost the run {past.stall_secs:.1f} s"
             case ev.LaunchSubmitted() | ev.StateHeld() | ev.ServiceReady():
                 if self._state.high_water > 0:
                     return None

@@ -88,6 +88,7 @@ class SoFar:
                 self._earlier_secs += self._steps * (self.step_secs or 0)
                 self._steps = 0
                 self._gaps.clear()
+                self._open = {n: each for n, each in self._open.items() if n < event.replica_count}
 
     def _begin(self, trouble: Trouble) -> None:
         if trouble.group not in self._open:

@@ -63,7 +63,7 @@ class NoiseFilter:
 
 
 def up_to_the_error(log_tail: str) -> str:
-    """Cuts what libraries print at exit, after the script's exception."""
+    """Cuts what libraries print at exit, from the log of a script that an exception has ended."""
     lines = log_tail.splitlines()
     own = [_RANK_PREFIX.sub("", line) for line in lines]
     noise, start = NoiseFilter(), None
@@ -83,7 +83,7 @@ def up_to_the_error(log_tail: str) -> str:
 
 def last_error(log_tail: str, or_last_words: bool = True) -> list[str]:
     """The lines of the script's last traceback."""
-    lines = NoiseFilter().keep(printable(up_to_the_error(log_tail)).splitlines())
+    lines = NoiseFilter().keep(printable(log_tail).splitlines())
     if starts := [i for i, line in enumerate(lines) if _TRACEBACK in line or _FATAL in line]:
         return lines[starts[-1] :]
     return lines[-_LAST_LINES:] if or_last_words else []

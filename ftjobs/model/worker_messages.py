@@ -222,6 +222,8 @@ class Warned(Message):
 class Failing(Message):
     """The script has raised, and the process is about to exit."""
 
+    has_traceback: bool
+
 
 # The rest go from the agent to a worker.
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta, timezone
 
 from ftjobs.model.events import FaultKind
-from ftjobs.model.noise import up_to_the_error
 from ftjobs.report import model
 from ftjobs.report.ledger import Fault
 from ftjobs.report.outages import Hit, Outage
@@ -116,7 +115,5 @@ def _error(hit: Hit) -> str:
     """The log's last error. A worker that was killed can only have logged other groups' errors."""
     if hit.cause != "crashed" or hit.signalled:
         return ""
-    found = next(
-        filter(None, map(_ERROR.match, reversed(up_to_the_error(hit.log_tail).splitlines()))), None
-    )
+    found = next(filter(None, map(_ERROR.match, reversed(hit.log_tail.splitlines()))), None)
     return found[1][:_MAX_ERROR_CHARACTERS] if found else ""

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from ftjobs.model.noise import up_to_the_error
 from ftjobs.model.terminal import printable
 from ftjobs.report import wording
 from ftjobs.report.model import Incident, Percentiles, Report
@@ -41,7 +40,7 @@ def render_text(report: Report) -> str:
 def _failure(report: Report) -> list[str]:
     if report.outcome != "failed":
         return []
-    last_lines = wording.log_lines(up_to_the_error(report.outcome_log_tail))[-_LOG_LINES:]
+    last_lines = wording.log_lines(report.outcome_log_tail)[-_LOG_LINES:]
     headline = f"THE RUN FAILED: {report.outcome_message}"
     return [headline, *(f"    | {line}"[:_LINE_WIDTH] for line in last_lines)]
 
@@ -111,8 +110,7 @@ def _notes(incident: Incident, report: Report) -> list[str]:
     # An injected fault that was recovered from needs no explaining.
     if not (incident.fault and incident.recovered) or incident.cause == "diverged":
         notes += [incident.detail] if incident.detail else []
-        lines = wording.log_lines(up_to_the_error(incident.log_tail))
-        notes += [f"| {line}" for line in lines[-_LOG_LINES:]]
+        notes += [f"| {line}" for line in wording.log_lines(incident.log_tail)[-_LOG_LINES:]]
     # A later failure in the same outage may have an error of its own.
     others = {
         (each.error or each.detail): each

@@ -15,7 +15,8 @@ LONG = pytest.mark.long
 
 def check(site, *args, code, lean=True):
     flags = [*site.run_flags(), *(site.lean_flags() if lean else [])]
-    result = site.cli("check", "--json", *flags, *args, code=code, timeout=850)
+    result = site.cli("check", "--json", *flags, *args, code=None, timeout=850)
+    assert result.returncode == code, result.stderr
     assert "writes its own output files" in result.stderr
     found = json.loads(result.stdout)
     assert found["passed"] == (code == 0)

@@ -21,7 +21,7 @@ def test_the_console_status_and_metrics_follow_a_run_through_the_loss_of_group_0
     run = local.start(script, *flags, "--", orders.flag, "--micro-secs=0.02")
     run.wait(lambda: '[group 1] {"step"' in run.output(), "group 1's lines")
     (local.directory / "wake").touch()
-    back = r"group 0: back at step \d+, after [\d.]+ s; training stood for [\d.]+ s"
+    back = r"group 0: back at step \d+, after [\d.]+ s; that cost the run [\d.]+ s"
     run.wait(lambda: re.search(back, run.output()), "word of its return")
     assert punisher.wait() == 0 and "waiting: for a run to start" in punisher.log.read_text()
 

@@ -89,3 +89,17 @@ def test_the_trainer_ends_as_one_process_does_through_kills_and_a_continue(local
         assert (ours / name).read_bytes() == (theirs / name).read_bytes()
     histories = [json.loads((e / "trainer_state.json").read_text()) for e in (ours, theirs)]
     assert len({len(each["log_history"]) for each in histories}) == 1
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("script", ["example", "trainer"])
+def test_it_passes_the_check_with_the_same_bits(local, model, script):
+    (text := local.directory / "text.txt").write_text(f"{' '.join(WORDS)}\n" * 50)
+    args = {
+        "example": [SCRIPT, "--", f"--text={text}", "--context=8", "--steps=100", "--exact"],
+        "trainer": [SCRIPTS / "with_trainer.py", "--", "--out=out", "--epochs=15"],
+    }[script]
+    flags = [*local.run_flags(), f"--set=recovery.preload=[transformers.trainer,{LLAMA}]"]
+    result = local.cli("check", *flags, *args, f"--model={model}", timeout=850)
+    assert "16 passed" in result.stdout and "the same bits" in result.stdout

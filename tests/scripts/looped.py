@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import hashlib
 import json
+import math
 import os
 import random
 import time
@@ -114,8 +115,8 @@ for step in loop.steps(Noisy(), **sizes, max_steps=args.steps, num_workers=args.
     for optimizer in optimizers:
         scaler.unscale_(optimizer)
     shares = model.tally.grad.full_tensor() if args.fsdp else model.tally.grad.clone()
-    norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimizer in optimizers:
+        norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
         scaler.step(optimizer)
     scaler.update()
     scheduler.step()
@@ -128,7 +129,7 @@ for step in loop.steps(Noisy(), **sizes, max_steps=args.steps, num_workers=args.
     step.log(norm=norm)
     samples = shares.nonzero().flatten().tolist()
     assert torch.allclose(shares[samples], shares.new_tensor(1 / len(samples)))
-    assert model.never.weight.grad is None
+    assert model.never.weight.grad is None and math.isfinite(step.loss)
     weights = digest(model.state_dict().values())
     where = {"step": step.number, "epoch": step.epoch, "samples": samples, "computed": computed}
     say(**where, loss=step.loss, weights=weights, leader=loop.is_leader)

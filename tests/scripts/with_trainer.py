@@ -15,6 +15,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--model")
 parser.add_argument("--out")
 parser.add_argument("--accumulate", type=int, default=2)
+parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--step-secs", type=float, default=0)
 parser.add_argument("--orders", type=Path)
 args = parser.parse_args()
@@ -52,7 +53,7 @@ model = transformers.AutoModelForCausalLM.from_pretrained(args.model, attention_
 save, model.save_pretrained = model.save_pretrained, save_and_obey
 settings = transformers.TrainingArguments(
     args.out,
-    num_train_epochs=3,
+    num_train_epochs=args.epochs,
     per_device_train_batch_size=2,
     gradient_accumulation_steps=args.accumulate,
     learning_rate=0.01,

@@ -49,8 +49,8 @@ class Attempt(abc.ABC):
         self.services: dict[str, Child] = {}
         # Ranks that ftjobs signalled. Their exit with 0 is not the end of training.
         self.prompted: set[int] = set()
-        # Ranks whose script has failed. They are killed if they are slow to exit.
-        self.failing: set[int] = set()
+        # Ranks whose script has failed, and whether by an exception. A slow one is killed.
+        self.failing: dict[int, bool] = {}
         self.exited = False
         self.completed = False
         self._ports: dict[str, asyncio.Future[int]] = {}
@@ -166,7 +166,7 @@ class Attempt(abc.ABC):
     def _fail(self, detail: str, exit: Exit, rank: int | None = None) -> None:
         if self.stopping or self.completed:
             return
-        has_raised = exit.code == 1
+        has_raised = rank is not None and self.failing.get(rank)
         tail = self._shorten(up_to_the_error(exit.log_tail) if has_raised else exit.log_tail)
         log.info("attempt %d: %s", self.number, detail)
         failure = events.WorkerFailed(**self.whose, node=self.place.node, detail=detail, rank=rank)

@@ -261,7 +261,7 @@ class TrainingAttempt(Attempt):
             case messages.Failing() if rank in self.workers and not self.stopping:
                 # Python waits for its threads at exit, and torchft's can be waiting for a quorum.
                 grace = wire.Stop.after_failure(self.place.config.recovery).grace_secs
-                self.failing.add(rank)
+                self.failing[rank] = message.has_traceback
                 loop = asyncio.get_running_loop()
                 loop.call_later(grace, self.workers[rank].send, signal.SIGKILL)
             case messages.FaultOutcome(missed=str(reason)):

@@ -157,6 +157,8 @@ class Faulty:
         delivered = {each.fault for each in trial.of(ev.FaultDelivered)}
         fatal = (each for each in trial.of(ev.FaultInjected) if FAULTS[each.kind].fatal)
         doomed = {(each.group, each.attempt) for each in fatal if each.fault in delivered}
+        # Under LocalSGD and DiLoCo, a group is restarted for a NaN.
+        doomed |= {(each.group, each.attempt) for each in trial.of(ev.BadGradients) if each.lasting}
         running = {(n, each.number) for n, each in trial.state.running_attempts().items()}
         if doomed & running or not trial.all_are_up():
             return False

@@ -52,7 +52,10 @@ class Trial:
                 return True
             if self._is_queued():
                 deadline = time.monotonic() + patience_secs
-            if self.state.ended or time.monotonic() > deadline:
+            is_late = time.monotonic() > deadline
+            if is_late and self.state.generation == 0 and self.run.why_no_runner():
+                deadline = time.monotonic() + patience_secs
+            elif is_late or self.state.ended:
                 return False
             time.sleep(_POLL_SECS)
 
@@ -64,5 +67,4 @@ class Trial:
 
     def _is_queued(self) -> bool:
         launches = (group.launch for group in self.state.trainers())
-        waits = any(each and each.job.running_since is None for each in launches)
-        return waits or self.state.generation == 0
+        return any(each and each.job.running_since is None for each in launches)

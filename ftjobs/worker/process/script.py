@@ -94,7 +94,7 @@ def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
             exec(loader.source_to_code(text, path), main)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            link.send(messages.Failing())
+            link.send(messages.Failing(has_traceback=not isinstance(error, SystemExit)))
         raise
     finally:
         for action in at_the_end if os.getpid() == pid else ():  # a fork of it can come here too

@@ -70,4 +70,7 @@ def test_what_an_attempt_saves_after_the_run_went_on_without_it_never_counts(sta
 def test_other_ranks_fit_only_if_all_saved_the_same(states):
     assert save(states, 1, checksums=(7, 7)).misfit(3) is None
     sharded = save(states, 2, checksums=(7, 8))
+    (first := sharded.path / sharded.shards[0].name).write_text("[{}, [], false]\n")
     assert sharded.misfit(2) is None and "a group now has 3" in sharded.misfit(3)
+    first.write_text("[{}, [], true]\n")  # DTensors can be sharded anew
+    assert sharded.misfit(3) is None

@@ -141,7 +141,7 @@ def test_the_public_json_keys_of_a_stored_history(tmp_path):
         "verdict goodput goodput_confidence goodput_evidence step_efficiency steps steps_lost "
         "step_secs startup_secs duration_secs stall_secs incidents heals left_behind left_early "
         "stragglers spikes pauses hosts suspect_hosts spares curves against faults "
-        "undelivered_faults versions hooks warnings"
+        "undelivered_faults paths versions hooks warnings"
     )
     incident = report["incidents"][2]
     assert keys(incident) == (

@@ -42,6 +42,10 @@ def test_a_short_run(in_tokyo):
         "",
         "Not delivered: 1 oom: no worker",
         "",
+        "Recovery paths taken: restart (1)",
+        "Never taken: new job, heal, dropped round, left behind, hang, bad gradients, repair, "
+        "rollback, continue, script's end again, spare, new lighthouse, new runner",
+        "",
         "Verdict: PASS: the groups' state agreed at 3 compared steps, also after the last recovery",
     ]
 
