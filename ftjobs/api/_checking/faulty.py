@@ -61,7 +61,10 @@ class Faulty:
     def stop_and_continue(self) -> str:
         earlier = self._with_room()
         step = earlier.run.stop().step
-        self.trial = trial = self._start(self._paused_at(step), earlier.run)
+        folder = {"checkpoint_dir": earlier.run.settings()["checkpoint_dir"]}
+        self.trial = trial = self._start(
+            self._paused_at(step).model_copy(update=folder), earlier.run
+        )
         self._recover(trial, 0)
         resumed = trial.of(ev.StepCommitted)[0].step - 1
         if resumed != step and self._config.recovery.checkpoints:
