@@ -57,6 +57,8 @@ class Step:
         for name, value in numbers.items():
             if not hasattr(value, "__float__") or (torch.is_tensor(value) and value.numel() != 1):
                 raise TypeError(f"step.log() takes single numbers, and {name} is not one")
+            if not all(each.is_replicate() for each in getattr(value, "placements", ())):
+                raise TypeError(f"{name} is only this rank's part; log its .full_tensor()")
             self._logged[name] = value.detach() if isinstance(value, torch.Tensor) else value
 
     def _micro_batches(self) -> Iterator[Any]:

@@ -69,7 +69,7 @@ def test_a_planted_bug_fails_with_its_cause(local, bug, row, cause, advice):
 
 
 def test_each_aim_strikes_at_its_moment(local):
-    flags = ["--set=recovery.pause_at_step=5", "--set=recovery.checkpoint_secs=0.01"]
+    flags = ["--set=recovery.pause_at_step=5"]
     run = local.start(PLANTED, *local.lean_flags(), *flags, "--min-replicas=2", "--", "none", 10**6)
     run.wait(lambda: run.status().step == 5, "the pause")
     punisher = local.spawn(
@@ -83,10 +83,10 @@ def test_each_aim_strikes_at_its_moment(local):
     run.wait(lambda: run.status().step == 60, "the next pause")
     assert punisher.wait() == 0 and run.wait_event(ev.HealStarted, group=1, attempt=1).step == 30
 
-    local.cli("set", "recovery.pause_at_step=null")
-    step = run.status().step + 1500
-    run.punish("kill_one", "--group=0", "--fault=NaN", f"--at-step={step}")
-    assert run.wait_event(ev.BadGradients).step == step
+    punisher = local.spawn("ftjobs", "punish", "kill_one", "--fault=NaN", "--at-step=65")
+    run.wait(lambda: "no group has come to step 65" in punisher.log.read_text(), "its wait")
+    local.cli("set", "recovery.pause_at_step=70")
+    assert run.wait_event(ev.BadGradients).step == 65
     paths = run.report()["paths"]
     assert [paths[name] for name in ("restart", "new job", "bad gradients", "rollback")] == [
         1,

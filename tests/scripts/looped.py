@@ -126,7 +126,7 @@ for step in loop.steps(Noisy(), **sizes, max_steps=args.steps, num_workers=args.
         with torch.no_grad():
             model.eval()(*held_out)
         model.train()
-    step.log(norm=norm)
+    step.log(norm=norm.full_tensor() if args.fsdp else norm)
     samples = shares.nonzero().flatten().tolist()
     assert torch.allclose(shares[samples], shares.new_tensor(1 / len(samples)))
     assert model.never.weight.grad is None and math.isfinite(step.loss)
