@@ -1,5 +1,6 @@
 """Takes a script through faults. If it is too short for all of them, it is run several times."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -18,6 +19,8 @@ _STEPS_A_FAULT = 9
 MIN_STEPS = _FIRST_STEPS + _STEPS_A_FAULT + 2
 # The groups' fingerprints come a moment after their commit.
 _COMPARISON_SECS = 2
+# A save is written beside the steps, and may take a while to begin.
+_LAST_CHANCE_SECS = 20
 
 
 class NotDeliveredError(FailedError):
@@ -42,7 +45,7 @@ class Faulty:
         trial = self._with_room()
         since, usual = len(trial.events), self._config.recovery
         if strike is strikes.HANG:
-            trial.set(hang_timeout_secs=max(2, 3 * self._step_secs))
+            trial.set(hang_timeout_secs=max(3, 3 * self._clean.state.longest_recent_gap.secs))
         if strike is strikes.WHILE_SAVING:
             trial.set(checkpoint_secs=0.001)
         try:
@@ -96,11 +99,14 @@ class Faulty:
         return self.trial
 
     def _strike(self, trial: Trial, strike: Strike, since: int) -> None:
+        last_chance, hopeless_at = trial.state.step + _STRIKE_STEPS, math.inf
+
         def inject(each: Strike) -> None:
             request = each.request(self._config.replica_count)
             self._wait(trial, since, lambda: not trial.run._access.call(request).wait, "its turn")
 
         def has_struck() -> bool:
+            nonlocal hopeless_at
             faults = {
                 e.fault for e in trial.of(ev.FaultInjected, since) if e.during == strike.during
             }
@@ -108,13 +114,15 @@ class Faulty:
                 raise NotDeliveredError(f"the fault was not delivered: {missed[0].reason}")
             if any(each.fault in faults for each in trial.of(ev.FaultDelivered, since)):
                 return True
-            if self._is_waiting(trial) and trial.state.step >= last_chance:
+            is_waiting = self._is_waiting(trial)
+            if not (is_waiting and trial.state.step >= last_chance):
+                hopeless_at = time.monotonic() + _LAST_CHANCE_SECS
+                if is_waiting and (not faults or FAULTS[strike.kind].in_process):
+                    trial.allow(trial.state.step + 1)
+            elif time.monotonic() > hopeless_at:
                 raise NotDeliveredError("the fault was not delivered: no rank came to that moment")
-            if self._is_waiting(trial) and (not faults or FAULTS[strike.kind].in_process):
-                trial.allow(trial.state.step + 1)
             return False
 
-        last_chance = trial.state.step + _STRIKE_STEPS
         inject(strike)
         if strike.needs_a_heal:
             inject(strikes.CAUSES_A_HEAL)
