@@ -139,7 +139,9 @@ class _Story:
                 if moves:
                     noise, group = NoiseFilter(), followed
                 if moves and group:  # what group 0 has printed as it came back is still news
-                    collections.deque(self._logs[group].read(at_most_bytes=0), maxlen=0)
+                    collections.deque(
+                        self._logs[group].read(at_most_bytes=_MAX_LOG_BYTES_PER_REFRESH), maxlen=0
+                    )
                 while self.lines:
                     news.append(self.lines.popleft())
                 if news:

@@ -320,15 +320,17 @@ def test_the_console_has_one_line_for_each_incident_and_the_scripts_own_error(lo
     run.wait_event(ev.FaultSurvived)
     run.stop()
     run.exit_code()
-    routine = r"\[group 0\] (commit|failed|pid|joining)|\S+ step \d|.* saved step|    "
+    routine = r"\[group \d\] (commit|failed|pid|joining)|\S+ (step \d|no commit)|.* saved step|    "
     after_the_start = run.output().partition("[group 0] commit 3 ")[2].splitlines()[1:]
     shown = [line.partition(" ")[2] for line in after_the_start if not re.match(routine, line)]
-    assert shown == [
-        "group 1: rank 0 exited with code 1",
-        *(f"fault injected: {f} in group 0" for f in ("exception", "cancel", "collective-error")),
+    assert [line.partition(" at step ")[0] for line in shown] == [
+        *("group 1: rank 0 exited with code 1", "group 1: back"),
+        *("fault injected: exception in group 0", "group 0: back"),
+        *("fault injected: cancel in group 0", "group 0: back"),
+        "fault injected: collective-error in group 0",
         "stopping",
         "stopped by request",
-        shown[-1],
+        shown[-1].partition(" at step ")[0],
     ]
     assert shown[-1].startswith("pass: ")
     assert run.output().count("Traceback") == 1 and "ValueError: the planted crash" in run.output()

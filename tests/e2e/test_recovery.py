@@ -205,6 +205,6 @@ def test_without_assist_torchft_recovers_by_itself_from_a_cold_start(local):
     run.punish("kill_one", "--fault=sigkill", "--group=1")
     run.wait_rejoined(group=1, attempt=1)
     hooks = set(run.events(ev.HooksInstalled)[0].hooks)
-    watchers = {"rounds", "transfers", "checkpoints", "phases", "stopwatch", "loop-watch"}
+    watchers = {"rounds", "transfers", "checkpoints", "phases", "stopwatch", "loop-watch", "traps"}
     assert hooks == watchers | {"faults", "saves", "fingerprints", "one-address", "private-heals"}
     run.assert_equal_weights()

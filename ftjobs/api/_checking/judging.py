@@ -30,9 +30,9 @@ def require_a_sound_model(trial: Trial) -> None:
     if differences := trial.of(ev.StateDiffered):
         found = differences[0]
         advice = f"average every gradient between the groups, and seed them alike; see {PORTING}"
-        has_healed = any(each.step for each in trial.of(ev.HealStarted))
+        has_restarted = trial.of(ev.FaultInjected) or state.plan.continues
         who = ev.groups_label(found.suspects)
-        raise FailedError(f"{who}: {found.detail}", REGISTER if has_healed else advice)
+        raise FailedError(f"{who}: {found.detail}", REGISTER if has_restarted else advice)
     if state.verification.failure:
         raise FailedError(state.verification.failure.message)
     if state.ending and state.ending.outcome != "succeeded":
