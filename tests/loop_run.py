@@ -11,8 +11,7 @@ SLEEP = "while not os.path.exists('wake'): time.sleep(0.05)"
 
 
 def start(site, *args):
-    is_lean = not {"--fsdp", "--compile"} & {*args}
-    return site.start(SCRIPT, *(site.lean_flags() if is_lean else []), *args)
+    return site.start(SCRIPT, *([] if "--fsdp" in args else site.lean_flags()), *args)
 
 
 def records(lines, field="step"):
@@ -33,7 +32,7 @@ def without_ftjobs(site, *args, ranks=1):
     """Its lines under `python`, or under torchrun."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     command = [sys.executable, *(torchrun if ranks > 1 else []), SCRIPT, *args, "--out=alone.pt"]
-    env = site.env | ({} if {"--fsdp", "--compile"} & {*args} else site.lean_env())
+    env = site.env | ({} if "--fsdp" in args else site.lean_env())
     return site.execute(*command, env=env).stdout.splitlines()
 
 

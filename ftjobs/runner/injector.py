@@ -19,6 +19,7 @@ from ftjobs.runner.launcher import Launcher
 # How long a request waits for its moment, and then for word of the delivery.
 _AMBUSH_SECS = 5
 _DELIVERY_SECS = 2
+_OVERLAP_SECS = 1
 
 
 @dataclass
@@ -74,12 +75,12 @@ class Injector:
                 ambush, but_for=hit if traits.fatal and not traits.in_process else []
             )
 
+        await asyncio.wait([ambush.caught], timeout=None if request.stays_laid else _AMBUSH_SECS)
+        if not ambush.caught.done():
+            # The punisher asks again at once. Until then this trap stays, or the moment could pass.
+            asyncio.get_running_loop().call_later(_OVERLAP_SECS, let_go, [])
+            return Reply(wait=f"no group has come to {_moment_of(request)} yet")
         try:
-            await asyncio.wait(
-                [ambush.caught], timeout=None if request.stays_laid else _AMBUSH_SECS
-            )
-            if not ambush.caught.done():
-                return Reply(wait=f"no group has come to {_moment_of(request)} yet")
             groups = [ambush.caught.result()] if request.hits_whoever_comes else groups
             return await self._strike(request, groups, let_go)
         finally:

@@ -5,7 +5,7 @@ import re
 import urllib.request
 
 from ftjobs.model import events as ev
-from tests.harness import ROOT, Orders
+from tests.harness import ROOT, Orders, wait_for
 
 HOLD_BACK = "while not os.path.exists('wake'): time.sleep(0.05)"
 
@@ -15,6 +15,7 @@ def test_the_console_status_and_metrics_follow_a_run_through_the_loss_of_group_0
     punisher = local.spawn(
         "ftjobs", "punish", "kill_one", "--group=0", "--fault=SIGKILL", "--at-step=20"
     )
+    wait_for(lambda: "waiting: for a run to start" in punisher.log.read_text(), "the punisher")
     orders.give("0-0-at-10", f"(args.orders / '0-0-start').write_text({HOLD_BACK!r})")
     flags = [*local.lean_flags(), "--set=metrics_port=0", "--set=scheduler=Local"]
     script = local.trainer().with_name("looped.py")
@@ -23,7 +24,7 @@ def test_the_console_status_and_metrics_follow_a_run_through_the_loss_of_group_0
     (local.directory / "wake").touch()
     back = r"group 0: back at step \d+, after [\d.]+ s; that cost the run [\d.]+ s"
     run.wait(lambda: re.search(back, run.output()), "word of its return")
-    assert punisher.wait() == 0 and "waiting: for a run to start" in punisher.log.read_text()
+    assert punisher.wait() == 0
 
     run.wait_training(steps=10)
     status = json.loads(local.cli("status", "--json").stdout)

@@ -66,15 +66,16 @@ def test_the_trainer_ends_as_one_process_does_through_kills_and_a_continue(local
     orders, script = Orders(local), SCRIPTS / "with_trainer.py"
     orders.give("0-saving-8", DIE)
     orders.give("1-14", DIE)
-    orders.give("0-20", "open('far', 'w'); args.step_secs = 0.5")
     preload = f"--set=recovery.preload=[transformers.trainer,{LLAMA}]"
     args = [f"--model={model}", "--out=out", orders.flag]
-    first = local.start(script, "--verify", preload, "--min-replicas=2", "--", *args)
-    first.wait((local.directory / "far").exists, "step 20")
+    flags = ["--verify", preload, "--min-replicas=2", "--set=recovery.pause_at_step=20"]
+    first = local.start(script, *flags, "--", *args)
+    first.wait(lambda: first.status().step == 20, "the pause")
     first.stop()
     assert first.restarts() == [1, 1] and first.report()["verdict"]["result"] == "pass"
     # One group keeps the batch of two, and so the schedule.
-    second = go_on(local, first, "--replica-count=1", "--min-replicas=1")
+    flags = ["--replica-count=1", "--min-replicas=1", "--set=recovery.pause_at_step=null"]
+    second = go_on(local, first, *flags)
     assert second.exit_code() == 0
 
     command = [sys.executable, script, f"--model={model}", "--out=alone", "--accumulate=4"]

@@ -17,7 +17,7 @@ from ftjobs.loop import Loop, init
 
 parser = argparse.ArgumentParser()
 add = parser.add_argument
-for flag in ("exact", "fsdp", "scaler", "compile", "evaluate"):
+for flag in ("exact", "fsdp", "scaler", "evaluate"):
     add(f"--{flag}", action="store_true")
 for name, default in {"steps": None, "stop-at": None, "break-at": None, "workers": 0}.items():
     add(f"--{name}", type=int, default=default)
@@ -67,7 +67,7 @@ class Net(nn.Module):
 
     def forward(self, ids, points, targets):
         hidden = self.body(self.frozen(points))
-        if not args.fsdp and not args.compile and 7 in ids:
+        if not args.fsdp and 7 in ids:
             hidden = hidden + self.rare(hidden)
         guesses = (hidden + self.norm(hidden[:, None])[:, 0]).mean(1)
         mark = self.tally[ids].mean()
@@ -94,7 +94,6 @@ optimizers = [torch.optim.AdamW(model.body.parameters(), 0.01), torch.optim.SGD(
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizers[0], lambda done: 1 / (1 + done / 20))
 # It starts so high that the first steps overflow.
 scaler = torch.amp.GradScaler(device.type, init_scale=2.0**20, enabled=args.scaler)
-forward = torch.compile(model, backend="aot_eager", dynamic=True) if args.compile else model
 autocast = torch.autocast(device.type, torch.float16) if args.scaler else contextlib.nullcontext()
 held_out = [each.to(device) for each in torch.utils.data.default_collate([Noisy()[1]])]
 
@@ -109,7 +108,7 @@ for step in loop.steps(Noisy(), **sizes, max_steps=args.steps, num_workers=args.
         obey(f"-at-{step.number}")
         time.sleep(args.micro_secs)
         with autocast:
-            loss = forward(*batch)
+            loss = model(*batch)
         step.backward(loss)
         computed.append(batch[0].tolist())
     for optimizer in optimizers:

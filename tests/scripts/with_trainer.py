@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import time
 from pathlib import Path
 
 import torch
@@ -16,7 +15,6 @@ parser.add_argument("--model")
 parser.add_argument("--out")
 parser.add_argument("--accumulate", type=int, default=2)
 parser.add_argument("--epochs", type=int, default=3)
-parser.add_argument("--step-secs", type=float, default=0)
 parser.add_argument("--orders", type=Path)
 args = parser.parse_args()
 
@@ -31,7 +29,6 @@ def obey(name):
 class Witness(transformers.TrainerCallback):
     def on_step_begin(self, _, state, control, **kwargs):
         obey(state.global_step + 1)
-        time.sleep(args.step_secs)
 
     def on_log(self, _, state, control, logs, **kwargs):
         if "loss" in logs:

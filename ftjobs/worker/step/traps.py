@@ -67,10 +67,15 @@ class Traps:
             self._reach("forward")
 
     def _reach(self, moment: str | None, has_counted_it: bool = False) -> None:
+        while trap := self._next_due(moment, has_counted_it):  # one may be laid while it stands
+            lifted = self._sprung[trap.number] = threading.Event()
+            self._laid.pop(trap.number, None)
+            self._link.send(messages.SprangTrap(trap.number))
+            lifted.wait(_STAND_SECS)
+
+    def _next_due(self, moment: str | None, has_counted_it: bool) -> messages.LayTrap | None:
         for trap in list(self._laid.values()):
             step = self._manager.public.state_dict()["step"] + (not has_counted_it)
-            is_due = trap.during == moment and step >= (trap.at_step or 0)
-            if is_due and self._laid.pop(trap.number, None):
-                lifted = self._sprung[trap.number] = threading.Event()
-                self._link.send(messages.SprangTrap(trap.number))
-                lifted.wait(_STAND_SECS)
+            if trap.during == moment and step >= (trap.at_step or 0):
+                return trap
+        return None

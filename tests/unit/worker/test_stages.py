@@ -23,6 +23,7 @@ from ftjobs.worker.step.finish_step import FinishStep
 from ftjobs.worker.step.interrupts import Abort, Interrupts
 from ftjobs.worker.step.nccl import NcclSettings
 from ftjobs.worker.step.rounds import RoundReporter
+from ftjobs.worker.step.stopwatch import Stopwatch
 from tests.unit.worker import fakes
 
 NO_TRAFFIC = Traffic()
@@ -204,3 +205,14 @@ def test_nccl_settings_are_put_back(monkeypatch):
     monkeypatch.setenv(name, "3")
     NcclSettings({name: "0"}).restore()
     assert os.environ[name] == "0"
+
+
+def test_a_round_with_a_smaller_share_than_another_groups_is_not_timed():
+    watch = Stopwatch(manager := fakes.manager(had_the_longest_share=False))
+    for _ in range(20):
+        watch.end_round(committed=True)
+    assert watch.busy_secs is None
+    manager.had_the_longest_share = True
+    for _ in range(9):
+        watch.end_round(committed=True)
+    assert watch.busy_secs is not None
