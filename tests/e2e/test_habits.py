@@ -122,6 +122,7 @@ def test_scaling_gives_every_group_the_new_count(local):
 
     local.cli("scale", run.id, "--replica-count=3")
     run.wait(lambda: len(run.events(ev.TurnEnded, error=None)) == 2, "both old groups to restart")
+    run.wait(lambda: counts(2), "the new group's start")
     assert [counts(group) for group in range(3)] == [["2", "3"], ["2", "3"], ["3"]]
     # The only group that is left restarts from its saved state.
     local.cli("scale", run.id, "--replica-count=1")
