@@ -62,7 +62,8 @@ def test_a_finished_run_exits_0_and_relaunches_nothing(site):
     assert "ValueError: the planted crash" in run.output()
     # With min_replicas 2 the survivor waits for the restart, which happens in place.
     assert run.restarts() == [0, 1]
-    assert len(run.events(ev.LaunchRequested)) == 3
+    # The lighthouse may have become a guest, if its own job was slow to start.
+    assert [len(run.events(ev.LaunchRequested, group=group)) for group in (0, 1)] == [1, 1]
     assert [run.commits(group)[-1].step for group in (0, 1)] == [20, 20]
     assert {str(each.members) for each in run.events(ev.StepCommitted)} == {"None", "[(0, 1)]"}
     run.assert_equal_weights()

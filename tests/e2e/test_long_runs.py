@@ -88,7 +88,8 @@ def test_a_run_is_fixed_changed_stopped_continued_and_removed(site):
     assert [versions(run, group)[-1] for group in (0, 1)] == ["2", "2"]
     steps = [event.step for event in run.events(ev.StepCommitted)]
     assert steps == list(range(1, len(steps) + 1)) and not run.events(ev.RollbackStarted)
-    assert len(run.events(ev.LaunchRequested)) == 3
+    # The lighthouse may have become a guest, if its own job was slow to start.
+    assert [len(run.events(ev.LaunchRequested, group=group)) for group in (0, 1)] == [1, 1]
 
     site.cli("set", "recovery.hang_timeout_secs=900", f"notify.command=cat >> {told_there}")
     tail = site.cli("logs", "--group=1", "--tail=2", "--timestamps").stdout.splitlines()
