@@ -19,6 +19,7 @@ from ftjobs.model.checks import Check, Checks
 from ftjobs.model.config import Notify, RunConfig
 from ftjobs.model.errors import FtjobsError, UsageError
 
+_Curves = dict[str, list[tuple[int, float | None]]]
 _BUNDLED_ARGS = ["--steps=100", "--step-secs=0.02", "--log-every=5"]
 
 
@@ -156,7 +157,7 @@ class _Checker:
         exact = _end_of(clean)
         for trial in self._faulty.ended:
             report = trial.run.report()
-            curves = self.curves["faulty_curves"] = self._curves_up_to(trial)
+            curves = self.curves["faulty_curves"] = self._curves_up_to(trial, report.curves)
             if report.verdict.result == "fail":
                 raise FailedError(f"the verdict is a fail: {report.verdict.reason}")
             if exact and _end_of(trial) != exact:
@@ -170,12 +171,12 @@ class _Checker:
             raise _NotCheckedError("the script has no curve to compare; set `curves`")
         return "; ".join(filter(None, words))
 
-    def _curves_up_to(self, trial: Trial) -> dict[str, list[tuple[int, float | None]]]:
+    def _curves_up_to(self, trial: Trial, own: _Curves) -> _Curves:
         """With those of the run that it continues."""
         earlier = [each for each in self.trials if each.run.id == trial.state.plan.continues]
-        reports = [each.run.report() for each in (*earlier, trial)]
-        names = dict.fromkeys(name for each in reports for name in each.curves)
-        return {n: [point for each in reports for point in each.curves.get(n, [])] for n in names}
+        parts = [*(each.run.report().curves for each in earlier), own]
+        names = dict.fromkeys(name for each in parts for name in each)
+        return {n: [point for each in parts for point in each.get(n, [])] for n in names}
 
     def _require_an_end(self) -> None:
         if self._faulty.last_step is None:

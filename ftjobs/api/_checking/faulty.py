@@ -70,9 +70,10 @@ class Faulty:
         )
         self._recover(trial, 0)
         resumed = trial.of(ev.StepCommitted)[0].step - 1
+        detail = f"it stopped at step {step}, and went on from step {resumed}"
         if resumed != step and self._config.recovery.checkpoints:
-            raise FailedError(f"it stopped at step {step}, and went on from step {resumed}")
-        return f"it stopped at step {step}, and went on from step {resumed}"
+            raise FailedError(detail)
+        return detail
 
     def kill_before_the_end(self, strike: Strike) -> str:
         trial = self.trial or self._with_room()
@@ -212,9 +213,10 @@ class Faulty:
 
 
 def _outcome(trial: Trial, since: int) -> str:
-    restarts, dropped = (len(trial.of(kind, since)) for kind in (ev.AttemptStarted, ev.StepFailed))
-    parts = [f"{restarts} restart(s)"] * bool(restarts) + [f"{dropped} dropped round(s)"] * bool(
-        dropped
-    )
+    parts = []
+    if restarts := trial.of(ev.AttemptStarted, since):
+        parts.append(f"{len(restarts)} restart(s)")
+    if dropped := trial.of(ev.StepFailed, since):
+        parts.append(f"{len(dropped)} dropped round(s)")
     parts += [f"went on from step {each.step}" for each in trial.of(ev.RollbackEnded, since)]
     return ", ".join([*parts, "the groups agree"])

@@ -30,13 +30,10 @@ class Witness:
             self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._see)
 
     def tell_the_end(self) -> None:
-        if (
-            self._manager.public.state_dict()["step"]
-            and self._manager.is_exact
-            and not self._has_ended
-        ):
+        step = self._manager.public.state_dict()["step"]
+        if step and self._manager.is_exact and not self._has_ended:
             tensors = {n: v for n, v in leaves(self._state.read()) if torch.is_tensor(v)}
-            _write(End(self._manager.public.state_dict()["step"], _digest(tensors)))
+            _write(End(step, _digest(tensors)))
         self._has_ended = True
 
     def _see(self, module: Any, inputs: Any) -> None:
