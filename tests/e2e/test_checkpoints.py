@@ -29,7 +29,8 @@ def test_it_goes_on_through_a_total_loss_and_a_stop_and_exports_its_end(site):
     first.wait(lambda: len(first.events(ev.StateSaved)) >= 2, "two saves")
     first.punish("kill_all", "--fault=sigkill")
     rollback = first.wait_event(ev.RollbackEnded)
-    assert rollback.step == [e for e in first.events(ev.StateSaved) if e.at < rollback.at][-1].step
+    # A writer that is killed right after a save has not told of it yet.
+    assert rollback.step >= [e for e in first.events(ev.StateSaved) if e.at < rollback.at][-1].step
     first.wait_training()
     stopped = site.cli("stop", first.id)
     before = digests(first)
