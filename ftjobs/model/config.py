@@ -270,7 +270,7 @@ class Notify(Section):
 
 # Running workers and relays were built on these, so `ftjobs set` cannot change them.
 FIXED_RECOVERY_KEYS = ["assist", "finish_step", "guard_gradients", "warm_start", "preload"]
-FIXED_RECOVERY_KEYS += ["checkpoints", "state_dir"]
+FIXED_RECOVERY_KEYS += ["checkpoints", "state_dir", "overlap_allreduces"]
 
 
 class RunConfig(Section):

@@ -171,6 +171,7 @@ def test_any_name_gives_an_id_that_is_safe_everywhere(name):
         ("nodes=2", "nodes: it cannot change while the run lives"),
         ("replica_count=3", "see `ftjobs scale`"),
         ("recovery.assist=false", "recovery.assist: it cannot change"),
+        ("recovery.overlap_allreduces=true", "recovery.overlap_allreduces: it cannot change"),
         ("recovery.hang_timeout=5", "did you mean hang_timeout_secs"),
         ("recovery.hang_timeout_secs=-1", "should be greater than 0"),
         ("notify.events=[end]", "notify.events.0: should be 'ended'"),
