@@ -183,6 +183,9 @@ class Checkers:
                 # If the history ends here, the next runner gives the node up, however late.
                 if job := self._world.job_of(event.group, event.launch):
                     job.hurt |= any(map(self._is_hurt, job.hosts[event.node :][:1]))
+                    # No attempt is named if the history lost its start.
+                    for team in self._world.training.live_teams():
+                        team.written_off |= bool(event.never_heard and job in team.jobs)
             case ev.AttemptStopping():
                 self._check_stop(event)
             case ev.LeftBehind():

@@ -83,3 +83,40 @@ def test_it_waits_only_until_the_group_that_was_ahead_is_dead(healing):
     faults.upset_scheduler("drained", 1000)
     faults.power_off(host(world, 0), 1000)
     world.wait_until(lambda: survivor.step > step, "the survivor's next step", secs=400)
+
+
+def test_a_rollback_stops_a_hung_group_that_has_a_later_step(start):
+    world, faults = start(groups=2, step_secs=1)
+    world.wait_until(lambda: world.checkers.step % 10 == 1, "a step beyond a checkpoint")
+    sleeper = world.team(0)
+    faults.hang(sleeper)
+    world.wait_until(lambda: world.checkers.step > sleeper.step + 1, "steps without it")
+    faults.crash(world.team(1))
+    world.wait_until(lambda: world.recorded(ev.RollbackEnded), "the rollback")
+    assert world.recorded(ev.RollbackEnded)[0].step < sleeper.step
+    assert world.recorded(ev.AttemptStopping, group=0, cause="rollback")
+    world.wait_training()
+
+
+@pytest.mark.parametrize("lost", ["heal", "attempt"])
+def test_nobody_trains_from_a_checkpoint_while_a_holder_that_the_history_lost_is_unheard(
+    start, lost
+):
+    world, faults = start(groups=2, step_secs=1)
+    faults.crash(world.team(0))
+    if lost == "attempt":  # after a second failure, the restart waits
+        world.wait(0.5)
+        faults.crash(world.team(0))
+    world.wait(0.5)
+    assert len(world.recorded(ev.AttemptStarted, group=0)) == 2
+    faults.fill_disk(100)
+    world.wait_training()
+    holder = world.team(0)
+    faults.kill_runner()
+    faults.crash(world.team(1))
+    world.wait(world.disk.full_until - world.loop.now - 5)
+    faults.freeze(holder.hosts[0], 50)
+    world.wait(50)
+    world.wait_training()
+    (given_up,) = world.recorded(ev.AgentLost, group=0)
+    assert world.recorded(ev.AttemptStarted, group=1, attempt=1)[0].at >= given_up.at

@@ -145,7 +145,8 @@ def _stop(
     has_tried = state.stopping or state.finished
     is_sound = attempt.can_save and attempt.has_committed and not (traits.fatal or has_tried)
     is_last = attempt.holds and not state.holders()
-    attempt.must_save = is_sound and (is_last or event.cause == "rollback")
+    may_be_the_best = event.cause == "rollback" and attempt.offer is not None
+    attempt.must_save = is_sound and (is_last or may_be_the_best)
     saves.note_stop(state, attempt, event)
     charge(state, group, attempt.launch, why)
     excuse_failed_rounds(state)

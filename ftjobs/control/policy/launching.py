@@ -99,13 +99,14 @@ def _latest_step_is_unknown(state: RunState, now: float) -> bool:
     if any(launch.slots[0].connected for launch in launches):
         return False
     unheard_since = [launch.contact_changed_at for launch in launches]
-    # A job that the history had lost may hold the state too.
-    unheard_since += [
-        launch.job.requested_at
-        for group in state.trainers()
-        if (launch := group.launch) and launch.job.looked_up
-        if launch.job.running_since is not None and not launch.hosts
-    ]
+    # The history may have lost a group's heal, its attempt or its whole job.
+    for group in state.trainers():
+        if not (launch := group.launch) or any(s.connected or s.lost for s in launch.slots):
+            continue
+        if launch.hosts:
+            unheard_since.append(launch.contact_changed_at)
+        elif launch.job.looked_up and launch.job.running_since is not None:
+            unheard_since.append(launch.job.requested_at)
     return any(now - since < _UNHEARD_SECS for since in unheard_since)
 
 

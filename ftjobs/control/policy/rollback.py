@@ -39,19 +39,19 @@ def accept_best_offer(state: RunState, now: float) -> Iterator[ev.Event]:
         # The disk can have a step that this runner never heard of.
         yield ev.RollbackEnded(step=max(state.step, *(each.offer or 0 for each in holders)))
         return
-    offering, awaited, awaited_with_state = [], False, False
+    offering, awaited_with_state, awaited = [], [], False
     for group in state.trainers():
         attempt = group.live_attempt
         if attempt and attempt.running and attempt.offer is not None:
             offering.append(attempt)
         elif attempt and attempt.running and attempt.has_joined:
-            awaited = awaited_with_state = True
+            awaited_with_state.append(attempt)
         elif group.launch and group.launch.job.running_since is not None:
             awaited = True  # a queued group could take hours
     if not (offers := [attempt.offer or 0 for attempt in offering]):
         return
     waited = now - (state.first_offer_at or now)
-    if awaited and waited < state.plan.join_timeout_secs:
+    if (awaited or awaited_with_state) and waited < state.plan.join_timeout_secs:
         return
     if _disk_may_be_ahead(state, offering):
         # It saves what it has, and then goes on from the newest that it finds.
@@ -59,6 +59,9 @@ def accept_best_offer(state: RunState, now: float) -> Iterator[ev.Event]:
             yield min(offering, key=lambda attempt: attempt.offer or 0).stopping("rollback")
         return
     if max(offers) > 0 or state.plan.recovery.allow_restart_from_zero:
+        # One that woke up later would have a step that the others have since trained anew.
+        ahead = [a for a in awaited_with_state if max(a.last_step, a.heals.step) > max(offers)]
+        yield from (attempt.stopping("rollback") for attempt in ahead)
         yield ev.RollbackEnded(step=max(offers))
     elif not awaited_with_state:
         message = f"every group was lost at step {state.step}, and {_why_from_zero(state)}"
