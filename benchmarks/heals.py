@@ -9,7 +9,10 @@ import argparse
 import collections
 import contextlib
 import itertools
+import math
+import mmap
 import multiprocessing
+import os
 import resource
 import socket
 import statistics
@@ -22,6 +25,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torchft.checkpointing import HTTPTransport
 
 from benchmarks.links import in_a_namespace, move_to_a_new_link
@@ -32,6 +36,7 @@ from ftjobs.worker.state.transport import PrivateTransport
 
 _TIMEOUT = timedelta(seconds=120)
 _TRIALS = 5
+_PIECE = 256 << 10
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -98,8 +103,38 @@ def _warm(size_bytes: int) -> None:
     torch.ones(size_bytes * 3 // 2, dtype=torch.uint8)
 
 
+def _copy_through_the_cipher(size_bytes: int, parent: Connection) -> None:
+    source, between = torch.ones(size_bytes, dtype=torch.uint8).numpy().data, bytearray(_PIECE)
+    cipher = Cipher(algorithms.AES(os.urandom(16)), modes.GCM(os.urandom(12)))
+    encryptor, decryptor = cipher.encryptor(), cipher.decryptor()
+    parent.send(None)
+    parent.recv()
+    target = memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+    for at in range(0, size_bytes, _PIECE):
+        size = encryptor.update_into(source[at : at + _PIECE], between)
+        decryptor.update_into(memoryview(between)[:size], target[at:])
+    parent.send(time.monotonic())
+
+
+def _limit_secs(size_bytes: int) -> float:
+    """What all cores need to encrypt a state and decrypt it into new memory, with no socket."""
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.ExitStack() as stack:
+        share = _copy_through_the_cipher, size_bytes // cores
+        copiers = [stack.enter_context(_child(*share)) for _ in range(cores)]
+        for copier in copiers:
+            copier.recv()
+        _warm(size_bytes)
+        began_at = time.monotonic()
+        for copier in copiers:
+            copier.send(None)
+        return float(max(copier.recv() for copier in copiers) - began_at)
+
+
 def _transfer(case: Case) -> tuple[float, float, float]:
     """Its seconds, and the source's and the healer's extra memory as shares of the state."""
+    if case.transport == "none":
+        return _limit_secs(case.size_bytes), math.nan, math.nan
     with contextlib.ExitStack() as stack:
         sources, healers = [], []
         for _ in range(case.links or 1):
@@ -134,13 +169,15 @@ def _compare(*cases: Case) -> None:
         rates = [case.size_bytes / each / 1e9 for each in secs]
         speed = f"{statistics.median(rates):.3f} GB/s ({min(rates):.3f} to {max(rates):.3f})"
         memory = f"extra memory {max(given):.1%} at the source, {max(taken):.1%} at the healer"
-        print(f"  {case.name}: {statistics.median(secs):.2f} s, {speed}; {memory}", flush=True)
+        line = f"  {case.name}: {statistics.median(secs):.2f} s, {speed}"
+        print(line if case.transport == "none" else f"{line}; {memory}", flush=True)
 
 
 def loopback() -> None:
     _compare(
         Case("ftjobs", "ftjobs", 8, 2 * 10**9),
         Case("torchft", "torchft", 8, 2 * 10**9),
+        Case("the cipher and new memory alone", "none", 1, 2 * 10**9),
         Case("ftjobs, 10,000 tensors", "ftjobs", 10_000, 2 * 10**9),
         Case("ftjobs, 10,000 tensors of 10 kB", "ftjobs", 10_000, 10**8),
     )
