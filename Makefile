@@ -37,7 +37,7 @@ lint: install
 unexport PYTHONDONTWRITEBYTECODE
 bytecode: install
 	$(BIN)/python -m compileall -q ftjobs examples
-	$(BIN)/python -c 'import torch._dynamo, torchft, ftjobs.agent.__main__, ftjobs.runner.detached'
+	$(BIN)/python -c 'import torch._dynamo, torchft, ftjobs.agent.serving, ftjobs.runner.detached'
 
 # Tests whose cluster or GPU is missing skip, and say why.
 side_by_side = $(BIN)/pytest -n $(WORKERS) --dist loadgroup -m '($(1)) and not (alone or long)' $(PYTEST_ARGS)

@@ -83,6 +83,7 @@ class Site:
         self.env = {**os.environ, "FTJOBS_HOME": str(self.home)}
         self.env["PATH"] = f"{Path(sys.executable).parent}:{self.env['PATH']}"
         self.env["OMP_NUM_THREADS"] = "1"  # idle threads spin, and all groups share a few cores
+        self.env["PYDANTIC_DISABLE_PLUGINS"] = "1"  # the search for them is a tenth of a command
         self.env.pop("TORCHFT_LIGHTHOUSE", None)
         self._processes = []
 

@@ -1,5 +1,8 @@
 """Writes the reference pages from the code: `make docs`. A test fails when they differ."""
 
+import ast
+import inspect
+import itertools
 import json
 
 import click
@@ -19,7 +22,8 @@ CLI = """\
 `python runner.py` is `ftjobs run`, and `python punisher.py` is `ftjobs punish`.
 
 RUN is a run's id, name or directory. It may be left out when only one run is live, or when there
-is only one at all. Runs live under `$FTJOBS_HOME`, by default `~/.ftjobs`.
+is only one at all. Commands that only read otherwise take the latest.
+Runs live under `$FTJOBS_HOME`, by default `~/.ftjobs`.
 
 | Exit code | Meaning |
 |---|---|
@@ -65,6 +69,16 @@ def command_sections(command, parent=None):
         yield from command_sections(child, context)
 
 
+def meanings(section):
+    """The text below each key. pydantic could read it, but would do so at every command's start."""
+    body = ast.parse(inspect.getsource(section)).body[0].body
+    return {
+        key.target.id: " ".join(text.value.value.split())
+        for key, text in itertools.pairwise(body)
+        if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
 def key_rows(section, prefix=""):
     for name, field in section.model_fields.items():
         if isinstance(field.default, BaseModel):
@@ -73,7 +87,7 @@ def key_rows(section, prefix=""):
             default = (
                 "" if field.default is None else f"`{json.dumps(field.default).strip(chr(34))}`"
             )
-            yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
+            yield f"| `{prefix}{name}` | {default} | {meanings(section)[name]} |"
 
 
 def pages():

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from ftjobs import __version__
 from ftjobs.history.files import has_files, warn_of_damage, write_atomically
 from ftjobs.history.records import encode, header_for, read_history
 from ftjobs.history.saved_states import newest_first
+from ftjobs.model.bases import Model
 from ftjobs.model.config import RunConfig
 from ftjobs.model.errors import (
     AmbiguousRunError,
@@ -33,7 +34,7 @@ _MAX_SLUG = 24
 _NOTIFY_CHANGES = "notify.json"
 
 
-class RunnerRecord(BaseModel):
+class RunnerRecord(Model):
     """Who holds a runner generation."""
 
     address: str

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from ftjobs.model import events
+from ftjobs.model.bases import Model, Tagged
 from ftjobs.model.config import Recovery
-from ftjobs.model.tagged import Tagged
 from ftjobs.model.worker_messages import Regroup
 
 # A floor above every step: relays ask for no quorum while groups gather or a rollback is decided.
@@ -124,7 +124,7 @@ Report = Annotated[
 ]
 
 
-class Hello(BaseModel):
+class Hello(Model):
     group: int
     launch: int
     node: int
@@ -149,7 +149,7 @@ class Hello(BaseModel):
         return self.group, self.launch, self.node
 
 
-class Pace(BaseModel):
+class Pace(Model):
     """What it takes to compare a node's ranks with the same-numbered ranks of other groups."""
 
     # For each rank that does not wait in torchft, how long it has not.
@@ -163,7 +163,7 @@ class Pace(BaseModel):
     positions: dict[int, tuple[int, int]] = {}
 
 
-class Vitals(BaseModel):
+class Vitals(Model):
     """A node's ranks as the hang watchdog sees them. `rank` is the likeliest culprit."""
 
     attempt: int
@@ -179,7 +179,7 @@ class Vitals(BaseModel):
     pace: Pace | None = None
 
 
-class Update(BaseModel):
+class Update(Model):
     """From the agent. Times are on its monotonic clock, so a wrong wall clock does no harm."""
 
     sent: float = Field(allow_inf_nan=False)
@@ -189,7 +189,7 @@ class Update(BaseModel):
     vitals: Vitals | None = None
 
 
-class Stop(BaseModel):
+class Stop(Model):
     signal: str = "SIGTERM"
     grace_secs: float
     # The attempt has failed, so its relay closes at once and the other groups do not wait for it.

@@ -2,10 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, computed_field
+from pydantic import computed_field
+
+from ftjobs.model.bases import Model
 
 
-class Check(BaseModel):
+class Check(Model):
     name: str
     result: Literal["pass", "fail", "not checked"]
     # What was seen, or what went wrong.
@@ -17,7 +19,7 @@ class Check(BaseModel):
     secs: float = 0
 
 
-class Checks(BaseModel):
+class Checks(Model):
     name: str
     checks: list[Check]
     # Pairs of a step and a value, by name: the clean run's, and the last faulty one's.

@@ -2,14 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from ftjobs.model.bases import Model, Tagged
 from ftjobs.model.config import Changes, Seconds
 from ftjobs.model.events import FaultKind, Moment
-from ftjobs.model.tagged import Tagged
 
 
-class GroupStatus(BaseModel):
+class GroupStatus(Model):
     group: int
     state: Literal[
         "queued",
@@ -32,7 +32,7 @@ class GroupStatus(BaseModel):
     detail: str
 
 
-class SpareStatus(BaseModel):
+class SpareStatus(Model):
     spare: int
     state: Literal["queued", "starting", "ready", "in use"]
     job_id: str | None
@@ -42,7 +42,7 @@ class SpareStatus(BaseModel):
     detail: str
 
 
-class RestartStatus(BaseModel):
+class RestartStatus(Model):
     """The latest `ftjobs restart`. It is over when no group is left, or there is an error."""
 
     number: int
@@ -50,7 +50,7 @@ class RestartStatus(BaseModel):
     error: str | None
 
 
-class IncidentStatus(BaseModel):
+class IncidentStatus(Model):
     at: float
     group: int
     cause: str
@@ -60,7 +60,7 @@ class IncidentStatus(BaseModel):
     stall_secs: float
 
 
-class RunStatus(BaseModel):
+class RunStatus(Model):
     run_id: str
     name: str
     scheduler: str
@@ -173,7 +173,7 @@ Request = Annotated[
 ]
 
 
-class Hit(BaseModel):
+class Hit(Model):
     """`missed` is why the fault could not be delivered."""
 
     kind: FaultKind
@@ -183,7 +183,7 @@ class Hit(BaseModel):
     missed: str | None = None
 
 
-class Reply(BaseModel):
+class Reply(Model):
     status: RunStatus | None = None
     hits: list[Hit] = []
     # The request is wrong, and will stay so.

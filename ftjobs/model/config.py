@@ -120,7 +120,6 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
-        use_attribute_docstrings=True,
         hide_input_in_errors=True,
         # With `model_construct` for defaults, a command that reads no config starts sooner.
         defer_build=True,

@@ -13,11 +13,11 @@ from functools import reduce
 from operator import or_
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
+from ftjobs.model.bases import Model, Tagged
 from ftjobs.model.causes import Cause
 from ftjobs.model.config import Recovery
-from ftjobs.model.tagged import Tagged
 
 FORMAT = 4
 # Records that name no release come from the first one.
@@ -59,7 +59,7 @@ GroupRanges = list[tuple[int, int]]
 
 
 class Event(Tagged):
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     at: float = 0.0
 
@@ -666,7 +666,7 @@ class RollbackEnded(Event):
     step: int
 
 
-class Split(BaseModel):
+class Split(Model):
     """The groups on one side agree on these entries, and differ from those on the other sides."""
 
     entries: list[str]

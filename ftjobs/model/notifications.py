@@ -2,13 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
-
+from ftjobs.model.bases import Model
 from ftjobs.model.config import NotifyEvent
 from ftjobs.model.events import Outcome
 
 
-class Notification(BaseModel):
+class Notification(Model):
     event: NotifyEvent | Literal["test"]
     run_id: str
     name: str

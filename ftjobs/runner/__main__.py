@@ -1,6 +1,7 @@
 """The command of a runner's job: a supervisor, and under it the runner that it brings back."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main() -> int:
+    gc.set_threshold(100_000)  # collecting during the imports would take a sixth of their time
     parser = argparse.ArgumentParser(prog="ftjobs.runner")
     parser.add_argument("--run-dir", type=Path)
     parser.add_argument("--create", metavar="RUN_ID")

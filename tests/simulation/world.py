@@ -16,8 +16,7 @@ from unittest import mock
 
 import grpc
 
-from ftjobs.agent import __main__ as agent_main
-from ftjobs.agent import health, node
+from ftjobs.agent import health, node, serving
 from ftjobs.agent.attempts import base, lighthouse, training, vitals
 from ftjobs.history import files, records, run_dir
 from ftjobs.jobs import gpus
@@ -223,7 +222,7 @@ class World(contextlib.ExitStack):
             return
         for number, host in enumerate(job.hosts):
             place = (self.run, (*launch_named(RUN_ID, job.name), number))
-            serve = lambda place=place: agent_main.serve_run(*place)  # noqa: E731
+            serve = lambda place=place: serving.serve_run(*place)  # noqa: E731
             job.processes.append(self.spawn("agent", host, serve, job))
 
     async def _check_health(self, place):
@@ -234,7 +233,7 @@ class World(contextlib.ExitStack):
 
     async def _start_guest(self, *command):
         numbers = [int(word.rpartition("=")[2]) for word in command[4:] if word != "--inside"]
-        serve = lambda: agent_main.serve_run(self.run, tuple(numbers[:3]), tuple(numbers[3:]))  # noqa: E731
+        serve = lambda: serving.serve_run(self.run, tuple(numbers[:3]), tuple(numbers[3:]))  # noqa: E731
         self.spawn("agent", current().host, serve, current().job, parent=current())
         return SimpleNamespace(wait=asyncio.Future)
 
@@ -336,7 +335,7 @@ class World(contextlib.ExitStack):
             (records, "os", self.disk.os_for_the_history()),
             (files, "open", self.disk.open),
             (files, "os", self.disk.os_for_files()),
-            (agent_main, "socket", host),
+            (serving, "socket", host),
             (node, "ForkClient", lambda *_: Forks(self.training)),
             (base, "WorkerLinks", lambda handle: Links(self.training, handle)),
             (training, "request_stacks", lambda pid: None),

@@ -1,13 +1,22 @@
-"""Models whose JSON says what they are, so that one file or stream can carry several kinds."""
+"""The bases of our pydantic models."""
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_snake
 
 
-class Tagged(BaseModel):
-    """A subclass gets a field `type`, which is its name in snake case unless it gives a `tag`."""
+class Model(BaseModel):
+    """Its validator is built at its first use, since most processes use few of them."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class Tagged(Model):
+    """Its JSON says what it is, so that one file or stream can carry several kinds.
+
+    A subclass gets a field `type`, which is its name in snake case unless it gives a `tag`.
+    """
 
     if TYPE_CHECKING:
         type: str = ""
