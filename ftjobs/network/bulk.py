@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-# Smaller ones are slower. Each stream has a buffer of this size at both ends.
-_RECORD_BYTES = 2 << 20
+# It stays in a core's cache between the cipher and the socket.
+_RECORD_BYTES = 512 << 10
 _KEY_BYTES, _NONCE_BYTES, _TAG_BYTES = 16, 12, 16
 
 
