@@ -18,8 +18,9 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.command_line import parse_with_cases
 from benchmarks.fleets import ROOT
-from benchmarks.real_model import MODEL, open_site
+from benchmarks.real_model import MODEL, download_the_model, open_site
 from benchmarks.recovery import say
 from ftjobs.history.saved_states import SavedStates
 from ftjobs.model import events as ev
@@ -113,17 +114,13 @@ def losses() -> bool:
 
 
 def main() -> None:
-    parts = {"cost": cost, "losses": losses}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    if unknown := set(chosen := parser.parse_args().parts) - set(parts):
-        parser.error(f"no such part: {unknown.pop()}")
-    transformers.AutoTokenizer.from_pretrained(MODEL)  # into the cache, for the offline runs
-    transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    cases = {"cost": cost, "losses": losses}
+    chosen = parse_with_cases(argparse.ArgumentParser(description=__doc__), cases).cases
+    download_the_model()
     passed = True
     for name in chosen:
         print(name, flush=True)
-        passed &= parts[name]()
+        passed &= cases[name]()
     sys.exit(0 if passed else 1)
 
 

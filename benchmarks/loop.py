@@ -20,10 +20,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import transformers
-
 from benchmarks import fleets
-from benchmarks.real_model import MODEL, open_site
+from benchmarks.command_line import parse_with_cases
+from benchmarks.real_model import download_the_model, open_site
 from benchmarks.recovery import say
 from ftjobs.model import events as ev
 from ftjobs.model.faults import FAULTS
@@ -149,12 +148,8 @@ def main() -> None:
     cases = {
         each.__name__: each for each in (one_micro_batch, eight_micro_batches, kills, same_bits)
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(cases))
-    if unknown := set(chosen := parser.parse_args().cases) - set(cases):
-        parser.error(f"no such case: {unknown.pop()}")
-    transformers.AutoTokenizer.from_pretrained(MODEL)  # into the cache, for the offline runs
-    transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    chosen = parse_with_cases(argparse.ArgumentParser(description=__doc__), cases).cases
+    download_the_model()
     fleets.precompile()
     for name in chosen:
         print(name, flush=True)

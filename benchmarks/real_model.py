@@ -17,6 +17,7 @@ from typing import Any
 
 import transformers
 
+from benchmarks.command_line import parse_with_cases
 from benchmarks.fleets import ROOT
 from tests.clusters.slurm_site import SlurmCluster, SlurmSite
 from tests.harness import Site
@@ -24,6 +25,12 @@ from tests.harness import Site
 MODEL = "distilbert/distilgpt2"
 FAULTS = 10
 _STEPS_AVERAGED = 20
+
+
+def download_the_model() -> None:
+    """Into the cache, since the runs are offline."""
+    for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
+        kind.from_pretrained(MODEL)
 
 
 @contextlib.contextmanager
@@ -69,15 +76,11 @@ def _spread(rates: Sequence[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sites", nargs="*", default=["local", "slurm"])
     parser.add_argument("--mtbf-secs", type=float, default=15)
-    options = parser.parse_args()
-    if unknown := set(options.sites) - {"local", "slurm"}:
-        parser.error(f"no such site: {unknown.pop()}")
-    for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
-        kind.from_pretrained(MODEL)  # into the cache, for the offline runs
+    options = parse_with_cases(parser, ["local", "slurm"])
+    download_the_model()
     passed = True
-    for name in options.sites:
+    for name in options.cases:
         print(name, flush=True)
         with open_site(name) as site:
             passed &= train_through_faults(site, options.mtbf_secs)

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks import fleets
+from benchmarks.command_line import parse_with_cases
 from benchmarks.fleets import GROUPS, Trainers
 from benchmarks.recovery import goodput, others, predict, say
 from ftjobs import api
@@ -109,17 +110,14 @@ class Case:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(_FAULTS)}")
     parser.add_argument("--launcher", action="append", choices=_LAUNCHERS, help="default: all")
     parser.add_argument("--faults", type=int)
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(_FAULTS):
-        parser.error(f"no such case: {unknown.pop()}")
+    options = parse_with_cases(parser, _FAULTS)
     directory = Path(tempfile.mkdtemp(prefix="ftjobs-benchmark-"))
     os.environ["FTJOBS_HOME"] = str(directory / "home")
     print(f"{os.cpu_count()} cores; logs in {directory}")
     fleets.precompile()
-    for name in options.cases or _FAULTS:
+    for name in options.cases:
         for launcher in options.launcher or _LAUNCHERS:
             print(f"{name}, {launcher}", flush=True)
             faults = options.faults or _FAULTS[name][_LAUNCHERS.index(launcher)]

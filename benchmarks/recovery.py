@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import fleets, full_clusters
+from benchmarks.command_line import parse_with_cases
 from benchmarks.fleets import GROUPS, Trainers
 from ftjobs import api
 from ftjobs.history.records import read_history
@@ -343,19 +344,16 @@ def main() -> None:
         "real_model_stock",
     ]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--baseline-kills", type=int, default=5)
     parser.add_argument("--slow-kills", type=int, default=5, help="with 1 s steps; a minute each")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(cases):
-        parser.error(f"no such case: {unknown.pop()}")
+    options = parse_with_cases(parser, cases)
     directory = Path(tempfile.mkdtemp(prefix="ftjobs-benchmark-"))
     os.environ["FTJOBS_HOME"] = str(directory / "home")
     print(f"{os.cpu_count()} cores; logs in {directory}")
     fleets.precompile()
     benchmark = Benchmark(directory, options)
-    for name in options.cases or cases:
+    for name in options.cases:
         print(name, flush=True)
         case: Callable[[], None] = getattr(benchmark, name)
         try:

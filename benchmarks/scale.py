@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 from torchx import specs
 
+from benchmarks.command_line import parse_with_cases
 from benchmarks.fleets import BIN, kill_tree, precompile
 from ftjobs import api
 from ftjobs.history.records import encode
@@ -207,20 +208,17 @@ def slurm(options: argparse.Namespace) -> None:
 def main() -> None:
     cases = {"groups": groups, "history": history, "slurm": slurm}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")
     parser.add_argument("--groups", type=int, nargs="+", default=[10, 100, 1000])
     parser.add_argument("--secs", type=float, default=60, help="to measure each size for")
     parser.add_argument("--longest-secs", type=float, default=520, help="for the largest: a p99")
     parser.add_argument("--jobs", type=int, default=200)
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(cases):
-        parser.error(f"no such case: {unknown.pop()}")
+    options = parse_with_cases(parser, cases)
     precompile()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory(prefix="ftjobs-benchmark-") as directory:
         os.environ["FTJOBS_HOME"] = f"{directory}/home"
-        for name in options.cases or cases:
+        for name in options.cases:
             print(name, flush=True)
             cases[name](options)
 

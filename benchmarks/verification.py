@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from benchmarks.command_line import parse_with_cases
 from benchmarks.real_model import open_site
 from ftjobs.model import events as ev
 
@@ -58,12 +59,7 @@ def many_tensors(site: Any) -> None:
 
 def main() -> None:
     cases = {"real_model": real_model, "many_tensors": many_tensors}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", default=list(cases))
-    names = parser.parse_args().cases
-    if unknown := set(names) - set(cases):
-        parser.error(f"no such case: {unknown.pop()}")
-    for name in names:
+    for name in parse_with_cases(argparse.ArgumentParser(description=__doc__), cases).cases:
         print(name, flush=True)
         with open_site("local") as site:
             cases[name](site)
