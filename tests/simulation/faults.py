@@ -43,6 +43,8 @@ class Faults:
         self._checkers.script_failed(team)
         job = team.jobs[-1]
         job.hurt = True
+        if team.group == ev.LIGHTHOUSE and "-lighthouse-" not in job.name:
+            self._checkers.job_vanishes(job)  # a guest takes its host's job with it
         next(agent for agent in reversed(job.processes) if agent.alive).exit(-signal.SIGKILL)
 
     def end_job(self, job, cause):

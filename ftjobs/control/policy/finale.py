@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ftjobs.control.launches import Launch
 from ftjobs.control.policy.budget import may_restart, spent_budget
 from ftjobs.control.policy.failures import retire
-from ftjobs.control.policy.launching import request
+from ftjobs.control.policy.launching import request, stop_excluding_nodes
 from ftjobs.control.policy.unfit_scripts import END_BY_THE_STEP
 from ftjobs.control.state import RunState
 from ftjobs.model import events as ev
@@ -17,7 +17,7 @@ from ftjobs.model import events as ev
 def hosts(state: RunState) -> list[Launch]:
     """Where it can run: in group 0's own job, or in that of a group which has finished."""
     launches = (state.groups[number].launch for number in dict.fromkeys([0, *state.finished]))
-    return [launch for launch in launches if launch][:2]
+    return [each for each in launches if each and (each.group == 0 or not each.vacant)][:2]
 
 
 def hold(state: RunState, now: float) -> Iterator[ev.Event]:
@@ -45,6 +45,8 @@ def hold(state: RunState, now: float) -> Iterator[ev.Event]:
         yield failure(state, f"it gets no job: {spent}")
     elif not own and may_restart(state, first, now):
         yield request(state, first, now)
+    else:
+        yield from stop_excluding_nodes(state, now)
 
 
 def failure(state: RunState, why: str, log_tail: str = "") -> ev.RunEnding:

@@ -78,6 +78,26 @@ def test_a_group_0_whose_job_is_queued_ends_on_a_finished_groups_nodes():
     assert run.state.ending.outcome == "succeeded"
 
 
+def test_a_finale_takes_no_finished_group_that_lacks_a_node():
+    run = saving_run(groups=3, nodes=2, spare_nodes=1)
+    run.tell(*run.exits(1, completed=True))
+    run.tell(ev.AgentLost(**run.launch(1), node=0, cause="node-lost"))
+    run.tell(ev.JobEnded(**run.launch(0), cause="preempted"))
+    run.tell(*run.exits(2, completed=True))
+    assert [each.group for each in run.of(ev.AttemptStarted, finale=True)] == [2]
+
+
+def test_a_finales_job_does_not_wait_for_ever_to_avoid_a_node():
+    run = saving_run()
+    run.tell(*run.exits(1, completed=True))
+    for group in (0, 1):
+        run.tell(ev.AgentLost(**run.launch(group), node=0, cause="node-lost"))
+    run.after(5)
+    assert run.of(ev.LaunchRequested, group=0)[-1].exclude
+    run.after(61)
+    assert not run.of(ev.LaunchRequested, group=0)[-1].exclude
+
+
 def test_a_finale_that_lacks_the_final_state_is_no_success():
     run = saving_run()
     run.crash(0)
