@@ -64,7 +64,7 @@ class OwnCluster:
         self.job["kubernetes"].setdefault("volumes", []).append(scripts)
 
     def start(self):
-        names = (TRAINER.name, "sitecustomize.py", "no_checkpoints.py")
+        names = (TRAINER.name, "sitecustomize.py", "no_checkpoints.py", "planted.py")
         files = [f"--from-file={TRAINER.with_name(name)}" for name in names]
         self.kubectl("create", "configmap", self._scripts, *files)
 

@@ -88,12 +88,7 @@ def test_each_aim_strikes_at_its_moment(local):
     local.cli("set", "recovery.pause_at_step=70")
     assert run.wait_event(ev.BadGradients).step == 65
     paths = run.report()["paths"]
-    assert [paths[name] for name in ("restart", "new job", "bad gradients", "rollback")] == [
-        1,
-        1,
-        1,
-        0,
-    ]
+    assert paths.items() >= {"restart": 1, "new job": 1, "bad gradients": 1, "rollback": 0}.items()
     assert "fault during commit (1)" in local.cli("report").stdout
 
 
@@ -122,3 +117,13 @@ def test_a_script_with_no_end_is_checked_as_far_as_it_can_be_on_slurm(slurm):
     rows = check(slurm, PLANTED, "--max-secs=20", "--", "none", 10**9, code=0)
     skipped = [name for name, each in rows.items() if each["result"] == "not checked"]
     assert skipped == ["a kill just before the end", "the result, against the clean run's"]
+
+
+@LONG
+@pytest.mark.kubernetes
+@pytest.mark.timeout(900)
+def test_a_script_passes_on_kubernetes_and_leaves_nothing(kubernetes):
+    script, curve = kubernetes.trainer().with_name(PLANTED.name), r"--set=curves.loss=loss=(\S+)"
+    rows = check(kubernetes, script, curve, "--replica-count=2", "--", "none", 120, code=0)
+    assert results(rows) == {"pass"} and not list(kubernetes.home.iterdir())
+    assert not kubernetes.cluster.get("configmaps", "ftjobs/run")

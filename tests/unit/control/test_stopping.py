@@ -81,8 +81,9 @@ def test_a_group_0_whose_job_is_queued_ends_on_a_finished_groups_nodes():
 def test_a_finale_takes_no_finished_group_that_lacks_a_node():
     run = saving_run(groups=3, nodes=2, spare_nodes=1)
     run.tell(*run.exits(1, completed=True))
-    run.tell(ev.AgentLost(**run.launch(1), node=0, cause="node-lost"))
-    run.tell(ev.JobEnded(**run.launch(0), cause="preempted"))
+    for group in (0, 1):
+        run.tell(ev.AgentLost(**run.launch(group), node=0, cause="node-lost"))
+    run.tell(*run.exits(0))
     run.tell(*run.exits(2, completed=True))
     assert [each.group for each in run.of(ev.AttemptStarted, finale=True)] == [2]
 
