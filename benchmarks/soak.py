@@ -49,8 +49,9 @@ class Soak:
             "drain, group": lambda: self._drain(self._victim()),
             "drain, lighthouse": lambda: self._drain(ev.LIGHTHOUSE),
         }
-        # Gloo has no process of its own to kill.
-        for kind in FAULTS.keys() - {"kill-comms-process"}:
+        # Gloo has no process of its own to kill. And this trainer's ranks do not average with each
+        # other, so the gradients of a corrupt one would rightly fail the run.
+        for kind in FAULTS.keys() - {"kill-comms-process", "corrupt"}:
             self.troubles[kind] = lambda kind=kind: self._punish(kind)  # type: ignore[misc]
 
     def rounds(self) -> Iterator[str]:
