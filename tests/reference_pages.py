@@ -80,6 +80,7 @@ def meanings(section):
 
 
 def key_rows(section, prefix=""):
+    meaning = meanings(section)
     for name, field in section.model_fields.items():
         if isinstance(field.default, BaseModel):
             yield from key_rows(type(field.default), f"{prefix}{name}.")
@@ -87,7 +88,7 @@ def key_rows(section, prefix=""):
             default = (
                 "" if field.default is None else f"`{json.dumps(field.default).strip(chr(34))}`"
             )
-            yield f"| `{prefix}{name}` | {default} | {meanings(section)[name]} |"
+            yield f"| `{prefix}{name}` | {default} | {meaning[name]} |"
 
 
 def pages():

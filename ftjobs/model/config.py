@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -19,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from ftjobs.model.bases import Model
 from ftjobs.model.platforms import PLATFORMS, PlatformTraits
 
 MAX_GROUPS = 4096
@@ -116,14 +116,10 @@ def _choices_in(annotation: Any) -> list[Any]:
     )
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        hide_input_in_errors=True,
-        # With `model_construct` for defaults, a command that reads no config starts sooner.
-        defer_build=True,
-    )
+class Section(Model):
+    """Defaults use `model_construct`, so that a command which reads no config builds none."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     @field_validator("*", mode="before")
     @classmethod
