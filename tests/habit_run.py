@@ -22,8 +22,6 @@ def tell(run, groups, code):
 
 def finish(run, ranks=1):
     """Returns the last step."""
-    last = run.status().step + 12
-    for group in range(run.status().replica_count):
-        for rank in range(ranks):
-            run.orders.give(f"{group}-{rank}", f"args.steps = {last}")
-    return last
+    groups = range(run.status().replica_count)
+    everyone = [f"{group}-{rank}" for group in groups for rank in range(ranks)]
+    return run.orders.give_for_one_step(everyone, "args.steps = STEP")

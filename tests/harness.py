@@ -54,6 +54,16 @@ class Commit(NamedTuple):
     at: float
 
 
+# No group gets ahead of the rank that runs this, however slow the test itself is.
+_PASS_ON = """
+import pathlib
+chosen, draft = str(manager.current_step() + {ahead}), pathlib.Path({directory!r}, "passed-on")
+for name, text in [*((each, {code!r}) for each in {targets!r}), ("chosen", "STEP")]:
+    draft.write_text(text.replace("STEP", chosen))
+    draft.replace(draft.with_name(name))
+"""
+
+
 class Orders:
     """Python for one rank of a test script to run at its next step, or at its next start."""
 
@@ -68,6 +78,17 @@ class Orders:
 
     def wait_taken(self, target):
         wait_for(lambda: not (self.directory / target).exists(), f"{target} to take its order")
+
+    def give_for_one_step(self, targets, code, ahead=10):
+        """Returns the step that STEP in the code stands for. All have the order before it."""
+        fields = {"directory": str(self.directory), "targets": targets, "code": code}
+        self.give(targets[0], _PASS_ON.format(ahead=ahead, **fields))
+        wait_for((chosen := self.directory / "chosen").exists, f"{targets[0]} to choose a step")
+        step = int(chosen.read_text())
+        chosen.unlink()
+        for target in targets:
+            self.wait_taken(target)
+        return step
 
 
 class Site:

@@ -27,9 +27,8 @@ class KnownRun:
 
     def kill_both_ranks_before(self, allreduce):
         """Of group 2, in one step, which it returns."""
-        attempt, step = self.run.restarts()[2], self.run.status().step + 20
-        for rank in (0, 1):
-            self.tell(2, f"later[{step}] = {{{allreduce}: before(die)}}", rank)
+        attempt, trap = self.run.restarts()[2], f"later[STEP] = {{{allreduce}: before(die)}}"
+        step = self.orders.give_for_one_step(["2-0", "2-1"], trap)
         self.run.wait_rejoined(2, attempt + 1)
         return step
 

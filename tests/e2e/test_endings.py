@@ -11,6 +11,7 @@ from tests.plain_run import digest_of, export, logged, start
 
 STEPS = 30
 DIE = "os.kill(os.getpid(), signal.SIGKILL)"
+WAIT = "while not (args.orders / 'now').exists(): time.sleep(0.05)"
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def assert_model_is_right(local, run):
 
 
 def test_a_group_0_that_is_killed_while_it_saves_saves_again(local, orders):
-    orders.give("0-0-end", "while not (args.orders / 'now').exists(): time.sleep(0.05)\n" + DIE)
+    orders.give("0-0-end", f"{WAIT}\n{DIE}")
     run = train(local, orders, args=["--check-after"])
     run.wait_event(ev.AttemptStopping, group=1, cause="completed")
     orders.give("now", "")
@@ -47,9 +48,11 @@ def test_a_group_0_with_no_job_ends_on_a_finished_groups_nodes(local, orders):
 
 
 def test_a_group_0_that_is_left_behind_at_the_end_gets_the_final_state(local, orders):
+    hook = f"lambda *_: exec({WAIT!r} * (manager.current_step() == 10))"
+    orders.give("0-0", f"adam.register_step_post_hook({hook})")
     run = train(local, orders, "--set=recovery.leave_behind_secs=0.3")
-    run.wait_training(2)
-    orders.give("0-0", "time.sleep(4)")
+    run.wait_event(ev.AttemptStopping, group=1, cause="completed")
+    orders.give("now", "")
     assert_model_is_right(local, run)
     assert run.events(ev.LeftBehind, group=0)
 

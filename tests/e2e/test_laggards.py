@@ -79,13 +79,11 @@ def test_a_joint_pause_is_waited_out_and_a_slow_group_is_not_dropped_for_ever(lo
     run = local.train("--replica-count=3", *PATIENCE, "--", NO_TIMEOUT, orders.flag)
     run.wait_training()
 
-    at = run.status().step + 15
-    for group in range(3):
-        orders.give(
-            f"{group}-0",
-            "plain_step = inner.step\n"
-            f"inner.step = lambda: (plain_step(), time.sleep(3 * (step == {at})))",
-        )
+    at = orders.give_for_one_step(
+        ["0-0", "1-0", "2-0"],
+        "plain_step = inner.step\n"
+        "inner.step = lambda: (plain_step(), time.sleep(3 * (step == STEP)))",
+    )
     run.wait(lambda: run.status().step > at + 5, "the pause to be over")
     assert not run.events(ev.LeftBehind)
 

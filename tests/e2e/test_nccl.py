@@ -174,7 +174,7 @@ def test_an_hsdp_survivor_outlives_the_timeout_of_torchs_monitor(local):
 STICK_IN_OWN_GROUP = """
 import types, torch, torch.distributed as dist, torchft.process_group
 def stick(errored=manager._pg.errored):
-    if manager.current_step() < {step}:
+    if manager.current_step() < STEP:
         return errored()
     value = torch.zeros(1, device="cuda" if torch.cuda.is_available() else "cpu")
     groups = [dist.new_group(), dist.new_group()]
@@ -205,9 +205,7 @@ def test_a_group_that_is_stuck_inside_itself_is_blamed(local, process_group):
         gpus=gpus,
     )
     run.wait_training(steps=6)
-    step = run.status().step + 10  # both ranks have their order by then
-    for rank in (0, 1):
-        orders.give(f"1-{rank}", STICK_IN_OWN_GROUP.format(step=step))
+    orders.give_for_one_step(["1-0", "1-1"], STICK_IN_OWN_GROUP)
     assert run.wait_event(ev.HangDetected).group == 1
     run.wait_rejoined(group=1, attempt=1)
     assert run.restarts() == [0, 1]

@@ -6,9 +6,17 @@ import torch
 
 from ftjobs.model import events as ev
 from tests.habit_run import finish, start, tell
+from tests.harness import Orders
 from tests.plain_run import digest_of, export, logged
 
 FLIP = "model.head.weight.data[1, 2] += 0.5"
+# That step is not one of the regular comparisons.
+FLIP_IN_THE_LAST_STEP = f"""
+args.steps = STEP // 10 * 10 + 15
+if group == 0:
+    each_step.append(lambda step: step == args.steps - 1 and exec({FLIP!r}))
+    (args.orders / "0-0-start").write_text("args.steps = %d" % args.steps)
+"""
 LAST_BITS = """
 def round_otherwise(step):
     for weight in model.parameters():
@@ -26,9 +34,9 @@ def differing_steps(run):
 
 def spike(run, groups, times, factor):
     """Returns the step in whose first `times` tries those groups' loss is that much larger."""
-    step = run.status().step + 10
     code = f"tries = iter([{factor}] * {times})\n"
-    tell(run, groups, code + f"factor = lambda step: next(tries, 1) if step == {step - 1} else 1")
+    code += "factor = lambda step: next(tries, 1) if step == STEP - 1 else 1"
+    step = run.orders.give_for_one_step([f"{group}-0" for group in groups], code)
     run.wait(lambda: run.status().step > step + 8, "the steps after the spike")
     return step
 
@@ -62,11 +70,11 @@ def test_spikes_are_dropped_and_a_corrupt_group_is_healed(local):
     run.wait_training()
 
     # Group 0 goes wrong once more in the very last step, and has saved its model by then.
-    last = run.status().step // 10 * 10 + 25
-    tell(run, [0], f"each_step.append(lambda step: step == {last - 1} and exec({FLIP!r}))")
-    run.orders.give("0-0-end", "time.sleep(1)")  # so that another group saves the final state
-    run.orders.give("0-0-start", f"args.steps = {last}")
-    tell(run, [0, 1, 2], f"args.steps = {last}")
+    run.orders.give("0-0-end", "while not (args.orders / 'saved').exists(): time.sleep(0.05)")
+    chosen = run.orders.give_for_one_step(["0-0", "1-0", "2-0"], FLIP_IN_THE_LAST_STEP)
+    last = chosen // 10 * 10 + 15
+    run.wait_event(ev.StateSaved, step=last)  # by another group
+    run.orders.give("saved", "")
     assert run.exit_code() == 0, run.output()
     right = logged(run, "done", group=1)[0]
     saved = torch.load(local.directory / "final.pt")
@@ -100,9 +108,10 @@ def test_last_bits_are_only_reported_and_a_tie_ends_as_one_model_that_fails(loca
 
 
 def test_what_group_0_does_to_its_model_after_training_is_no_difference(local):
+    local.orders = Orders(local)
+    local.orders.give("0-0-end", "for weight in model.parameters(): weight.data.mul_(0.5)")
+    local.orders.give("1-0-end", "torch.no_grad()(lambda: model.head.bias.zero_())()")
     run = start(local, steps=20)
-    run.orders.give("0-0-end", "for weight in model.parameters(): weight.data.mul_(0.5)")
-    run.orders.give("1-0-end", "torch.no_grad()(lambda: model.head.bias.zero_())()")
     assert run.exit_code() == 0 and "verdict: pass" in run.output()
     assert logged(run, "done", group=0) != logged(run, "done", group=1)
     assert not run.events(ev.StateDiffered)

@@ -33,12 +33,8 @@ def test_bad_gradients_are_kept_out_and_their_cause_is_found(local):
     assert spike.dropped and run.wait_event(ev.StepFailed, step=spike.step)
 
     # As when the model has diverged. The groups begin in one step, so that none looks guilty.
-    at = run.status().step + 15
-    for group in range(3):
-        orders.give(
-            f"{group}-0",
-            f"model[2].bias.register_hook(lambda g: g / (manager.current_step() < {at}))",
-        )
+    diverge = "model[2].bias.register_hook(lambda g: g / (manager.current_step() < STEP))"
+    orders.give_for_one_step(["0-0", "1-0", "2-0"], diverge)
     assert run.exit_code() == 1
     assert "so the model or its data is at fault" in run.output()
     assert run.restarts() == [0, 0, 1]
@@ -63,9 +59,7 @@ def test_equal_weights_fail_the_verdict_if_they_are_not_finite(local):
     run.wait_training(steps=6)
     orders.give("1-0", ALWAYS_NAN)
     orders.wait_taken("1-0")
-    last = run.status().step + 10
-    for group in range(2):
-        orders.give(f"{group}-0", f"args.steps = {last}")
+    orders.give_for_one_step(["0-0", "1-0"], "args.steps = STEP")
     assert run.exit_code() == 4
     assert "verdict: fail: the state is not finite: default.model." in run.output()
     run.assert_equal_weights()
@@ -108,9 +102,7 @@ def test_a_straggler_a_stall_and_an_early_exit_are_named(local):
     run.punish("kill_one", "--group=0", "--fault=sigkill")
     run.wait_event(ev.StateHeld, group=0, attempt=1)
     run.wait(lambda: run.events(ev.StepCommitted)[-1].at > left.at + 5, "the grace to be over")
-    last = run.status().step + 15
-    for group in (0, 2):
-        orders.give(f"{group}-0", f"args.steps = {last}")
+    last = orders.give_for_one_step(["0-0", "2-0"], "args.steps = STEP")
     assert run.wait_ended().state == "succeeded"
     assert f"at step {last} on 2 of 3 groups" in run.status().message
 

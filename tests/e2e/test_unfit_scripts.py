@@ -22,10 +22,17 @@ torch.save(weight, "plain.pt")
 """
 
 
+# Or else it could end before the victim is back, and the victim would never train by its count.
+DAWDLE_WHILE_ALONE = """
+each_step.append(lambda step: step > 10 and manager.num_participants() == 1 and time.sleep(1))
+"""
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_loop_that_counts_its_own_steps_ends_with_the_group_that_missed_none(local, victim):
     local.orders = Orders(local)
     local.orders.give(f"{victim}-0-start", "each_step.append(lambda step: step == 10 and die())")
+    local.orders.give(f"{1 - victim}-0-start", DAWDLE_WHILE_ALONE)
     run = start(local, "counted", steps=STEPS)
     code, (right,) = run.exit_code(), logged(run, "done")
     assert right == max(digests(run).items()) and not run.events(ev.LeftEarly)
