@@ -282,7 +282,7 @@ class Trap(Tagged):
 
 
 class DumpStacks(Tagged):
-    """Every rank is to write its stacks to its log."""
+    """Every rank is to write its main thread's stack to its log."""
 
 
 class Probe(Tagged):

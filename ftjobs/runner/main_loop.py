@@ -174,7 +174,7 @@ class Runner:
             return
         message = (
             f"group {hang.event.group} seems hung ({hang.event.detail}), but it is the last to "
-            "hold the state, so it is left running; its stacks are in its log"
+            "hold the state, so it is left running; its log shows where it is"
         )
         if self.journal.notice(message):
             self._hub.send_to_group(hang.event.group, DumpStacks())

@@ -175,7 +175,7 @@ def test_only_real_hangs_are_blamed_and_only_the_guilty_restart(local):
     orders.give("0-0", f"os.kill(os.getpid(), {int(signal.SIGSTOP)})")
     assert run.wait_event(ev.HangDetected, group=0).detail.startswith("rank 0 was silent")
     run.wait_rejoined(group=0, attempt=1)
-    assert "in obey" in run.events(ev.WorkersExited, group=0)[0].log_tail
+    assert "in obey" in "\n".join(run.lines(0, attempt=0, rank=0))
 
     orders.give(
         "1-0",
@@ -196,6 +196,18 @@ def test_only_real_hangs_are_blamed_and_only_the_guilty_restart(local):
     assert len(run.events(ev.HangDetected)) == 3 and run.restarts() == [1, 4]
     run.assert_equal_weights(rank=0)
     run.assert_equal_weights(rank=1)
+
+
+def test_the_last_holder_shows_where_it_hangs_and_lives_on(local):
+    orders = Orders(local)
+    run = local.train("--replica-count=1", "--set=recovery.hang_timeout_secs=2", "--", orders.flag)
+    run.wait_training()
+    orders.give("0-0", f"os.kill(os.getpid(), {int(signal.SIGSTOP)})")
+    run.wait(lambda: "so it is left running" in run.output(), "the warning")
+    run.wait_steps()
+    log = "\n".join(run.lines(0))
+    # Reading the stack of a thread that runs can crash the process.
+    assert "in obey" in log and "in _pulse" not in log and run.restarts() == [0]
 
 
 def test_without_assist_torchft_recovers_by_itself_from_a_cold_start(local):

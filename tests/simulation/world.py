@@ -338,7 +338,7 @@ class World(contextlib.ExitStack):
             (serving, "socket", host),
             (node, "ForkClient", lambda *_: Forks(self.training)),
             (base, "WorkerLinks", lambda handle: Links(self.training, handle)),
-            (training, "request_stacks", lambda pid: None),
+            (training, "signal_main_thread", lambda *_: None),
             (vitals.RankVitals, "note_writes", lambda *_: None),
             (lighthouse.LighthouseAttempt, "in_use", lambda attempt: not attempt.exited),
             (lease.Lease, "renew", renew_in_order),

@@ -24,7 +24,7 @@ from ftjobs.model import events
 from ftjobs.model import worker_messages as messages
 from ftjobs.model.job_names import job_name
 from ftjobs.network import addresses
-from ftjobs.worker.process.processes import request_stacks
+from ftjobs.worker.process.processes import DUMP_ALL_STACKS, DUMP_MAIN_STACK, signal_main_thread
 
 _DUMP_SECS = 0.5
 _RUNNERS_WORD_SECS = 1
@@ -140,12 +140,11 @@ class TrainingAttempt(Attempt):
         if self.relay and stop.failed:
             await self.relay.close()
         if stop.dump_stacks:
-            # In turn, because reading the stack of a thread that runs can crash the rank.
-            await self.dump_stacks()
             for rank in self.workers:
                 path = self.logs / f"flight-recorder-{rank}"
                 self.links.send(rank, messages.DumpFlightRecorder(str(path)))
-            await asyncio.sleep(_DUMP_SECS)
+            await self.dump_stacks()
+            await self.dump_stacks(DUMP_ALL_STACKS)  # last, when a crash loses nothing
         number, deadline = signal.Signals[stop.signal], time.monotonic() + stop.grace_secs
         self.links.broadcast(messages.AgentLeaves())
         if self._can_save and self.workers and await self._is_to_save(stop):
@@ -178,12 +177,12 @@ class TrainingAttempt(Attempt):
         worker.send(signal.SIGKILL if self._is_deferred(rank, number) else number, to_group)
         worker.send(signal.SIGCONT, to_group=True)
 
-    async def dump_stacks(self) -> None:
-        """Has each rank write its stacks to its log. It continues stopped ranks for that."""
+    async def dump_stacks(self, number: int = DUMP_MAIN_STACK) -> None:
+        """Has each rank write to its log. A stopped rank is continued, and writes first."""
         if not self.place.config.no_python:
             for worker in self.workers.values():
                 if not worker.exit.done():
-                    request_stacks(worker.pid)
+                    signal_main_thread(worker.pid, number)
                     worker.send(signal.SIGCONT)
             await asyncio.sleep(_DUMP_SECS)
 

@@ -9,8 +9,10 @@ from collections.abc import Collection
 
 import psutil
 
-# Makes faulthandler print every thread's stack. Scripts often use USR1 and USR2 themselves.
-DUMP_STACKS = signal.SIGRTMIN + 7
+# These make faulthandler print stacks. Scripts often use USR1 and USR2 themselves.
+DUMP_MAIN_STACK = signal.SIGRTMIN + 7
+# It reads the other threads while they run, which can crash the process.
+DUMP_ALL_STACKS = signal.SIGRTMIN + 8
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -40,9 +42,8 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
-def request_stacks(pid: int) -> None:
-    """Signals the main thread, so that a stopped process prints its stacks before it moves on."""
-    ctypes.CDLL(None).tgkill(pid, pid, DUMP_STACKS)
+def signal_main_thread(pid: int, number: int) -> None:
+    ctypes.CDLL(None).tgkill(pid, pid, number)
 
 
 def signal_descendants(number: int, spare: Collection[int] = ()) -> list[int]:

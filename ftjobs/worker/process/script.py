@@ -64,7 +64,8 @@ def _exec(argv: list[str]) -> NoReturn:
 def _run(task: dict[str, Any], link: AgentLink) -> NoReturn:
     # faulthandler needs no GIL, so it shows a crash or a deadlock that Python cannot.
     faulthandler.enable()
-    faulthandler.register(processes.DUMP_STACKS)
+    faulthandler.register(processes.DUMP_MAIN_STACK, all_threads=False)
+    faulthandler.register(processes.DUMP_ALL_STACKS)
     processes.set_title(task["title"])
     code = Code(**task["code"])
     sys.path[:] = code.search_path(sys.path)
