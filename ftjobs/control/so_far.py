@@ -35,7 +35,7 @@ class SoFar:
         self._open: dict[int, Trouble] = {}
         self._gaps: collections.deque[float] = collections.deque(maxlen=_GAPS_KEPT)
         self._last: ev.StepCommitted | None = None
-        # Useful steps of the whole run, and their time before the last change of its size.
+        # The latest useful steps, the time of the earlier ones, and the time of the whole run.
         self._steps = self._earlier_secs = self._secs = 0.0
         self._loss_stride = 1
 
@@ -47,7 +47,7 @@ class SoFar:
     def goodput(self) -> float | None:
         if not (self._secs and (step_secs := self.step_secs)):
             return None
-        return max(0, self._earlier_secs + self._steps * step_secs) / self._secs
+        return min(1, max(0, self._earlier_secs + self._steps * step_secs) / self._secs)
 
     def note_commit(self, event: ev.StepCommitted, share: float) -> None:
         """`share` is the part of a whole step that it counts for."""
@@ -62,6 +62,8 @@ class SoFar:
         elif self._open and (step_secs := self.step_secs):
             for trouble in self._open.values():
                 trouble.stall_secs += max(0, gap - step_secs)
+        if self._steps >= _GAPS_KEPT:
+            self._count_steps_as_time()
 
     def note(self, event: ev.Event) -> None:
         match event:
@@ -85,10 +87,14 @@ class SoFar:
                 self._steps -= max(0, self._last.step - event.step)
                 self.losses = [point for point in self.losses if point[0] <= event.step]
             case ev.Scaled():
-                self._earlier_secs += self._steps * (self.step_secs or 0)
-                self._steps = 0
+                self._count_steps_as_time()
                 self._gaps.clear()
                 self._open = {n: each for n, each in self._open.items() if n < event.replica_count}
+
+    def _count_steps_as_time(self) -> None:
+        """At the pace of their own day, which a later slowdown must not change."""
+        self._earlier_secs += self._steps * (self.step_secs or 0)
+        self._steps = 0
 
     def _begin(self, trouble: Trouble) -> None:
         if trouble.group not in self._open:

@@ -51,6 +51,8 @@ class LogReader:
         self.times_pattern = chosen.removesuffix(".log") + ".times.log"
         # Offsets are kept by inode, so that a log is not read again after it has been rotated.
         self._offsets: dict[tuple[Path, int], int] = {}
+        # Where each tail ended. What is written meanwhile is left for the read after the next.
+        self._tail_ends: dict[tuple[Path, int], int] = {}
         self._is_a_tail = False
 
     def read(self, final: bool = False, at_most_bytes: int | None = None) -> Iterator[LogLine]:
@@ -71,8 +73,10 @@ class LogReader:
         wanted: dict[tuple[int, int], int] = {}
         for (group, _, rank), log, part in reversed(self._parts()):
             with contextlib.suppress(FileNotFoundError), part.open("rb") as file:
-                offset, found = _last_lines(file, wanted.setdefault((group, rank), lines))
-                self._offsets[log, os.fstat(file.fileno()).st_ino] = offset
+                status, count = os.fstat(file.fileno()), wanted.setdefault((group, rank), lines)
+                key = (log, status.st_ino)
+                self._offsets[key], found = _last_lines(file, status.st_size, count)
+                self._tail_ends[key] = status.st_size
                 wanted[group, rank] -= found
 
     def _parts(self) -> list[tuple[tuple[int, int, int], Path, Path]]:
@@ -98,7 +102,8 @@ class LogReader:
             if at_most_bytes is not None:
                 offset = max(offset, status.st_size - at_most_bytes)
             self._offsets[key] = file.seek(offset)
-            while file.tell() < status.st_size and (line := file.readline(_MAX_LINE_BYTES)):
+            end = self._tail_ends.pop(key, status.st_size)
+            while file.tell() < end and (line := file.readline(_MAX_LINE_BYTES)):
                 if not (final or line.endswith(b"\n") or len(line) == _MAX_LINE_BYTES):
                     break
                 if self._is_a_tail:
@@ -115,9 +120,8 @@ def _end_of_the_line(start: bytes, file: BinaryIO) -> bytes:
     return b"..." + line[-_MAX_TAIL_LINE_BYTES:] if len(line) > _MAX_TAIL_LINE_BYTES else line
 
 
-def _last_lines(file: BinaryIO, count: int) -> tuple[int, int]:
+def _last_lines(file: BinaryIO, size: int, count: int) -> tuple[int, int]:
     """Where the last `count` lines begin, and how many of them there are."""
-    size = file.seek(0, os.SEEK_END)
     if not (size and count):
         return size, 0
     with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) as content:

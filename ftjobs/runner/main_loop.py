@@ -64,6 +64,7 @@ class Runner:
         take_last_step = partial(backlogs.take_last_step, run, self._hub, self.journal)
         self.journal.listeners.append(take_last_step)
         self._hangs, self._outliers = HangWatchdog(), Outliers()
+        self._grace = ending.Grace() if generation == 1 else ending.Grace(self.journal.now())
         self._wake = asyncio.Event()
         self._leaving = False
         self._superseded: SupersededError | None = None
@@ -153,7 +154,7 @@ class Runner:
         self.journal.record_all(laggards.find(self.state, seen))
         self.journal.record_all(self._outliers.check(self.state, seen, now))
         self.journal.record_all(ending.find_the_missed(self.state, seen))
-        self.journal.record_all(ending.find_the_overdue(self.state, seen, now))
+        self.journal.record_all(self._grace.check(self.state, seen, now))
         if hang := self._hangs.check(self.state, seen, now):
             self._act_on(hang)
         if error := self._history.error:

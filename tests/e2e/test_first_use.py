@@ -29,7 +29,7 @@ def test_the_console_status_and_metrics_follow_a_run_through_the_loss_of_group_0
     run.wait_training(steps=10)
     status = json.loads(local.cli("status", "--json").stdout)
     assert status["curves"].keys() == {"loss", "norm"} and status["losses"][0][0] == 1
-    assert status["step_secs"] > 0.08 and 0 < status["goodput"] < 1.5
+    assert status["step_secs"] > 0.08 and 0 < status["goodput"] <= 1
     assert [(each["group"], each["back_after_secs"] > 0) for each in status["incidents"]] == [
         (0, True)
     ]
@@ -42,7 +42,8 @@ def test_the_console_status_and_metrics_follow_a_run_through_the_loss_of_group_0
     run.wait(lambda: "waiting for recovery.pause_at_step" in run.output(), "word of the stall")
     run.stop()
     watched = local.cli("status", "--watch").stdout
-    assert re.search(r"s a step, goodput [\d.]+%, ", watched) and "█" in watched
+    assert re.search(r"s a step, goodput [\d.]+%, ", watched)
+    assert re.search(r"loss [\d.]+ [▁-█]{10,} [\d.]+", watched)
     assert "group 0: rank 0 was killed by SIGKILL; back after" in watched
 
 

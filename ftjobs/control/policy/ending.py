@@ -4,6 +4,8 @@ The run succeeds when the others have finished too, and the one that saves the m
 script's end.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ftjobs.control.attempts import Attempt
@@ -44,21 +46,33 @@ def end_or_go_on(state: RunState, now: float) -> Iterator[ev.Event]:
             yield from finale.hold(state, now)
 
 
-def find_the_overdue(state: RunState, seen: list[Sighting], now: float) -> Iterator[ev.Event]:
-    """Those that have not finished `finish_grace_secs` after the first, and no longer write."""
-    grace_secs = state.plan.recovery.finish_grace_secs
-    if state.ending or all(now - at < grace_secs for _, at in state.finished.values()):
-        return
-    ages = ((attempt.group, each.written_secs_ago) for attempt, each in seen)
-    writing = {group for group, secs in ages if secs is not None and secs < _WRITING_SECS}
-    for attempt in state.running_attempts().values():
-        if attempt.group in writing or not _may_finish(state, attempt):
-            continue
-        if attempt.saves_the_model:
-            why = f"it still ran {grace_secs:g} s after another group had finished"
-            yield finale.failure(state, f"{why}, and wrote nothing; see recovery.finish_grace_secs")
+class Grace:
+    """Finds who has not finished `finish_grace_secs` after the first, and no longer writes."""
+
+    def __init__(self, blind_until: float = -math.inf) -> None:
+        """A runner that takes over cannot know who wrote before it began."""
+        # By group. It is kept here because a rank that exits after its save is no longer seen.
+        self._wrote_at = defaultdict[int, float](lambda: blind_until)
+
+    def check(self, state: RunState, seen: list[Sighting], now: float) -> Iterator[ev.Event]:
+        if state.ending or not state.finished:
             return
-        yield attempt.stopping("run-ended")
+        for attempt, vitals in seen:
+            if vitals.written_secs_ago is not None:
+                at = now - vitals.written_secs_ago
+                self._wrote_at[attempt.group] = max(at, self._wrote_at[attempt.group])
+        grace_secs = state.plan.recovery.finish_grace_secs
+        if all(now - at < grace_secs for _, at in state.finished.values()):
+            return
+        for attempt in state.running_attempts().values():
+            is_writing = now - self._wrote_at[attempt.group] < _WRITING_SECS
+            if is_writing or not _may_finish(state, attempt):
+                continue
+            if attempt.saves_the_model:
+                why = f"it still ran {grace_secs:g} s after another group had finished, and wrote"
+                yield finale.failure(state, f"{why} nothing; see recovery.finish_grace_secs")
+                return
+            yield attempt.stopping("run-ended")
 
 
 def find_the_missed(state: RunState, seen: list[Sighting]) -> list[ev.Event]:

@@ -63,3 +63,14 @@ def test_what_a_dead_runner_left_looks_stale():
         console.print(status_table(describe(run.state, False, run.now + 7200)))
     assert "STALE; 2:00:00 ago it was training" in shown.get()
     assert shown.get().count("was training") == 3
+
+
+def test_a_change_of_pace_does_not_revalue_the_goodput_so_far():
+    run = Driver().train()
+    for secs, steps in ((1, 400), (400, 1), (3, 100)):
+        for _ in range(steps):
+            run.now += secs
+            step, quorum_id = run.state.step + 1, run.state.quorum_id
+            run.tell(ev.StepCommitted(step=step, quorum_id=quorum_id, contributors=2))
+    status = describe(run.state, True)
+    assert status.step_secs == 3 and status.goodput == pytest.approx(700 / 1100, abs=0.05)

@@ -5,6 +5,7 @@ import pytest
 from ftjobs.control import assignments
 from ftjobs.control.policy import ending
 from ftjobs.model import events as ev
+from ftjobs.model.agent_messages import Vitals
 from tests.unit.control.driver import Driver
 
 
@@ -109,13 +110,30 @@ def test_a_finale_that_lacks_the_final_state_is_no_success():
     assert run.state.ending.outcome == "failed"
 
 
+@pytest.mark.parametrize("is_a_new_runner", [False, True])
+def test_a_long_save_does_not_fail_the_run_when_its_writer_is_out_of_sight(is_a_new_runner):
+    run = Driver(finish_grace_secs=50).train()
+    run.tell(*run.exits(1, completed=True))
+    grace = ending.Grace(run.now + 60) if is_a_new_runner else ending.Grace()
+    if not is_a_new_runner:  # its last sight of that rank, which then exits
+        writer = Vitals(
+            attempt=0, rank=0, idle_secs=0, state="running", waiting=False, written_secs_ago=0
+        )
+        assert not list(
+            grace.check(run.state, [(run.state.groups[0].attempt, writer)], run.now + 60)
+        )
+    assert not list(grace.check(run.state, [], run.now + 89))
+    (failure,) = grace.check(run.state, [], run.now + 90)
+    assert "and wrote nothing" in failure.message
+
+
 def test_once_group_0_has_finished_the_rest_get_a_grace_period():
     run = Driver(groups=3, finish_grace_secs=50).train()
     run.crash(2)
     run.tell(*run.exits(0, completed=True))
     assert [event.group for event in run.of(ev.LaunchRetired)] == [0]
-    assert not list(ending.find_the_overdue(run.state, [], run.now + 49))
-    run.tell(*list(ending.find_the_overdue(run.state, [], run.now + 50)))
+    assert not list(ending.Grace().check(run.state, [], run.now + 49))
+    run.tell(*list(ending.Grace().check(run.state, [], run.now + 50)))
     assert [event.group for event in run.of(ev.LaunchRetired)] == [0, 1, 2]
     assert run.state.ending.outcome == "succeeded"
     run.tell(*run.exits(2))

@@ -140,3 +140,8 @@ def test_a_tail_spans_attempts_and_rotations_and_each_line_has_its_time(tmp_path
         reader.skip_to_tail(count)
         expected = [(str(each), each) for each in range(max(10, 33 - count), 33)]
         assert [(line.text, line.at) for line in reader.read()] == expected
+
+    reader.skip_to_tail(1)
+    with (run.attempt_logs(0, 1) / "rank-0.log").open("a") as log:
+        log.write("later\n")
+    assert [[line.text for line in reader.read()] for _ in range(2)] == [["32"], ["later"]]
