@@ -68,6 +68,13 @@ def test_a_planted_bug_fails_with_its_cause(local, bug, row, cause, advice):
         )
 
 
+def test_a_job_that_cannot_start_fails_the_first_check_with_its_error(local):
+    rows = check(local, "--replica-count=2", "--set=setup=[no-such-module]", code=1)
+    first, *others = rows.values()
+    assert first["result"] == "fail" and "no-such-module: command not found" in first["detail"]
+    assert {each["result"] for each in others} == {"not checked"}
+
+
 def test_each_aim_strikes_at_its_moment(local):
     flags = ["--set=recovery.pause_at_step=5"]
     run = local.start(PLANTED, *local.lean_flags(), *flags, "--min-replicas=2", "--", "none", 10**6)

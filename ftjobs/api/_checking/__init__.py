@@ -70,8 +70,7 @@ def _harmless(config: RunConfig, name: str) -> RunConfig:
         "verify": config.verify or "auto",
     }
     recovery = dict.fromkeys(["state_dir", "max_restarts", "pause_at_step"])
-    # After a rollback, our own kills would use it up. Any other failure ends the check at once.
-    recovery["max_restarts_without_progress"] = 100
+    recovery["max_restarts_without_progress"] = 3  # for a job that cannot start
     sections = {"lighthouse": {"address": None}, "recovery": recovery}
     return config.model_copy(update=changes).with_changes(sections)
 

@@ -85,7 +85,9 @@ class Faulty:
         return f"it ends at step {self.last_step}, as the clean run does"
 
     def _paused_at(self, step: int) -> RunConfig:
-        return self._config.with_changes({"recovery": {"pause_at_step": step}})
+        # After a rollback, our own kills would use up a smaller budget.
+        recovery = {"pause_at_step": step, "max_restarts_without_progress": 100}
+        return self._config.with_changes({"recovery": recovery})
 
     def _with_room(self) -> Trial:
         trial, last = self.trial, self.last_step
