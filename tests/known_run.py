@@ -14,7 +14,9 @@ class KnownRun:
         self.orders = Orders(site)
         script = SCRIPTS / "known_gradients.py"
         flags = [*flags, *([] if "hsdp" in args else site.lean_flags())]
-        self.run = site.start(script, "--replica-count=3", *flags, "--", self.orders.flag, *args)
+        # On a busy machine, late news of a death would drop a step.
+        own = [self.orders.flag, "--patient", *args]
+        self.run = site.start(script, "--replica-count=3", *flags, "--", *own)
         self.run.wait_training(steps=3)
 
     def strike(self, trap, group=2, rank=0):

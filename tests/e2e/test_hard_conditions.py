@@ -123,7 +123,8 @@ def test_a_runner_that_dies_with_a_full_disk_can_be_replaced_or_its_run_stopped(
 
     filler.unlink()
     resumed = site.spawn("ftjobs", "resume")
-    run.wait_rejoined(group=1, attempt=1)
+    for group in (0, 1):
+        run.wait_rejoined(group, attempt=1)
     assert run.restarts() == [1, 1] and [group.job_id for group in run.status().groups] == jobs
     assert not run.events(ev.RollbackStarted)
 

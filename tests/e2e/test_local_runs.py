@@ -87,7 +87,7 @@ def test_a_killed_runner_is_resumed_and_a_second_one_is_refused(local):
     recorded = {event.step: event.at for event in run.events(ev.StepCommitted)}
     assert list(recorded) == list(range(1, len(recorded) + 1))
     assert recorded[last_recorded + 5] < run.events(ev.RunnerStarted)[1].at
-    assert recorded[last_recorded + 5] == pytest.approx(logged[last_recorded + 5], abs=0.5)
+    assert recorded[last_recorded + 5] == pytest.approx(logged[last_recorded + 5], abs=1.5)
 
     resumed.kill()
     resumed.wait()

@@ -30,7 +30,12 @@ parser.add_argument("--orders", type=Path, required=True)
 parser.add_argument("--elements", type=int, default=1 << 16, help="of each weight")
 parser.add_argument("--timeout-secs", type=float, default=3600)
 parser.add_argument("--device", default="cpu")
+parser.add_argument("--patient", action="store_true", help="wait longest for news of a death")
 args = parser.parse_args()
+if args.patient:
+    from ftjobs.worker.step import finish_step
+
+    finish_step._MIN_NEWS_SECS = finish_step._MAX_NEWS_SECS
 
 group, rank = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ["RANK"])
 timeout = timedelta(seconds=args.timeout_secs)
