@@ -92,7 +92,7 @@ class SoFar:
                 self._open = {n: each for n, each in self._open.items() if n < event.replica_count}
 
     def _count_steps_as_time(self) -> None:
-        """At the pace of their own day, which a later slowdown must not change."""
+        """So that a later change of pace does not change what these steps were worth."""
         self._earlier_secs += self._steps * (self.step_secs or 0)
         self._steps = 0
 
