@@ -57,7 +57,7 @@ class Commit(NamedTuple):
 # No group gets ahead of the rank that runs this, however slow the test itself is.
 _PASS_ON = """
 import pathlib
-chosen, draft = str(manager.current_step() + {ahead}), pathlib.Path({directory!r}, "passed-on")
+chosen, draft = str(manager.current_step() + 10), pathlib.Path({directory!r}, "passed-on")
 for name, text in [*((each, {code!r}) for each in {targets!r}), ("chosen", "STEP")]:
     draft.write_text(text.replace("STEP", chosen))
     draft.replace(draft.with_name(name))
@@ -79,10 +79,10 @@ class Orders:
     def wait_taken(self, target):
         wait_for(lambda: not (self.directory / target).exists(), f"{target} to take its order")
 
-    def give_for_one_step(self, targets, code, ahead=10):
+    def give_for_one_step(self, targets, code):
         """Returns the step that STEP in the code stands for. All have the order before it."""
-        fields = {"directory": str(self.directory), "targets": targets, "code": code}
-        self.give(targets[0], _PASS_ON.format(ahead=ahead, **fields))
+        passing_on = _PASS_ON.format(directory=str(self.directory), targets=targets, code=code)
+        self.give(targets[0], passing_on)
         wait_for((chosen := self.directory / "chosen").exists, f"{targets[0]} to choose a step")
         step = int(chosen.read_text())
         chosen.unlink()
